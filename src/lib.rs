@@ -1,0 +1,21 @@
+//! Validate, convert and load [Binsparse](https://github.com/Binsparse) sparse tensors.
+
+mod array;
+mod bits;
+mod container;
+mod descriptor;
+mod diagnostic;
+mod dtype;
+mod element;
+mod error;
+mod memory;
+mod scalar;
+
+pub use array::Buffer;
+pub use descriptor::{Descriptor, Level, Quantization, Structure, Symmetry};
+pub use diagnostic::{Diagnostic, Diagnostics};
+pub use dtype::DType;
+pub use element::Element;
+pub use error::{Error, Result};
+pub use memory::human_size;
+pub use scalar::Number;
