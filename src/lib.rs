@@ -13,7 +13,7 @@ mod scalar;
 
 pub use array::Buffer;
 pub use descriptor::{Descriptor, Level, Quantization, Structure, Symmetry};
-pub use diagnostic::{Diagnostic, Diagnostics};
+pub use diagnostic::{Diagnostic, Diagnostics, Severity};
 pub use dtype::DType;
 pub use element::Element;
 pub use error::{Error, Result};

@@ -1,6 +1,33 @@
 //! The JSON descriptor, checked.
 
-use crate::DType;
+mod arrays;
+mod dialect;
+mod draft;
+mod names;
+mod report;
+mod reshape;
+mod schema;
+mod source;
+mod types;
+mod write;
+
+use std::{collections::BTreeMap, ops::Range};
+
+use serde_json::Value;
+
+use crate::{DType, Diagnostics, Error, Result, array::Arrays};
+use draft::Draft;
+use report::Report;
+use source::Source;
+
+/// Where a descriptor's text comes from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Origin {
+    /// A `.json` file, which people type: dialects are errors, and `arrays` is not a user's key.
+    Typed,
+    /// Any other container: dialects are warnings.
+    Written,
+}
 
 /// What a tensor's descriptor says. Extents and counts are below 2^63.
 #[derive(Clone, Debug, PartialEq)]
@@ -36,7 +63,129 @@ pub struct Descriptor {
     /// How codes and scales give values.
     pub quantization: Option<Quantization>,
     /// The user's own keys, beside `binsparse`.
-    pub user_keys: serde_json::Map<String, serde_json::Value>,
+    pub user_keys: serde_json::Map<String, Value>,
+    /// The source text of each user's key that a [`Value`] would respell or round, such as an
+    /// integer past 64 bits. [`to_text`](Self::to_text) uses it while the key is unchanged.
+    pub user_key_text: BTreeMap<String, String>,
+}
+
+impl Descriptor {
+    /// The most dimensions that a shape can have, at any step.
+    pub const MAX_RANK: usize = 32;
+    /// The longest text, with the user's keys but without a JSON file's `arrays`.
+    pub const MAX_BYTES: usize = 16 << 20;
+    /// The most JSON values in the `binsparse` object. Rank 32 with every key needs about 500.
+    pub const MAX_VALUES: usize = 4096;
+    /// The deepest nesting of JSON lists and objects. A chain of 32 levels needs 36.
+    pub const MAX_NESTING: usize = 100;
+
+    /// A custom format with no reshaping, `uint64` indices and no optional keys.
+    pub fn new(shape: Vec<u64>, levels: Vec<Level>, value_type: DType, stored_values: u64) -> Self {
+        Self {
+            format: None,
+            storage_shape: shape.clone(),
+            shape,
+            index_types: index_names(&levels).into_iter().map(|name| (name, DType::U64)).collect(),
+            levels,
+            split_dims: None,
+            combine_dims: None,
+            slice: None,
+            transpose: None,
+            stored_values,
+            value_type,
+            iso: false,
+            fill: None,
+            structure: None,
+            quantization: None,
+            user_keys: serde_json::Map::new(),
+            user_key_text: BTreeMap::new(),
+        }
+    }
+
+    /// Like [`new`](Self::new), for a named format such as `CSC` and a logical shape.
+    pub fn named(
+        name: &str,
+        shape: Vec<u64>,
+        value_type: DType,
+        stored_values: u64,
+    ) -> Result<Self> {
+        let format = names::Format::find(name).ok_or_else(|| names::unknown_format(name))?;
+        let rank = total_rank(format.levels);
+        if shape.len() != rank {
+            let message = format!("{name} holds a tensor of rank {rank}, not of shape {shape:?}");
+            return Err(Error::request(message));
+        }
+        let transpose = format.transpose();
+        Ok(Self {
+            format: Some(format.name),
+            storage_shape: reshape::stored_order(&shape, transpose.as_deref()),
+            transpose,
+            ..Self::new(shape, format.levels.to_vec(), value_type, stored_values)
+        })
+    }
+
+    /// Reads and checks a descriptor alone, as in a `.json` file. Gives the warnings too.
+    ///
+    /// ```
+    /// let (descriptor, warnings) = binsparse::Descriptor::from_json(
+    ///     r#"{"binsparse": {"version": "0.1.0", "format": "DMATC", "shape": [2, 3],
+    ///         "number_of_stored_values": 6, "data_types": {"values": "float32"}}}"#,
+    /// )?;
+    /// assert_eq!(descriptor.storage_shape, [3, 2]);
+    /// assert!(warnings.is_empty());
+    /// # Ok::<(), binsparse::Error>(())
+    /// ```
+    pub fn from_json(text: &str) -> Result<(Self, Diagnostics)> {
+        Ok(Self::parse(text, Origin::Typed, None)?)
+    }
+
+    /// Makes all checks that need no array data: with `arrays`, also that each implied array is
+    /// there with the right type and length. Gives the warnings, or all independent faults.
+    pub(crate) fn parse(
+        text: &str,
+        origin: Origin,
+        arrays: Option<&Arrays>,
+    ) -> Result<(Self, Diagnostics), Diagnostics> {
+        let mut report = Report::default();
+        let (source, mut wrapper) = Source::read(text, origin, &mut report)?;
+        let counted = dialect::normalize(&mut wrapper, origin, arrays.is_some(), &mut report);
+        let descriptor = Draft::check(&wrapper, counted, arrays, &mut report);
+        let diagnostics = report.finish(Some(&source));
+        let (Some(mut descriptor), Value::Object(mut user_keys)) = (descriptor, wrapper) else {
+            return Err(diagnostics);
+        };
+        user_keys.shift_remove("binsparse");
+        descriptor.user_key_text = source.respelled(&user_keys);
+        descriptor.user_keys = user_keys;
+        Ok((descriptor, diagnostics))
+    }
+
+    /// Makes the checks of [`parse`](Self::parse) on a descriptor that was built in code.
+    pub(crate) fn check(&self, arrays: &Arrays) -> Result<(), Diagnostics> {
+        let mut report = Report::default();
+        let wrapper = serde_json::json!({"binsparse": self.binsparse_object()});
+        match Draft::check(&wrapper, true, Some(arrays), &mut report) {
+            Some(_) => Ok(()),
+            None => Err(report.finish(None)),
+        }
+    }
+
+    /// The name and declared type, without `iso`, of each array: pointers and indices in level
+    /// order, then `values`, `fill_value` and `scales`.
+    pub fn array_types(&self) -> Vec<(String, DType)> {
+        let order = index_names(&self.levels);
+        let mut types = self.index_types.clone();
+        types.sort_by_key(|(name, _)| order.iter().position(|implied| implied == name));
+        types.push(("values".into(), self.value_type));
+        types.extend(self.fill.map(|dtype| ("fill_value".into(), dtype)));
+        types.extend(self.quantization.iter().map(|q| ("scales".into(), q.scale_type)));
+        types
+    }
+
+    /// The first stored dimension after the last sparse level, or 0 if no level is sparse.
+    pub fn tail_start(&self) -> usize {
+        tail_start(&self.levels)
+    }
 }
 
 /// One level of storage.
@@ -46,6 +195,44 @@ pub enum Level {
     Dense(usize),
     /// Listed coordinates of this many dimensions.
     Sparse(usize),
+}
+
+impl Level {
+    /// The stored dimensions that the level takes.
+    pub const fn rank(self) -> usize {
+        let (Self::Dense(rank) | Self::Sparse(rank)) = self;
+        rank
+    }
+}
+
+fn total_rank(levels: &[Level]) -> usize {
+    levels.iter().fold(0, |sum, level| sum.saturating_add(level.rank()))
+}
+
+fn tail_start(levels: &[Level]) -> usize {
+    let last = levels.iter().rposition(|level| matches!(level, Level::Sparse(_)));
+    last.map_or(0, |last| total_rank(&levels[..=last]))
+}
+
+/// The stored dimensions of each sparse level.
+fn sparse_dims(levels: &[Level]) -> impl Iterator<Item = Range<usize>> {
+    let sparse = (0..levels.len()).filter(|&k| matches!(levels[k], Level::Sparse(_)));
+    sparse.map(|k| total_rank(&levels[..k])..total_rank(&levels[..=k]))
+}
+
+/// The arrays of pointers and indices that the levels imply, in order.
+fn index_names(levels: &[Level]) -> Vec<String> {
+    let names = sparse_dims(levels).flat_map(|dims| {
+        let pointers = (dims.start > 0).then(|| format!("pointers_to_{}", dims.start));
+        pointers.into_iter().chain(dims.map(|dim| format!("indices_{dim}")))
+    });
+    names.collect()
+}
+
+/// The product if it is below 2^63, as it is with a factor of 0 however large the others are.
+fn product(factors: impl IntoIterator<Item = u64>) -> Option<u64> {
+    let product = factors.into_iter().fold(1, u64::saturating_mul);
+    (product < 1 << 63).then_some(product)
 }
 
 /// A matrix of which one triangle is stored.

@@ -1,0 +1,89 @@
+//! The names of formats and structures, and guesses at misspelt names.
+
+use std::fmt;
+
+use super::{
+    Level::{self, Dense, Sparse},
+    Structure, Symmetry,
+};
+use crate::Error;
+
+/// A named format.
+pub(super) struct Format {
+    pub name: &'static str,
+    pub levels: &'static [Level],
+    by_column: bool,
+}
+
+const FORMATS: &[Format] = &[
+    Format { name: "DVEC", levels: &[Dense(1)], by_column: false },
+    Format { name: "CVEC", levels: &[Sparse(1)], by_column: false },
+    Format { name: "DMATR", levels: &[Dense(1), Dense(1)], by_column: false },
+    Format { name: "DMATC", levels: &[Dense(1), Dense(1)], by_column: true },
+    Format { name: "CSR", levels: &[Dense(1), Sparse(1)], by_column: false },
+    Format { name: "CSC", levels: &[Dense(1), Sparse(1)], by_column: true },
+    Format { name: "DCSR", levels: &[Sparse(1), Sparse(1)], by_column: false },
+    Format { name: "DCSC", levels: &[Sparse(1), Sparse(1)], by_column: true },
+    Format { name: "COOR", levels: &[Sparse(2)], by_column: false },
+    Format { name: "COOC", levels: &[Sparse(2)], by_column: true },
+];
+
+impl Format {
+    pub fn find(name: &str) -> Option<&'static Self> {
+        let name = match name {
+            "DMAT" => "DMATR",
+            "COO" => "COOR",
+            name => name,
+        };
+        FORMATS.iter().find(|format| format.name == name)
+    }
+
+    pub fn transpose(&self) -> Option<Vec<usize>> {
+        self.by_column.then(|| vec![1, 0])
+    }
+}
+
+pub(super) fn unknown_format(name: &str) -> Error {
+    let names: Vec<_> = FORMATS.iter().map(|format| format.name).collect();
+    let hint = match nearest(name, names.iter().copied()) {
+        Some(meant) => format!("did you mean {meant}?"),
+        None => format!("the names are {}", names.join(", ")),
+    };
+    Error::request(format!("{name:?} is not a format; {hint}"))
+}
+
+impl Structure {
+    pub(super) fn find(name: &str) -> Option<Self> {
+        [Symmetry::Symmetric, Symmetry::Hermitian, Symmetry::Skew]
+            .into_iter()
+            .flat_map(|symmetry| [true, false].map(|lower| Self { symmetry, lower }))
+            .find(|structure| structure.to_string() == name)
+    }
+}
+
+impl fmt::Display for Structure {
+    /// The name in a descriptor, such as `symmetric_lower`.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let symmetry = match self.symmetry {
+            Symmetry::Symmetric => "symmetric",
+            Symmetry::Hermitian => "hermitian",
+            Symmetry::Skew => "skew_symmetric",
+        };
+        write!(f, "{symmetry}_{}", if self.lower { "lower" } else { "upper" })
+    }
+}
+
+/// The one name that `typed` is closest to, letter case aside, if it is close enough for a slip.
+pub(super) fn nearest<'a>(typed: &str, names: impl Iterator<Item = &'a str>) -> Option<&'a str> {
+    let typed = typed.to_lowercase();
+    let mut close: Vec<_> = names
+        .filter(|name| name.len().abs_diff(typed.len()) <= name.len() / 4)
+        .map(|name| (strsim::osa_distance(&typed, &name.to_lowercase()), name))
+        .filter(|(distance, name)| *distance <= name.len() / 4)
+        .collect();
+    close.sort();
+    match close[..] {
+        [(best, _), (second, _), ..] if best == second => None,
+        _ => close.first().map(|&(_, name)| name),
+    }
+}
