@@ -8,6 +8,8 @@ mod report;
 mod reshape;
 mod schema;
 mod source;
+#[cfg(test)]
+mod tests;
 mod types;
 mod write;
 

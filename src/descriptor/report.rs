@@ -56,11 +56,16 @@ pub(super) struct Report {
 impl Report {
     pub fn add(&mut self, place: Place, diagnostic: Diagnostic) {
         self.failed |= diagnostic.severity() == Severity::Error;
-        if self.faults.len() < MAX_SHOWN {
-            self.faults.push((place, diagnostic));
-        } else {
+        if self.is_full() {
             self.left_out += 1;
+        } else {
+            self.faults.push((place, diagnostic));
         }
+    }
+
+    /// Whether further faults are only counted.
+    pub fn is_full(&self) -> bool {
+        self.faults.len() >= MAX_SHOWN
     }
 
     /// Adds a fault in the value at `path`.

@@ -97,7 +97,7 @@ pub(super) fn check(draft: &Draft, report: &mut Report) -> Shape {
         }
         storage_shape => {
             let stored = storage_shape.given();
-            let fits = stored.is_some_and(|s| levels_fit(draft, "storage_shape", s, report));
+            let stored = stored.filter(|shape| levels_fit(draft, "storage_shape", shape, report));
             if let (Some(result), Some(shape)) = (reshaping.result(stored.cloned(), report), shape)
                 && result != *shape
             {
@@ -106,7 +106,7 @@ pub(super) fn check(draft: &Draft, report: &mut Report) -> Shape {
                     .expected(format!("{result:?}"), format!("{shape:?}"));
                 report.at(Path::of("shape"), fault);
             }
-            stored.filter(|_| fits).cloned()
+            stored.cloned()
         }
     }
 }

@@ -15,6 +15,9 @@ use super::{
 };
 use crate::{Diagnostic, Diagnostics, diagnostic::shortened, human_size};
 
+/// Each step towards a fault reads a value again, so a fault in a longer one is shown at its key.
+const MAX_SEARCHED_BYTES: usize = 64 << 10;
+
 /// A text that is known to be a JSON object.
 pub(super) struct Source<'a> {
     text: &'a str,
@@ -115,7 +118,8 @@ impl<'a> Source<'a> {
         let (first, steps) = path.0[usize::from(unwrapped)..].split_first()?;
         let mut found = last_named(&self.members, first)?;
         for step in steps {
-            match last_named(&children(found.value), step) {
+            let searched = (found.value.len() <= MAX_SEARCHED_BYTES).then_some(found.value);
+            match searched.and_then(|value| last_named(&children(value), step)) {
                 Some(child) => found = child,
                 None => return Some((found, false)),
             }
@@ -135,8 +139,9 @@ impl<'a> Source<'a> {
 
     /// The text of those user's keys whose values do not print as they were written.
     pub fn respelled(&self, user_keys: &Map<String, Value>) -> BTreeMap<String, String> {
-        let moved = ANNOTATIONS.iter().filter_map(|name| self.find(&Path::of(name)));
-        let moved: Vec<_> = moved.filter_map(|(member, exact)| exact.then_some(member)).collect();
+        let descriptor = last_named(&self.members, "binsparse");
+        let mut moved = descriptor.map_or_else(Vec::new, |member| children(member.value));
+        moved.retain(|member| ANNOTATIONS.contains(&&*member.name));
         let differs = |member: &&Member| {
             let solid = |text: &str| text.split_ascii_whitespace().collect::<String>();
             let value = user_keys.get(&member.name);
@@ -225,7 +230,9 @@ impl Tree<'_> {
         if object.contains_key(&name) {
             let message = format!("the key `{}` is repeated", shortened(&name));
             let fault = Diagnostic::error("key-repeated", message).help("keep only one of them");
-            self.report.add(Place::Key(self.path.clone()), fault);
+            // A path can be megabytes long, and repeats can be millions.
+            let path = if self.report.is_full() { Path::default() } else { self.path.clone() };
+            self.report.add(Place::Key(path), fault);
         }
         object.insert(name, value);
     }
