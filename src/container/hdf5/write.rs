@@ -1,0 +1,139 @@
+//! Writes a tensor to a new HDF5 file, or to a group in a copy of the old one.
+
+use std::{io, path::Path};
+
+use rayon::prelude::*;
+use rust_hdf5::{H5File, H5Group, Hdf5Error, LibverBound};
+
+use super::{Reader, element};
+use crate::{
+    Error, Result,
+    container::{
+        Outgoing, WriteOptions, codec,
+        fault::{at, guard},
+        identify::is_hdf5,
+        members::{self, DESCRIPTOR},
+        replace::{Stamp, replace_named},
+        source::Source,
+    },
+};
+
+/// The bytes in a compressed chunk: few enough for small windows, and for all cores to share.
+const CHUNK: usize = 256 << 10;
+
+pub(in crate::container) fn write(
+    path: &Path,
+    descriptor: &str,
+    arrays: Vec<Outgoing>,
+    options: &WriteOptions,
+) -> Result<()> {
+    let (steps, stamp) = (members::group_steps(options.group.as_deref())?, Stamp::of(path));
+    let old = match Source::open(path) {
+        Ok(old) if is_hdf5(&old)? => Some(old),
+        Ok(old) if old.len > 0 && options.group.is_some() => {
+            return Err(Error::request(format!("{path:?} is not HDF5, so it cannot get a group")));
+        }
+        _ => None,
+    };
+    let replaced = match old {
+        Some(_) => guard(path, || replaced(path, &steps, &arrays, options))
+            .map_err(members::unreadable(path))?,
+        None => Vec::new(),
+    };
+    let kept = old.filter(|_| options.group.is_some());
+    replace_named(path, |staged| {
+        let settings = H5File::options().no_locking();
+        if let Some(old) = &kept {
+            io::copy(&mut &old.file, staged.as_file_mut()).map_err(at(path))?;
+        }
+        let (file, group) = call(path, || {
+            let file = match kept {
+                Some(_) => settings.open_rw(staged.path())?,
+                None => settings.libver(LibverBound::V18).create(staged.path())?,
+            };
+            let group = steps.iter().try_fold(file.root_group(), |parent, step| {
+                match parent.link_names()?.iter().any(|name| name == step) {
+                    true => parent.group(step),
+                    false => parent.create_group(step),
+                }
+            })?;
+            replaced.iter().try_for_each(|name| group.delete_link(name))?;
+            group.set_attr_string(DESCRIPTOR, descriptor)?;
+            Ok((file, group))
+        })?;
+        arrays
+            .into_iter()
+            .try_for_each(|array| write_array(path, &group, array, options.level()))?;
+        call(path, || file.close_no_sync())?;
+        if options.group.is_some() && Stamp::of(path) != stamp {
+            return Err(at(path)(io::Error::other("another program changed it meanwhile")));
+        }
+        Ok(())
+    })
+}
+
+/// The datasets to remove from a copy of the old file. Fails if anything else would be lost.
+fn replaced(
+    path: &Path,
+    steps: &[&str],
+    arrays: &[Outgoing],
+    options: &WriteOptions,
+) -> Result<Vec<String>> {
+    let file = Reader::open(path)?;
+    for depth in 1..=steps.len() {
+        let exists = file.resolve(&steps[..depth])?.is_some();
+        if exists && file.group(&steps[..depth])?.is_none() {
+            let name = steps[..depth].join("/");
+            return Err(Error::request(format!("{name:?} in {path:?} is not a group")));
+        }
+    }
+    let Some(group) = file.group(steps)? else { return Ok(Vec::new()) };
+    let listed = members::listed(&file.descriptor(&group)?.unwrap_or_default());
+    let (own, mut others): (Vec<_>, Vec<_>) =
+        file.check(group.link_names())?.into_iter().partition(|name| listed.contains(name));
+    if options.group.is_some() {
+        others.retain(|name| arrays.iter().any(|array| array.name == *name));
+        return members::keep_others(path, &others, "choose another group").map(|()| own);
+    }
+    others.extend(file.check(group.attr_names())?.into_iter().filter(|name| name != DESCRIPTOR));
+    let mend = "write to a new file, or keep them with --group (the root is --group /)";
+    members::keep_others(path, &others, mend).map(|()| Vec::new())
+}
+
+fn write_array(path: &Path, group: &H5Group, array: Outgoing, level: Option<u8>) -> Result<()> {
+    let (dtype, len) = (array.dtype, array.carried()?);
+    let size = dtype.carrier().bytes(1);
+    let chunk = array.bytes()?.min(CHUNK as u64) as usize;
+    let level = level.filter(|_| len > 0);
+    let dataset = call(path, || {
+        let plain = group.new_dataset::<u8>().datatype(element::datatype(dtype)).shape([len]);
+        match level {
+            Some(level) => plain.chunk(&[(chunk / size) as u64]).deflate(level.into()),
+            None => plain,
+        }
+        .create(&array.name)
+    })?;
+    let Some(level) = level else {
+        return array.stream_units(path, size, |offset, bytes| {
+            element::write(&dataset, dtype, offset / size as u64, bytes).map_err(io_error)
+        });
+    };
+    array.stream_units(path, 4 * chunk * rayon::current_num_threads(), |offset, bytes| {
+        let deflate = |bytes| codec::deflate(bytes, chunk, level, false);
+        let stored: Vec<_> = bytes.par_chunks(chunk).map(deflate).collect::<io::Result<_>>()?;
+        (offset / chunk as u64..).zip(stored).try_for_each(|(index, stored)| {
+            dataset.write_chunk_raw(index, &stored, 0).map_err(io_error)
+        })
+    })
+}
+
+fn call<T>(path: &Path, library: impl FnOnce() -> rust_hdf5::Result<T>) -> Result<T> {
+    guard(path, || library().map_err(|error| at(path)(io_error(error))))
+}
+
+fn io_error(error: Hdf5Error) -> io::Error {
+    match error {
+        Hdf5Error::Io(error) => error,
+        other => io::Error::other(other.to_string().escape_debug().to_string()),
+    }
+}

@@ -1,0 +1,121 @@
+//! Outputs that appear whole or not at all: they are built beside their place, then renamed.
+
+use std::{
+    fs::{self, File},
+    io,
+    path::{Path, PathBuf},
+    time::SystemTime,
+};
+
+use tempfile::{Builder, NamedTempFile};
+
+use super::fault::at;
+use crate::Result;
+
+/// Tells one version of a file from the next.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Stamp(Option<(u64, Option<SystemTime>, Option<SystemTime>)>);
+
+impl Stamp {
+    pub(super) fn of(path: &Path) -> Self {
+        let found = fs::metadata(path).ok();
+        Self(found.map(|file| (file.len(), file.modified().ok(), file.created().ok())))
+    }
+}
+
+/// Lets `write` fill a new file, which then takes the place of `path`.
+pub(crate) fn replace_file(path: &Path, write: impl FnOnce(&mut File) -> Result<()>) -> Result<()> {
+    replace_named(path, |staged| write(staged.as_file_mut()))
+}
+
+/// [`replace_file`] for a writer that opens the new file by its name.
+pub(super) fn replace_named(
+    path: &Path,
+    write: impl FnOnce(&mut NamedTempFile) -> Result<()>,
+) -> Result<()> {
+    let target = resolve(path).map_err(at(path))?;
+    let mut staged = stage_file(&target).map_err(at(path))?;
+    write(&mut staged)?;
+    staged.persist(&target).map(drop).map_err(|failure| at(path)(failure.error))
+}
+
+fn stage_file(target: &Path) -> io::Result<NamedTempFile> {
+    let old = fs::metadata(target).ok();
+    if let Some(old) = &old {
+        if !old.is_file() {
+            return Err(io::Error::other("not a regular file"));
+        }
+        // A rename would replace a write-protected file too.
+        File::options().write(true).open(target)?;
+    }
+    let create = |name: &Path| File::options().read(true).write(true).create_new(true).open(name);
+    let staged = staging().make_in(parent(target), create)?;
+    old.map(|old| staged.as_file().set_permissions(old.permissions())).transpose()?;
+    Ok(staged)
+}
+
+/// Lets `write` fill a new directory, which then takes the place of the one that `steps` lead to
+/// from `root`.
+pub(super) fn replace_directory(
+    root: &Path,
+    steps: &[&str],
+    write: impl FnOnce(&Path) -> Result<()>,
+) -> Result<()> {
+    let mut target = resolve(root).map_err(at(root))?;
+    target.extend(steps);
+    // The holder ends up with the old directory, and removes it.
+    let holder = staging().tempdir_in(parent(&target)).map_err(at(root))?;
+    let staged = holder.path().join("new");
+    fs::create_dir(&staged).map_err(at(root))?;
+    write(&staged)?;
+    let Ok(old) = fs::metadata(&target) else {
+        return fs::rename(&staged, &target).map_err(at(root));
+    };
+    fs::set_permissions(&staged, old.permissions()).map_err(at(root))?;
+    if exchange(&staged, &target).is_ok() {
+        return Ok(());
+    }
+    // This file system cannot exchange two names, so the old directory steps aside first.
+    let aside = holder.path().join("old");
+    fs::rename(&target, &aside).map_err(at(root))?;
+    fs::rename(&staged, &target).map_err(|error| match fs::rename(&aside, &target) {
+        Ok(()) => at(root)(error),
+        Err(_) => {
+            let kept = holder.keep().join("old");
+            at(root)(io::Error::other(format!("{error}; the old directory is now {kept:?}")))
+        }
+    })
+}
+
+#[cfg(any(target_os = "linux", target_vendor = "apple"))]
+fn exchange(a: &Path, b: &Path) -> io::Result<()> {
+    use rustix::fs::{CWD, RenameFlags, renameat_with};
+    Ok(renameat_with(CWD, a, CWD, b, RenameFlags::EXCHANGE)?)
+}
+
+#[cfg(not(any(target_os = "linux", target_vendor = "apple")))]
+fn exchange(_: &Path, _: &Path) -> io::Result<()> {
+    Err(io::ErrorKind::Unsupported.into())
+}
+
+/// The name is visible, so that people find what a killed process leaves behind.
+fn staging() -> Builder<'static, 'static> {
+    let mut builder = Builder::new();
+    builder.prefix("binsparse-").suffix(".partial");
+    builder
+}
+
+/// An output that is a symbolic link stays one.
+fn resolve(path: &Path) -> io::Result<PathBuf> {
+    match fs::canonicalize(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => match fs::read_link(path) {
+            Ok(link) => resolve(&parent(path).join(link)),
+            Err(_) => Ok(fs::canonicalize(parent(path))?.join(path.file_name().ok_or(error)?)),
+        },
+        resolved => resolved,
+    }
+}
+
+fn parent(path: &Path) -> &Path {
+    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
