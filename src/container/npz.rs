@@ -2,7 +2,8 @@
 
 use std::{
     collections::BTreeMap,
-    io::{BufReader, BufWriter, Write},
+    fs::File,
+    io::{self, BufReader, BufWriter, Seek, SeekFrom, Write},
     path::Path,
     sync::Arc,
 };
@@ -43,7 +44,7 @@ const SAVED_SPARSE: [&str; 12] = [
 /// An archive whose directory has been read. Its names are only keys, never paths.
 pub(crate) struct Npz {
     source: Arc<Source>,
-    archive: ZipArchive<BufReader<std::fs::File>>,
+    archive: ZipArchive<BufReader<File>>,
     /// Each member's index, by its name without `.npy`.
     members: BTreeMap<String, usize>,
 }
@@ -176,6 +177,33 @@ impl Decoder for Member {
     }
 }
 
+/// Discards what follows its first error. A dropped `ZipWriter` tries to finish its archive, and
+/// would print the next one.
+struct FailsOnce<'a> {
+    file: &'a mut File,
+    failed: bool,
+}
+
+impl Write for FailsOnce<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        match self.failed {
+            true => self.file.seek_relative(bytes.len() as i64),
+            false => self.file.write_all(bytes).inspect_err(|_| self.failed = true),
+        }
+        .map(|()| bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        if self.failed { Err(io::Error::other("an earlier write failed")) } else { Ok(()) }
+    }
+}
+
+impl Seek for FailsOnce<'_> {
+    fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
+        self.file.seek(to)
+    }
+}
+
 pub(super) fn write(
     path: &Path,
     descriptor: &str,
@@ -195,7 +223,7 @@ pub(super) fn write(
         other => at(path)(other.into()),
     };
     replace_file(path, |file| {
-        let mut archive = ZipWriter::new(BufWriter::new(file));
+        let mut archive = ZipWriter::new(BufWriter::new(FailsOnce { file, failed: false }));
         let text: Vec<u32> = descriptor.chars().map(u32::from).collect();
         let header = npy::header(&format!("<U{}", text.len()), &[]);
         archive.start_file(format!("{DESCRIPTOR}.npy"), options).map_err(fail)?;

@@ -79,7 +79,11 @@ impl Moves {
 
     /// For each new position, the `block` elements of the first old one.
     fn pick(&self, source: &[u8], bits: usize, block: usize) -> Result<Buffer> {
-        gather(source, bits * block, self.len(), |new| self.sources(new)[0].1)
+        let (entries, bits) = (&self.entries[..], bits * block);
+        match &self.starts {
+            None => gather(source, bits, self.len(), |new| entries[new].1),
+            Some(starts) => gather(source, bits, self.len(), |new| entries[starts[new]].1),
+        }
     }
 }
 
@@ -91,8 +95,14 @@ pub(super) fn gather(
     from: impl Fn(usize) -> usize + Sync,
 ) -> Result<Buffer> {
     fn fixed<const N: usize>(source: &[u8], out: &mut [u8], from: impl Fn(usize) -> usize + Sync) {
+        const RUN: usize = 256;
         let (source, out) = (source.as_chunks::<N>().0, out.as_chunks_mut::<N>().0);
-        out.par_iter_mut().with_min_len(4096).enumerate().for_each(|(k, o)| *o = source[from(k)]);
+        out.par_chunks_mut(RUN).with_min_len(16).enumerate().for_each(|(run, out)| {
+            // With the places known first, the cache misses of the copies overlap.
+            let mut places = [0; RUN];
+            places.iter_mut().zip(run * RUN..).take(out.len()).for_each(|(at, k)| *at = from(k));
+            out.iter_mut().zip(places).for_each(|(item, at)| *item = source[at]);
+        });
     }
     Buffer::build((count * bits).div_ceil(8) as u64, "a reordered array", |out| {
         match bits {

@@ -46,25 +46,18 @@ pub(in crate::container) fn write(
         if let Some(old) = &kept {
             io::copy(&mut &old.file, staged.as_file_mut()).map_err(at(path))?;
         }
-        let (file, group) = call(path, || {
-            let file = match kept {
-                Some(_) => settings.open_rw(staged.path())?,
-                None => settings.libver(LibverBound::V18).create(staged.path())?,
-            };
-            let group = steps.iter().try_fold(file.root_group(), |parent, step| {
-                match parent.link_names()?.iter().any(|name| name == step) {
-                    true => parent.group(step),
-                    false => parent.create_group(step),
-                }
-            })?;
-            replaced.iter().try_for_each(|name| group.delete_link(name))?;
-            group.set_attr_string(DESCRIPTOR, descriptor)?;
-            Ok((file, group))
+        let file = call(path, || match kept {
+            Some(_) => settings.open_rw(staged.path()),
+            None => settings.libver(LibverBound::V18).create(staged.path()),
         })?;
-        arrays
-            .into_iter()
-            .try_for_each(|array| write_array(path, &group, array, options.level()))?;
-        call(path, || file.close_no_sync())?;
+        let written =
+            call(path, || describe(&file, &steps, &replaced, descriptor)).and_then(|group| {
+                arrays
+                    .into_iter()
+                    .try_for_each(|array| write_array(path, &group, array, options.level()))
+            });
+        // After a failure too: a file that is only dropped syncs, and prints its errors.
+        written.and(call(path, || file.close_no_sync()))?;
         if options.group.is_some() && Stamp::of(path) != stamp {
             return Err(at(path)(io::Error::other("another program changed it meanwhile")));
         }
@@ -98,6 +91,23 @@ fn replaced(
     others.extend(file.check(group.attr_names())?.into_iter().filter(|name| name != DESCRIPTOR));
     let mend = "write to a new file, or keep them with --group (the root is --group /)";
     members::keep_others(path, &others, mend).map(|()| Vec::new())
+}
+
+/// Makes the group if it is new, clears it of the `replaced` datasets, and sets its descriptor.
+fn describe(
+    file: &H5File,
+    steps: &[&str],
+    replaced: &[String],
+    descriptor: &str,
+) -> rust_hdf5::Result<H5Group> {
+    let group = steps.iter().try_fold(file.root_group(), |parent, step| {
+        match parent.link_names()?.iter().any(|name| name == step) {
+            true => parent.group(step),
+            false => parent.create_group(step),
+        }
+    })?;
+    replaced.iter().try_for_each(|name| group.delete_link(name))?;
+    group.set_attr_string(DESCRIPTOR, descriptor).map(|()| group)
 }
 
 fn write_array(path: &Path, group: &H5Group, array: Outgoing, level: Option<u8>) -> Result<()> {
