@@ -96,7 +96,7 @@ impl Npy {
         })
     }
 
-    /// The number of elements, if the file has `size` bytes for each.
+    /// The number of elements, if the file has `size` bytes for each and no more.
     fn count(&self, size: u64) -> Result<u64> {
         let count = match self.shape.contains(&0) {
             true => Some(0),
@@ -104,9 +104,10 @@ impl Npy {
                 self.shape.iter().try_fold(1, |count, &extent| u64::checked_mul(count, extent))
             }
         };
-        let fits = |count: &u64| count.checked_mul(size).is_some_and(|all| all <= self.available);
+        let fits = |count: &u64| count.checked_mul(size) == Some(self.available);
         count.filter(fits).ok_or_else(|| {
-            let cause = format!("its {} bytes are too few for {:?}", self.available, self.shape);
+            let cause =
+                format!("its {} bytes do not fit the shape {:?}", self.available, self.shape);
             damaged(format_args!("{:?}", self.name), cause)
         })
     }
@@ -144,8 +145,6 @@ impl Npy {
         };
         let length: u64 = self.descr[2..].parse().map_err(|_| not_text())?;
         check_metadata_size(&self.name, length)?;
-        // The whole member is inflated, whatever its header says.
-        check_metadata_size(&self.name, self.available / width)?;
         if self.count(length * width)? != 1 {
             return Err(not_text());
         }

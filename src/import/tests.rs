@@ -119,7 +119,8 @@ fn npy_is_read_in_any_order() {
     let read = from_bytes(npy_bytes(">i2", true, &[1, 2, 1], &[1u8, 0, 0, 2])).unwrap();
     assert_eq!(read.descriptor.transpose, Some(vec![2, 1, 0]));
     assert_eq!(integers(&read, "values"), [256, 2]);
-    refused(from_bytes(npy_bytes("<f8", false, &[1 << 62, 1 << 62], &[0u8])), "too few");
+    refused(from_bytes(npy_bytes("<f8", false, &[1 << 62, 1 << 62], &[0u8])), "do not fit");
+    refused(from_bytes(npy_bytes("|u1", false, &[1], &[0u8; 2])), "do not fit");
     refused(from_bytes(npy_bytes("|O", false, &[1], &[0u8])), "container-array");
 }
 
