@@ -73,6 +73,24 @@ impl Buffer {
         Ok(Self::from(words).slice(0..bytes as usize))
     }
 
+    /// The same bytes, copied if their address does not suit elements of `dtype`.
+    pub(crate) fn aligned_for(self, dtype: DType) -> Result<Self> {
+        let size = dtype.carrier().bytes(1);
+        if !self.len().is_multiple_of(size) {
+            return Err(crate::Error::request(format!(
+                "{} bytes are not whole elements of {dtype}",
+                self.len()
+            )));
+        }
+        if self.as_ptr().addr().is_multiple_of(size) {
+            return Ok(self);
+        }
+        Self::build(self.len() as u64, "an aligned copy", |out| {
+            out.copy_from_slice(&self);
+            Ok(())
+        })
+    }
+
     pub(crate) fn slice(&self, range: Range<usize>) -> Self {
         assert!(range.start <= range.end && range.end <= self.len());
         let start = self.range.start;

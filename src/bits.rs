@@ -76,3 +76,11 @@ pub(crate) fn copy(
 pub(crate) fn repeat(value: u128, bits: usize) -> u128 {
     (0..128).step_by(bits).fold(0, |pattern, shift| pattern | value << shift)
 }
+
+/// Sets every element to `value`.
+pub(crate) fn fill(bytes: &mut [u8], value: u128, bits: usize) {
+    let pattern = repeat(value, bits).to_le_bytes();
+    let (whole, rest) = bytes.as_chunks_mut();
+    whole.fill(pattern);
+    rest.copy_from_slice(&pattern[..rest.len()]);
+}

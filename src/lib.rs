@@ -1,24 +1,56 @@
-//! Validate, convert and load [Binsparse](https://github.com/Binsparse) sparse tensors.
+//! Validates, converts and loads Binsparse sparse tensors, on the CPU and on CubeCL devices.
+//!
+//! ```
+//! let tensor = binsparse::open("fixtures/bsr_11x37.bsp.h5")?; // reads no data yet
+//! let corner = tensor.permute([1, 0])?.slice([0..8, 0..4])?.to_ndarray::<f32>()?;
+//! assert_eq!(corner.shape(), [8, 4]);
+//! # Ok::<(), binsparse::Error>(())
+//! ```
+//!
+//! Start from [`open`] and [`Tensor`].
+
+#![deny(missing_docs)]
 
 mod array;
 mod bits;
 mod container;
+mod cpu;
 mod descriptor;
 mod diagnostic;
 mod dtype;
 mod element;
 mod error;
+#[cfg(feature = "gpu")]
+mod gpu;
 mod import;
+mod layout;
 mod memory;
+mod packing;
+mod plan;
 mod scalar;
+mod scheme;
+mod storage;
+mod tensor;
 
 pub use array::Buffer;
 pub use container::WriteOptions;
+#[cfg(feature = "gpu")]
+pub use cubecl;
 pub use descriptor::{Descriptor, Level, Quantization, Structure, Symmetry};
 pub use diagnostic::{Diagnostic, Diagnostics, Severity};
 pub use dtype::DType;
 pub use element::Element;
 pub use error::{Error, Result};
+#[cfg(feature = "gpu")]
+pub use gpu::{Gpu, GpuTensor, Resident, Shard};
 pub use import::Part;
+pub use layout::{Span, ViewOp};
 pub use memory::human_size;
+pub use packing::{Packing, ScaleGrid, Strided, Unit};
+pub use plan::{Plan, Strategy};
 pub use scalar::Number;
+pub use scheme::{Codes, Scheme};
+pub use tensor::{
+    Dense, Device, HostView, Inspection, SaveOptions, ShapeStep, Tensor, Validation, open,
+    open_group, validate,
+};

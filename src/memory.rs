@@ -64,3 +64,17 @@ pub fn human_size(bytes: u128) -> String {
         unit => format!("{:.1} {}", bytes as f64 / 1024f64.powi(unit as i32), UNITS[unit]),
     }
 }
+
+/// Refuses to go on if a file of `bytes` has no room at `path`.
+pub(crate) fn reserve_disk(bytes: u128, path: &std::path::Path) -> Result<()> {
+    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty());
+    // A folder that cannot be asked cannot be written either, and the writer says why.
+    match fs4::available_space(folder.unwrap_or(".".as_ref())) {
+        Ok(free) if bytes > ALWAYS_FITS && bytes > free.into() => Err(Error::TooLarge(format!(
+            "{path:?} needs {}, and its disk has {} free",
+            human_size(bytes),
+            human_size(free.into())
+        ))),
+        _ => Ok(()),
+    }
+}

@@ -16,7 +16,7 @@ pub enum Number {
 }
 
 impl Number {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn decode(dtype: DType, bits: u128) -> Self {
         let single = |bits: u128| f64::from(f32::from_bits(bits as u32));
         let double = |bits: u128| f64::from_bits(bits as u64);
@@ -41,7 +41,7 @@ impl Number {
 
     /// Converts as NumPy's `astype` does; `None` if the number is out of the type's range, or has
     /// an imaginary part that would be dropped.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn encode(self, dtype: DType) -> Option<u128> {
         let (real, imaginary) = match self {
             // Through `f64`, a wide integer would be rounded twice.
@@ -64,7 +64,7 @@ impl Number {
             DType::F64 => Some(real.to_bits().into()),
             DType::F8E8M0 => (0..=255).find(|&bits| Self::decode(dtype, bits) == Self::Real(real)),
             _ => match (Minifloat::of(dtype), self) {
-                (Some(format), _) => format.encode(real, f64::round_ties_even).map(u128::from),
+                (Some(format), _) => format.encode(real, nearest).map(u128::from),
                 (None, Self::Integer(n)) => encode_integer(n, dtype),
                 (None, _) if real.is_finite() => encode_integer(real as i128, dtype),
                 (None, _) => None,
@@ -122,6 +122,13 @@ impl fmt::Display for Number {
 fn encode_integer(n: i128, dtype: DType) -> Option<u128> {
     let bits = n as u128 & ((1 << dtype.bits()) - 1);
     (Number::decode(dtype, bits) == Number::Integer(n)).then_some(bits)
+}
+
+/// Rounds half to even, below 2^51. The library's rounding is a call on baseline x86-64.
+#[inline]
+pub(crate) fn nearest(x: f64) -> f64 {
+    const SHIFT: f64 = 1.5 * (1_u64 << 52) as f64;
+    (x + SHIFT) - SHIFT
 }
 
 #[inline]

@@ -1,0 +1,20 @@
+//! The CubeCL kernels that materialize Binsparse tensors, on any runtime.
+//!
+//! They know no format by name. Their input is *blocks* of values with, for a sparse tensor, one
+//! sorted `u32` *key* for each block. Elements have at most 32 bits and move inside `u32` words, so
+//! no optional device feature is needed. Sizes are arguments; only structure selects a variant.
+//!
+//! The `binsparse` crate plans the launches, and is the interface to use.
+
+pub mod fields;
+pub mod float;
+pub mod gather;
+pub mod index;
+pub mod output;
+pub mod quantize;
+pub mod scatter;
+pub mod tile;
+pub mod transpose;
+
+/// The units of every cube.
+pub const CUBE_UNITS: u32 = 256;

@@ -17,7 +17,7 @@ use crate::{
 pub struct Part {
     pub(super) dtype: DType,
     /// Of the carrier type.
-    pub(super) array: Arc<dyn Array>,
+    pub(crate) array: Arc<dyn Array>,
 }
 
 impl Part {

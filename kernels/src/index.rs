@@ -1,0 +1,116 @@
+//! Index arithmetic. Dividends stay below 2^31, and a negative stride wraps around.
+
+use cubecl::{prelude::*, std::FastDivmod};
+
+/// One digit of an index, which adds to two sums.
+#[derive(CubeLaunch, CubeType)]
+pub struct Term {
+    pub radix: FastDivmod<u32>,
+    pub first: u32,
+    pub second: u32,
+}
+
+/// Takes `index` apart into digits, lowest first, and gives the two sums.
+#[cube]
+pub fn sums(terms: &Sequence<Term>, index: u32) -> (u32, u32) {
+    let count = terms.len().comptime();
+    let mut rest = index;
+    let mut first = 0u32;
+    let mut second = 0u32;
+    #[unroll]
+    for place in 0..count {
+        let term = &terms[place];
+        let mut digit = rest;
+        if comptime!(place + 1 < count) {
+            let (quotient, remainder) = term.radix.div_mod(rest);
+            rest = quotient;
+            digit = remainder;
+        }
+        first += digit * term.first;
+        second += digit * term.second;
+    }
+    (first, second)
+}
+
+/// What an [`Instruction`] does with its register.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Take {
+    /// Takes all of it.
+    Rest,
+    /// Takes its lowest digit.
+    Digit,
+    /// Takes its lowest digit, which ends the run by rising past its last value.
+    RisingDigit,
+    /// Takes its lowest digit, which ends the run by falling below 0.
+    FallingDigit,
+}
+
+/// Adds a digit of register `source`, times `stride`, to register `target`.
+#[derive(CubeLaunch, CubeType)]
+pub struct Instruction {
+    pub radix: FastDivmod<u32>,
+    pub extent: u32,
+    pub stride: u32,
+    #[cube(comptime)]
+    pub source: usize,
+    #[cube(comptime)]
+    pub target: usize,
+    #[cube(comptime)]
+    pub take: Take,
+}
+
+/// A layout: from a row and a column to a key and an offset, which end up in the last two registers.
+#[derive(CubeLaunch, CubeType)]
+pub struct Program {
+    pub initial: Sequence<u32>,
+    pub instructions: Sequence<Instruction>,
+}
+
+#[cube]
+impl Program {
+    /// The key, the offset, and the number of columns for which the offset moves evenly.
+    pub fn run(&self, row: u32, column: u32) -> (u32, u32, u32) {
+        let count = self.initial.len().comptime();
+        let mut registers = Array::<u32>::new(count);
+        #[unroll]
+        for register in 0..count {
+            registers[register] = self.initial[register];
+        }
+        registers[0] += row;
+        registers[1] += column;
+        let mut length = 0xffff_ffffu32;
+        #[unroll]
+        for step in 0..self.instructions.len() {
+            let instruction = &self.instructions[step];
+            let take = comptime!(instruction.take);
+            let mut digit = registers[instruction.source];
+            if comptime!(take != Take::Rest) {
+                let (quotient, remainder) = instruction.radix.div_mod(digit);
+                registers[instruction.source] = quotient;
+                digit = remainder;
+            }
+            if comptime!(take == Take::RisingDigit) {
+                length = length.min(instruction.extent - digit);
+            }
+            if comptime!(take == Take::FallingDigit) {
+                length = length.min(digit + 1);
+            }
+            registers[instruction.target] += digit * instruction.stride;
+        }
+        (registers[comptime!(count - 2)], registers[comptime!(count - 1)], length)
+    }
+}
+
+/// The first of `count` sorted keys that is `key` or more.
+#[cube]
+pub fn lower_bound(keys: &[u32], count: u32, key: u32) -> u32 {
+    let mut low = 0u32;
+    let mut high = count;
+    while low < high {
+        let middle = (low + high) / 2;
+        let below = keys[middle as usize] < key;
+        low = select(below, middle + 1, low);
+        high = select(below, high, middle);
+    }
+    low
+}

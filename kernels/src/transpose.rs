@@ -1,0 +1,87 @@
+//! Dense tiles whose columns are contiguous in the source. Squares of elements turn in registers.
+
+use cubecl::prelude::*;
+
+use crate::{
+    CUBE_UNITS,
+    fields::{low_halves, word_from},
+    index::{Term, sums},
+    output::Output,
+    tile::{Tiles, slot},
+};
+
+/// Where the tiles lie in the source.
+#[derive(CubeLaunch, CubeType)]
+pub struct Columns {
+    /// From a tile to the lowest position of its first column, in the second sum.
+    pub tiles: Sequence<Term>,
+    pub start: u32,
+    pub stride: u32,
+    /// Whether the rows run against the source.
+    #[cube(comptime)]
+    pub flipped: bool,
+    /// The words of a tile's row, a power of two.
+    #[cube(comptime)]
+    pub row_words: u32,
+}
+
+#[cube(launch_unchecked)]
+pub fn transpose(data: &[u32], columns: Columns, tiles: Tiles, output: &mut Output) {
+    let index = CUBE_POS as u32;
+    if index >= tiles.count {
+        terminate!();
+    }
+    let shape = comptime!(tiles.shape);
+    let bits = comptime!(shape.bits);
+    let side = comptime!(32 / bits);
+    let row_words = comptime!(columns.row_words);
+    let column_words = comptime!(shape.words / row_words / side);
+    let tile = Shared::<[Atomic<u32>]>::new_slice(comptime!(shape.words as usize));
+    let (_, start) = sums(&columns.tiles, index);
+    #[unroll]
+    for round in 0..comptime!((column_words * row_words).div_ceil(CUBE_UNITS)) {
+        let square = UNIT_POS + comptime!(round * CUBE_UNITS);
+        let (top, left) = (square % column_words * side, square / column_words);
+        if left < row_words {
+            let mut words = Array::<u32>::new(comptime!(side as usize));
+            let corner = columns.start + start + top + left * side * columns.stride;
+            #[unroll]
+            for line in 0..side {
+                words[comptime!(line as usize)] =
+                    word_from(data, corner + line * columns.stride, bits);
+            }
+            turn(&mut words, bits);
+            #[unroll]
+            for line in 0..side {
+                let row = if comptime!(columns.flipped) {
+                    comptime!(column_words * side - 1) - top - line
+                } else {
+                    top + line
+                };
+                tile[slot(row * row_words + left, shape)].store(words[comptime!(line as usize)]);
+            }
+        }
+    }
+    sync_cube();
+    tiles.write(&tiles.corner(index), &tile, output);
+}
+
+/// Transposes a square of elements by swapping ever smaller blocks across its diagonal.
+#[cube]
+fn turn(words: &mut Array<u32>, #[comptime] bits: u32) {
+    #[unroll]
+    for round in 0..comptime!((32 / bits).ilog2()) {
+        let size = comptime!(bits << round);
+        let low = comptime!(low_halves(size));
+        let high = comptime!(!low_halves(size));
+        #[unroll]
+        for upper in 0..comptime!(32 / bits as usize) {
+            let lower = comptime!(upper | (1usize << round));
+            if comptime!(lower != upper) {
+                let (a, b) = (words[upper], words[lower]);
+                words[upper] = (a & low) | ((b << size) & high);
+                words[lower] = ((a >> size) & low) | (b & high);
+            }
+        }
+    }
+}

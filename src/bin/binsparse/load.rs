@@ -1,0 +1,105 @@
+use std::path::PathBuf;
+
+use binsparse::{Dense, Result, SaveOptions, human_size};
+
+use crate::{
+    options::{DeviceChoice, Input, Values, Views, device_name},
+    terminal,
+};
+
+/// Make a tensor dense
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  binsparse load matrix.bsp.h5 --device gpu -o dense.npy
+  binsparse load matrix.bsp.h5 --slice 0:4,: --dtype float16
+  binsparse load weights.bsp.h5 --quantize q4s --block 32 -o packed.h5")]
+pub struct Load {
+    #[command(flatten)]
+    input: Input,
+    /// .npy for plain values; .safetensors or a container to keep codes packed [default: print a summary]
+    #[arg(short, long, value_name = "OUT")]
+    output: Option<PathBuf>,
+    /// Where the work is done
+    #[arg(long, value_enum, default_value_t)]
+    device: DeviceChoice,
+    #[command(flatten)]
+    views: Views,
+    #[command(flatten)]
+    values: Values,
+}
+
+impl Load {
+    pub fn run(&self) -> Result<()> {
+        let mut tensor = self.views.apply(self.input.open()?)?;
+        if let Some(dtype) = self.values.dtype {
+            tensor = tensor.astype(dtype)?;
+        }
+        if let Some(scheme) = self.values.scheme() {
+            tensor = tensor.quantize(scheme)?;
+        }
+        let device = self.device.start()?;
+        if let Some(path) = &self.output {
+            return terminal::with_progress("loading", |progress| {
+                tensor.save_dense(
+                    path,
+                    &SaveOptions { device, progress: Some(progress), ..Default::default() },
+                )
+            });
+        }
+        let dense = terminal::with_progress("loading", |_| tensor.to_dense(&device))?;
+        let scales = dense
+            .scales
+            .as_ref()
+            .map(|scales| format!(" with {} scales in blocks of {:?}", scales.dtype, scales.block));
+        let size = human_size(
+            (dense.values.len() + dense.scales.as_ref().map_or(0, |scales| scales.data.len()))
+                as u128,
+        );
+        let (shape, dtype, device) = (&dense.shape, dense.dtype, device_name(&device));
+        terminal::print(format_args!(
+            "{shape:?} {dtype}{}, {size}, loaded on {device}",
+            scales.unwrap_or_default()
+        ))?;
+        terminal::print(corners(&dense, &mut Vec::new()))
+    }
+}
+
+/// The first and last few elements along each axis after those in `coordinates`, as nested lists.
+fn corners(dense: &Dense, coordinates: &mut Vec<u64>) -> String {
+    let Some(&extent) = dense.shape.get(coordinates.len()) else {
+        return format!("{:>11}", dense.value(coordinates).map(short).unwrap_or_default());
+    };
+    let inner_axes = dense.shape.len() - coordinates.len() - 1;
+    let (head, tail) = match inner_axes {
+        0 | 1 => (3, 3),
+        2 | 3 => (1, 1),
+        _ => (1, 0),
+    };
+    let mut items = Vec::new();
+    for index in (0..extent.min(head)).chain(extent.saturating_sub(tail).max(head)..extent) {
+        coordinates.push(index);
+        items.push(corners(dense, coordinates));
+        coordinates.pop();
+    }
+    if extent > head + tail {
+        items.insert(head as usize, "...".into());
+    }
+    let separator = if inner_axes == 0 {
+        " ".into()
+    } else {
+        format!("\n{}", " ".repeat(coordinates.len() + 1))
+    };
+    format!("[{}]", items.join(&separator))
+}
+
+/// At most five significant digits of a float.
+fn short(number: binsparse::Number) -> String {
+    use binsparse::Number::{Complex, Real};
+    let round = |x: f64| format!("{x:.4e}").parse().unwrap_or(x);
+    match number {
+        Real(x) => Real(round(x)).to_string(),
+        Complex(x, y) => Complex(round(x), round(y)).to_string(),
+        integer => integer.to_string(),
+    }
+}

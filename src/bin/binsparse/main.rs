@@ -1,0 +1,82 @@
+//! The `binsparse` command.
+
+mod conformance;
+mod inspect;
+mod load;
+mod options;
+mod terminal;
+mod validate;
+
+use std::{io::ErrorKind, process::ExitCode};
+
+use binsparse::{Error, Result};
+use clap::{CommandFactory, Parser};
+
+/// Validate, convert and load Binsparse sparse tensors.
+#[derive(Parser)]
+#[command(version, after_help = AFTER_HELP)]
+enum Command {
+    Validate(validate::Validate),
+    Inspect(inspect::Inspect),
+    Load(load::Load),
+    Conformance(conformance::Conformance),
+    /// Print a completion script for a shell
+    #[command(
+        after_help = "Example:\n  binsparse completions bash > ~/.local/share/bash-completion/completions/binsparse"
+    )]
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
+}
+
+const AFTER_HELP: &str = "\
+Examples:
+  binsparse validate descriptor.json
+  binsparse convert scipy_bsr.npz matrix.bsp.h5
+  binsparse load matrix.bsp.h5 --device gpu -o dense.npy
+
+Exit status:
+  0  fine
+  1  the input is invalid or damaged, or the request cannot be met
+  2  wrong usage, or a path that cannot be opened or written";
+
+/// The exit status.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Status {
+    Fine = 0,
+    Refused = 1,
+    BadPath = 2,
+}
+
+impl From<&Error> for Status {
+    fn from(error: &Error) -> Self {
+        if matches!(error, Error::Io { .. }) { Self::BadPath } else { Self::Refused }
+    }
+}
+
+fn run(command: Command) -> Result<Status> {
+    let fine = |()| Status::Fine;
+    match command {
+        Command::Validate(validate) => validate.run(),
+        Command::Inspect(inspect) => inspect.run().map(fine),
+        Command::Load(load) => load.run().map(fine),
+        Command::Conformance(conformance) => conformance.run(),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Command::command(), "binsparse", &mut script);
+            terminal::print(String::from_utf8_lossy(&script)).map(fine)
+        }
+    }
+}
+
+fn main() -> ExitCode {
+    let status = run(Command::parse()).unwrap_or_else(|error| match error {
+        Error::Io { source, .. } if source.kind() == ErrorKind::BrokenPipe => Status::Fine,
+        error => {
+            terminal::report(&error);
+            Status::from(&error)
+        }
+    });
+    ExitCode::from(status as u8)
+}

@@ -1,0 +1,125 @@
+//! Sparse storage: each thread places the blocks of the batches that it reads.
+
+use super::Output;
+use crate::{
+    Result,
+    layout::{Preimages, Stage, extents, row_major},
+    plan::{Gather, Layer, Window},
+    storage::Batch,
+};
+
+/// Places the stored elements in an output that already holds the fill.
+pub(super) fn scatter(gather: &Gather, output: &Output) -> Result<()> {
+    let strides = row_major(&gather.shape());
+    for Window { corner, gather } in gather.invertible_windows()? {
+        let start: u64 = corner.iter().zip(&strides).map(|(corner, stride)| corner * stride).sum();
+        for layer in gather.layers() {
+            let runs = BlockRuns::new(layer, &strides);
+            layer.walk(|batch| {
+                let (values, size) = (layer.values(&batch)?, batch.block_size());
+                let mut place = |found: Preimages| {
+                    let positions =
+                        found.positions(&strides).into_iter().map(|to| (start + to) as usize);
+                    output.copy_runs(&values, 1, found.sources.iter().copied().zip(positions));
+                    true
+                };
+                match &runs {
+                    Some(runs) => {
+                        let cut = runs.copy_uncut_blocks(&batch, &values, start, output);
+                        layer.locate(
+                            &batch,
+                            cut.into_iter().flat_map(|block| block * size..(block + 1) * size),
+                            &mut place,
+                        );
+                    }
+                    None => layer.locate(&batch, 0..batch.elements(), &mut place),
+                }
+                Ok(())
+            })?;
+        }
+    }
+    Ok(())
+}
+
+/// The runs that every block has, when a block lies in the output as one strided box.
+struct BlockRuns<'a> {
+    stage: &'a Stage,
+    strides: &'a [u64],
+    /// How far a block reaches past its first element along each axis.
+    reach: Vec<u64>,
+    len: usize,
+    /// Each run's start in the block, and in the output from the block's first element.
+    starts: Vec<(usize, usize)>,
+}
+
+impl<'a> BlockRuns<'a> {
+    fn new(layer: Layer<'a>, strides: &'a [u64]) -> Option<Self> {
+        let simple = layer.gather.mirror.is_none()
+            && layer.layout.repeats() == 1
+            && !layer.layout.is_empty();
+        let stage = layer.layout.single_stage().filter(|_| simple)?;
+        let (tail, bounds) = (layer.gather.storage.tail, stage.bounds());
+        let block_strides = row_major(&extents(&bounds[tail..]));
+        let first = (tail..bounds.len())
+            .map(|dim| (stage.base[dim] as u64 - bounds[dim].start) * block_strides[dim - tail]);
+        let (mut len, mut starts) = (1, vec![(first.sum::<u64>() as usize, 0)]);
+        let mut reach = vec![0; stage.axes.len()];
+        for (index, axis) in stage.axes.iter().enumerate().rev() {
+            for (digit, weight) in axis.weighted().filter(|(digit, _)| digit.dim >= tail) {
+                reach[index] += (digit.extent - 1) * weight;
+                let from = (digit.stride * block_strides[digit.dim - tail] as i64) as isize;
+                let to = (weight * strides[index]) as usize;
+                if (from, to) == (len as isize, len) {
+                    len *= digit.extent as usize;
+                    continue;
+                }
+                let shifted = |k: usize| {
+                    starts
+                        .iter()
+                        .map(move |&(a, b)| (a.wrapping_add_signed(k as isize * from), b + k * to))
+                };
+                starts = (0..digit.extent as usize).flat_map(shifted).collect();
+            }
+        }
+        (len * starts.len() > 1).then_some(Self { stage, strides, reach, len, starts })
+    }
+
+    /// Copies the blocks that lie wholly in the view, and gives those that its edge cuts.
+    fn copy_uncut_blocks(
+        &self,
+        batch: &Batch,
+        values: &[u8],
+        start: u64,
+        output: &Output,
+    ) -> Vec<usize> {
+        let blocks =
+            Preimages { columns: batch.columns.clone(), sources: (0..batch.blocks()).collect() };
+        let mut found = self.stage.uncut_preimages(blocks);
+        let mut whole = vec![true; found.sources.len()];
+        for ((column, axis), &reach) in
+            found.columns.iter_mut().zip(&self.stage.axes).zip(&self.reach)
+        {
+            for (x, whole) in column.iter_mut().zip(&mut whole) {
+                *x = x.wrapping_sub(axis.offset);
+                *whole &= *x < axis.extent.saturating_sub(reach);
+            }
+        }
+        let cut = found
+            .sources
+            .iter()
+            .zip(&whole)
+            .filter(|(_, whole)| !**whole)
+            .map(|(&block, _)| block)
+            .collect();
+        found.retain(&whole);
+        let size = batch.block_size();
+        let runs =
+            found.sources.iter().zip(found.positions(self.strides)).flat_map(|(&block, corner)| {
+                self.starts
+                    .iter()
+                    .map(move |&(from, to)| (block * size + from, (start + corner) as usize + to))
+            });
+        output.copy_runs(values, self.len, runs);
+        cut
+    }
+}

@@ -1,0 +1,265 @@
+//! What one launch reads: checked data, uploaded and addressed in 32 bits.
+
+use std::ops::Range;
+
+use cubecl::server::Handle;
+use rayon::prelude::*;
+
+use super::{Gpu, plane::Plane};
+use crate::{
+    Buffer, DType, Result, bits,
+    layout::{Layout, count, extents, row_major, whole},
+    plan::{Gather, LAUNCH_LIMIT, Layer},
+    storage::{Batch, Chain, Piece, Storage},
+};
+
+/// Elements of at most 32 bits, and the layout from the output to a key and an offset among them.
+#[derive(Clone)]
+pub(super) struct Input {
+    pub data: Handle,
+    pub bits: u32,
+    pub layout: Layout,
+    pub keys: Option<Keys>,
+}
+
+#[derive(Clone)]
+pub(super) struct Keys {
+    pub handle: Handle,
+    pub count: u32,
+    pub block_size: u32,
+}
+
+pub(super) struct Inputs {
+    /// The mirror first.
+    pub layers: Vec<Input>,
+    /// Its offset is negative where the mirror applies.
+    pub triangle: Option<Layout>,
+    pub tests_triangle: bool,
+    pub scales: Option<ScaleInput>,
+    /// The type of the output.
+    pub dtype: DType,
+    pub fill: u128,
+}
+
+pub(super) struct ScaleInput {
+    pub input: Input,
+    pub codes: DType,
+    pub dtype: DType,
+    /// From an offset in a block of codes to one in its block of scales, if the storage is sparse.
+    pub of_offset: Option<Layout>,
+}
+
+/// The part of a buffer from an aligned byte before element `first`, and the elements up to `first`.
+pub(super) fn bind(handle: &Handle, first: u64, bits: u64) -> (Handle, u64) {
+    const ALIGNMENT_BITS: u64 = 8 * 512;
+    let lead = first % (ALIGNMENT_BITS / bits);
+    (handle.clone().offset_start((first - lead) * bits / 8), lead)
+}
+
+impl Inputs {
+    pub fn dense(input: Input, dtype: DType) -> Self {
+        Self {
+            layers: vec![input],
+            triangle: None,
+            tests_triangle: false,
+            scales: None,
+            dtype,
+            fill: 0,
+        }
+    }
+
+    /// Values on the device, times their scales if there are any. `None` if a launch cannot address them.
+    pub fn resident(values: &Plane, scales: Option<&Plane>, dtype: DType) -> Option<Self> {
+        let scales = match scales {
+            Some(scales) => Some(ScaleInput {
+                input: scales.input()?,
+                codes: values.dtype,
+                dtype: scales.dtype,
+                of_offset: None,
+            }),
+            None => None,
+        };
+        Some(Self { scales, ..Self::dense(values.input()?, dtype) })
+    }
+
+    /// Reads, checks and uploads what a window needs. `None` if that is too much for one launch.
+    pub fn upload(gpu: &Gpu, gather: &Gather) -> Result<Option<Self>> {
+        let storage = &gather.storage;
+        let is_wide = |layer: &Layer| {
+            !layer.layout.fits_launch()
+                || count(extents(&layer.layout.bounds()[..storage.tail])) > LAUNCH_LIMIT.into()
+        };
+        let spans_far = |mirror: &crate::plan::Mirror| {
+            !mirror.matrix.fits_launch()
+                || extents(&mirror.matrix.bounds()).iter().any(|&e| e > LAUNCH_LIMIT / 2)
+        };
+        if gather.layers().iter().any(is_wide) || gather.mirror.iter().any(spans_far) {
+            return if storage.is_sparse() { Self::rekeyed(gpu, gather) } else { Ok(None) };
+        }
+        // Kernels dequantize to the float types; other casts follow the product on the host.
+        let fused =
+            gather.dequantizes && matches!(gather.casts[..], [] | [DType::F16 | DType::BF16]);
+        let moved = if fused {
+            &Gather { dequantizes: false, casts: Vec::new(), ..gather.clone() }
+        } else {
+            gather
+        };
+        let mut layers: Vec<Input> = Vec::new();
+        for layer in moved.layers() {
+            let region = layer.layout.bounds();
+            let first = moved.layers()[0];
+            let input = match layers
+                .first()
+                .filter(|_| !first.converts() && first.layout.bounds() == region)
+            {
+                Some(mirror) => Some(Input {
+                    layout: layer.layout.addressed(&region, storage.tail, moved.words()),
+                    ..mirror.clone()
+                }),
+                None => upload_layer(gpu, layer, &region)?,
+            };
+            let Some(input) = input else { return Ok(None) };
+            layers.push(input);
+        }
+        let scales = match fused.then(|| upload_scales(gpu, moved, &layers[0])).transpose()? {
+            Some(None) => return Ok(None),
+            scales => scales.flatten(),
+        };
+        let (triangle, tests_triangle) =
+            (gather.triangle().map(|side| side.as_sign(gather.words())), gather.tests_triangle());
+        Ok(Some(Self {
+            layers,
+            triangle,
+            tests_triangle,
+            scales,
+            dtype: gather.dtype(),
+            fill: gather.fill()?,
+        }))
+    }
+
+    /// For a window that is spread too far over a sparse storage for 32-bit keys: its entries, keyed
+    /// by their place in the window.
+    fn rekeyed(gpu: &Gpu, gather: &Gather) -> Result<Option<Self>> {
+        let (shape, dtype) = (gather.shape(), gather.dtype());
+        let entries = gather.entries(|found, values| {
+            let keys = found.positions(&row_major(&shape)).into_iter().map(|key| key as u32);
+            Ok(keys
+                .zip(found.sources.iter().map(|&source| bits::get(values, dtype.bits(), source)))
+                .collect::<Vec<_>>())
+        })?;
+        let mut entries = entries.concat();
+        if (entries.len() * dtype.bits().max(32) / 8) as u64 > gpu.limit {
+            return Ok(None);
+        }
+        entries.par_sort_unstable_by_key(|&(key, _)| key);
+        let values =
+            Buffer::build(dtype.bytes(entries.len()) as u64, "the window's values", |out| {
+                entries
+                    .iter()
+                    .enumerate()
+                    .for_each(|(index, &(_, value))| bits::set(out, dtype.bits(), index, value));
+                Ok(())
+            })?;
+        let keys: Vec<u32> = entries.iter().map(|&(key, _)| key).collect();
+        let upload = |bytes: Buffer| {
+            gpu.upload(&Chain::new(vec![Piece::of(bytes.clone(), bytes.len() * 8)])?)
+        };
+        let keys = Keys {
+            count: keys.len() as u32,
+            handle: upload(keys.into())?,
+            block_size: gather.words() as u32,
+        };
+        let layout =
+            Layout::identity(&shape).addressed(&whole(&shape), shape.len(), gather.words());
+        let input = Input {
+            data: upload(values)?,
+            bits: dtype.bits().min(32) as u32,
+            layout,
+            keys: Some(keys),
+        };
+        Ok(Some(Self { fill: gather.fill()?, ..Self::dense(input, dtype) }))
+    }
+}
+
+fn fits(gpu: &Gpu, elements: u128, dtype: DType) -> bool {
+    let bits = elements.saturating_mul(dtype.bits() as u128);
+    bits <= u128::from(gpu.limit) * 8 && bits / dtype.bits().min(32) as u128 <= LAUNCH_LIMIT.into()
+}
+
+fn keys_of(batch: &Batch, region: &[Range<u64>]) -> Piece {
+    let mut keys = vec![0_u32; if region.is_empty() { 0 } else { batch.blocks() }];
+    for ((column, range), stride) in
+        batch.columns.iter().zip(region).zip(row_major(&extents(region)))
+    {
+        keys.iter_mut()
+            .zip(column)
+            .for_each(|(key, x)| *key += (x - range.start) as u32 * stride as u32);
+    }
+    let bits = keys.len() * 32;
+    Piece::of(keys, bits)
+}
+
+fn upload_layer(gpu: &Gpu, layer: Layer, region: &[Range<u64>]) -> Result<Option<Input>> {
+    let (gather, tail) = (layer.gather, layer.gather.storage.tail);
+    let block = count(extents(&region[tail..]));
+    if !fits(gpu, block, gather.dtype()) {
+        return Ok(None);
+    }
+    let batches =
+        layer.walk(|batch| Ok((keys_of(&batch, &region[..tail]), layer.piece(&batch)?)))?;
+    let (keys, values): (Vec<_>, Vec<_>) = batches.into_iter().unzip();
+    let keys = Chain::new(keys)?;
+    let blocks = keys.len() as u128 / 4;
+    if !fits(gpu, blocks * block, gather.dtype()) || !fits(gpu, blocks, DType::U32) {
+        return Ok(None);
+    }
+    let block_size = block as u32 * gather.words() as u32;
+    let keys = (tail > 0).then(|| gpu.upload(&keys)).transpose()?.map(|handle| Keys {
+        handle,
+        count: blocks as u32,
+        block_size,
+    });
+    let (data, bits) = (gpu.upload(&Chain::new(values)?)?, gather.dtype().bits().min(32) as u32);
+    Ok(Some(Input {
+        data,
+        bits,
+        layout: layer.layout.addressed(region, tail, gather.words()),
+        keys,
+    }))
+}
+
+fn upload_scales(gpu: &Gpu, codes: &Gather, uploaded: &Input) -> Result<Option<ScaleInput>> {
+    let (storage, region): (&Storage, _) = (&codes.storage, codes.layout.bounds());
+    let (scales, tail) =
+        (storage.scales.as_ref().expect("only scaled gathers dequantize"), storage.tail);
+    let in_block = scales.of_tail(storage, &region[tail..]);
+    let grid = [&region[..tail], &in_block.bounds()].concat();
+    let layout = codes
+        .layout
+        .clone()
+        .relative_to(&region)
+        .over(&Layout::blocks(&storage.shape, &scales.block).window(&region));
+    let (block_size, dtype) = (count(extents(&grid[tail..])), scales.storage.dtype);
+    if !layout.fits_launch()
+        || !in_block.fits_launch()
+        || !fits(
+            gpu,
+            block_size * uploaded.keys.as_ref().map_or(1, |keys| keys.count.into()),
+            dtype,
+        )
+    {
+        return Ok(None);
+    }
+    let pieces = scales.storage.walk(&grid, |batch| {
+        Ok(Piece::of(scales.storage.read(&batch)?, batch.elements() * dtype.bits()))
+    })?;
+    let keys = uploaded.keys.clone().map(|keys| Keys { block_size: block_size as u32, ..keys });
+    let of_offset = storage.is_sparse().then(|| in_block.addressed(&grid[tail..], 0, 1));
+    let input = Input {
+        data: gpu.upload(&Chain::new(pieces)?)?,
+        bits: dtype.bits() as u32,
+        layout: layout.addressed(&grid, tail, 1),
+        keys,
+    };
+    Ok(Some(ScaleInput { input, codes: storage.dtype, dtype, of_offset }))
+}

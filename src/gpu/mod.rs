@@ -1,0 +1,15 @@
+//! Runs gathers on a CubeCL device, and keeps their results there.
+
+mod arguments;
+mod device;
+mod inputs;
+mod launch;
+mod plane;
+mod quantize;
+mod resident;
+mod staging;
+mod tensor;
+
+pub use device::Gpu;
+pub use resident::Resident;
+pub use tensor::{GpuTensor, Shard};

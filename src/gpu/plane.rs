@@ -1,0 +1,91 @@
+//! Dense elements in one device buffer.
+
+use cubecl::server::Handle;
+
+use super::{
+    Gpu,
+    inputs::{Input, bind},
+};
+use crate::{
+    DType,
+    layout::{Layout, Step, count, whole},
+};
+
+#[derive(Clone, Debug)]
+pub(super) struct Plane {
+    pub handle: Handle,
+    pub dtype: DType,
+    /// From a coordinate to an element of the buffer.
+    pub layout: Layout,
+    /// Whether the rest of each packed row's last word is known to be zero.
+    pub zero_padded: bool,
+}
+
+/// `shape` with its rows padded to whole words, if elements of `dtype` are packed.
+pub(super) fn padded(shape: &[u64], dtype: DType) -> Vec<u64> {
+    let mut padded = shape.to_vec();
+    if let Some(row) = padded.last_mut().filter(|_| dtype.is_packed()) {
+        *row = row.next_multiple_of(32 / dtype.bits() as u64);
+    }
+    padded
+}
+
+pub(super) fn bytes(shape: &[u64], dtype: DType) -> u128 {
+    count(shape).saturating_mul(dtype.bits() as u128).div_ceil(8)
+}
+
+impl Plane {
+    pub fn new(handle: Handle, dtype: DType, layout: Layout) -> Self {
+        Self { handle, dtype, layout, zero_padded: false }
+    }
+
+    /// Row-major elements, with packed rows padded: the form of every result.
+    pub fn rows(handle: Handle, dtype: DType, shape: &[u64]) -> Self {
+        Self::new(handle, dtype, Layout::identity(shape).positions_in(&padded(shape, dtype)))
+    }
+
+    pub fn allocate(gpu: &Gpu, dtype: DType, shape: &[u64]) -> Self {
+        let handle = gpu.allocate(bytes(&padded(shape, dtype), dtype) as u64);
+        Self { zero_padded: true, ..Self::rows(handle, dtype, shape) }
+    }
+
+    /// Scales on a row-major grid, seen from the elements of `shape`.
+    pub fn grid(handle: Handle, dtype: DType, shape: &[u64], block: &[u64]) -> Self {
+        let layout =
+            Layout::blocks(shape, block).positions_in(&crate::packing::grid_shape(shape, block));
+        Self::new(handle, dtype, layout)
+    }
+
+    pub fn is_rows(&self) -> bool {
+        self.layout == Self::rows(self.handle.clone(), self.dtype, &self.layout.shape()).layout
+    }
+
+    pub fn then(&self, step: &Step) -> Self {
+        let layout = self.layout.clone().then(step);
+        let same_rows = layout.shape().last() == self.layout.shape().last();
+        Self { layout, zero_padded: self.zero_padded && same_rows, ..self.clone() }
+    }
+
+    /// The part of the buffer that the layout reaches, as a kernel's input; `None` if that is more
+    /// than a launch can address.
+    pub fn input(&self) -> Option<Input> {
+        let (reach, words) =
+            (self.layout.bounds().remove(0), self.dtype.bits().div_ceil(32) as u64);
+        let (data, lead) = bind(&self.handle, reach.start, self.dtype.bits() as u64);
+        let region = [reach.start - lead..reach.end];
+        let fits = (reach.end - region[0].start) * words < (1 << 32) - (1 << 20)
+            && self.layout.fits_launch();
+        let layout = fits.then(|| self.layout.addressed(&region, 0, words))?;
+        Some(Input { data, bits: self.dtype.bits().min(32) as u32, layout, keys: None })
+    }
+
+    /// The same elements in a shape that a kernel can take.
+    pub fn at_least_1d(&self) -> Self {
+        let shape = self.layout.shape();
+        self.then(&if shape.is_empty() {
+            Step::Reshape(vec![1])
+        } else {
+            Step::Slice(whole(&shape))
+        })
+    }
+}

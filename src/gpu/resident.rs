@@ -1,0 +1,334 @@
+//! A tensor's checked data on the device, from which it is made dense any number of times.
+
+use std::ops::Range;
+
+use super::{
+    Gpu, GpuTensor, Shard,
+    inputs::Inputs,
+    launch::{Launch, Placement},
+    plane::{Plane, bytes, padded},
+    quantize::{Encoding, Grid},
+};
+use crate::{
+    Buffer, DType, Device, Error, Plan, Result, Scheme, Tensor, bits, human_size,
+    layout::{Layout, Region, Step, bands, count, extents, split},
+    memory,
+    packing::grid_shape,
+    plan::{Gather, LAUNCH_LIMIT},
+    tensor::{Origin, Quantized},
+};
+
+/// A tensor on the device that is still sparse. See [`Tensor::upload`].
+pub struct Resident {
+    gpu: Gpu,
+    shape: Vec<u64>,
+    dtype: DType,
+    /// Where each shard lies, in order.
+    regions: Vec<Region>,
+    parts: Vec<Part>,
+}
+
+enum Part {
+    /// One shard, with the scales of its codes if they have any.
+    Moved(Vec<Launch>, Option<Plane>),
+    /// Shards that share a grid of scales, each with its region in that grid's part of the tensor.
+    Quantized(Grid, Vec<u64>, Vec<(Region, Vec<Encoding>)>),
+}
+
+impl Tensor {
+    /// Makes the tensor dense on the GPU, where it stays. A plan that is a view gives strides over
+    /// the uploaded values; packed values get rows of whole words; codes keep their scales.
+    pub fn to_gpu(&self, gpu: &Gpu) -> Result<GpuTensor> {
+        if let Some(view) = self.strided_on(gpu)? {
+            return Ok(view);
+        }
+        if let Origin::Quantized(Quantized { input, scheme, block, .. }) = &*self.origin
+            && self.casts.is_empty()
+            && !self.steps.is_empty()
+            && bytes(&padded(input.shape(), DType::I2), DType::F32) <= gpu.limit.into()
+        {
+            let codes = gpu
+                .upload_quantized(&input.values(&Device::Gpu(gpu.clone()))?, scheme, block)?
+                .materialize()?;
+            return self.steps.iter().try_fold(codes, |view, step| view.then(step))?.contiguous();
+        }
+        self.upload(gpu)?.materialize()
+    }
+
+    fn strided_on(&self, gpu: &Gpu) -> Result<Option<GpuTensor>> {
+        if self.quantization().is_some()
+            || self.dtype().is_packed()
+            || !matches!(self.plan(), Plan::View { .. })
+        {
+            return Ok(None);
+        }
+        let gather = self.values(&Device::Cpu)?;
+        let (bounds, dtype) = (gather.layout.bounds(), gather.dtype());
+        if bytes(&extents(&bounds), dtype) > gpu.limit.into() {
+            return Ok(None);
+        }
+        let layout = gather.layout.clone().relative_to(&bounds).positions_in(&extents(&bounds));
+        let view = GpuTensor::single(
+            gpu,
+            Plane::new(gpu.upload(&gather.layers()[0].chain()?)?, dtype, layout),
+            None,
+        );
+        view.wait().map(|()| Some(view))
+    }
+
+    /// Reads and checks the stored data that the view needs, and uploads it as it is, still sparse.
+    pub fn upload(&self, gpu: &Gpu) -> Result<Resident> {
+        let device = Device::Gpu(gpu.clone());
+        match &*self.origin {
+            Origin::Quantized(Quantized { input, scheme, block, .. })
+                if self.steps.is_empty() && self.casts.is_empty() =>
+            {
+                gpu.upload_quantized(&input.values(&device)?, scheme, block)
+            }
+            _ => {
+                let settled = self.settled(&device)?;
+                gpu.upload_gather(&settled.elements(&device)?, settled.scales()?.as_ref())
+            }
+        }
+    }
+}
+
+/// Kernels need an axis to run along.
+fn at_least_1d(gather: &Gather) -> Gather {
+    if gather.shape().is_empty() {
+        gather.clone().then(&Step::Reshape(vec![1]))
+    } else {
+        gather.clone()
+    }
+}
+
+impl Gpu {
+    /// Cuts `shape` into shards whose elements, at `bits` each, fit in a buffer.
+    pub(super) fn shards(&self, shape: &[u64], dtype: DType, bits: usize) -> Result<Vec<Region>> {
+        let padded = padded(shape, dtype);
+        self.reserve(bytes(&padded, dtype))?;
+        let mut unit = vec![1; shape.len()];
+        unit.last_mut().into_iter().for_each(|last| *last = (32 / dtype.bits() as u64).max(1));
+        let cut = |band: Region| {
+            band.into_iter()
+                .zip(shape)
+                .map(|(range, &extent)| range.start..range.end.min(extent))
+                .collect()
+        };
+        Ok(bands(&padded, self.limit * 8 / bits as u64, &unit).map(cut).collect())
+    }
+
+    /// Refuses a result that no device holds before any work is done. A device does not say how much
+    /// memory it has, so below this bound it is the allocation that fails.
+    fn reserve(&self, bytes: u128) -> Result<()> {
+        const LARGEST_DEVICE: u128 = 1 << 39;
+        if self.is_software() {
+            memory::reserve(bytes, "the dense tensor")?;
+        }
+        match bytes > LARGEST_DEVICE {
+            true => Err(Error::TooLarge(format!(
+                "the dense tensor needs {}, which is more than a GPU has",
+                human_size(bytes)
+            ))),
+            false => Ok(()),
+        }
+    }
+
+    /// Launches that write the view to a buffer of shape `padded`.
+    fn launches(&self, gather: &Gather, padded: &[u64]) -> Result<Vec<Launch>> {
+        let (shape, gather, mut launches) = (gather.shape(), at_least_1d(gather), Vec::new());
+        split(&gather.shape(), &mut |region| {
+            let window = gather.window(region);
+            if window.count() * u128::from(gather.words()) > LAUNCH_LIMIT.into() {
+                return Ok(false);
+            }
+            let Some(inputs) = Inputs::upload(self, &window)? else { return Ok(false) };
+            let corner: Vec<u64> = region.iter().map(|range| range.start).collect();
+            launches.push(Launch::new(
+                self,
+                inputs,
+                Placement::new(&corner, &shape, padded, gather.words()),
+            ));
+            Ok(true)
+        })?;
+        Ok(launches)
+    }
+
+    fn upload_gather(&self, gather: &Gather, scales: Option<&Gather>) -> Result<Resident> {
+        let (shape, dtype) = (gather.shape(), gather.dtype());
+        // At worst, a shard needs one scale for each element.
+        let oversized = scales.filter(|scales| {
+            bytes(&compact_scales(scales).0.shape(), scales.dtype()) > self.limit.into()
+        });
+        let regions = self.shards(
+            &shape,
+            dtype,
+            oversized.map_or(0, |scales| scales.dtype().bits()).max(dtype.bits()),
+        )?;
+        let part = |region: &Region| {
+            let scales =
+                scales.map(|scales| self.dense_scales(&scales.window(region))).transpose()?;
+            Ok(Part::Moved(
+                self.launches(&gather.window(region), &padded(&extents(region), dtype))?,
+                scales,
+            ))
+        };
+        let parts = regions.iter().map(part).collect::<Result<_>>()?;
+        Ok(Resident { gpu: self.clone(), shape, dtype, regions, parts })
+    }
+
+    fn dense_scales(&self, scales: &Gather) -> Result<Plane> {
+        let (compact, layout) = compact_scales(scales);
+        let plane = Plane::allocate(self, compact.dtype(), &compact.shape());
+        self.launches(&compact, &compact.shape())?
+            .iter()
+            .for_each(|launch| launch.run(self, &plane.handle, None));
+        Ok(Plane { layout: layout.positions_in(&compact.shape()), ..plane })
+    }
+
+    pub(crate) fn upload_quantized(
+        &self,
+        gather: &Gather,
+        scheme: &Scheme,
+        block: &[u64],
+    ) -> Result<Resident> {
+        let (shape, dtype) = (gather.shape(), scheme.codes.dtype());
+        self.reserve(bytes(&padded(&shape, dtype), dtype))?;
+        let block = if block.is_empty() { &[1] } else { block };
+        let gather = at_least_1d(gather);
+        let grid = grid_shape(&gather.shape(), block);
+        // A part is as many whole blocks as fit in one buffer of scales.
+        let (mut regions, mut parts) = (Vec::new(), Vec::new());
+        for blocks in bands(&grid, (self.limit / 4).min(LAUNCH_LIMIT), &[]) {
+            let scale = |((range, block), extent): ((&Range<u64>, &u64), u64)| {
+                range.start * block..(range.end * block).min(extent)
+            };
+            let region: Region = blocks.iter().zip(block).zip(gather.shape()).map(scale).collect();
+            let (part, grid) = (
+                gather.window(&region),
+                Grid { scheme: scheme.clone(), block: block.to_vec(), shape: extents(&blocks) },
+            );
+            let mut shards = Vec::new();
+            for shard in self.shards(&part.shape(), dtype, dtype.bits())? {
+                let origin: Vec<u64> = shard.iter().map(|range| range.start).collect();
+                let placed = shard
+                    .iter()
+                    .zip(&region)
+                    .map(|(shard, part)| part.start + shard.start..part.start + shard.end);
+                regions.push(placed.take(shape.len()).collect());
+                let encodings = grid.encodings(self, &part.window(&shard), &origin)?;
+                shards.push((shard, encodings));
+            }
+            parts.push(Part::Quantized(grid, part.shape(), shards));
+        }
+        Ok(Resident { gpu: self.clone(), shape, dtype, regions, parts })
+    }
+
+    /// Gives `sink` the view's bytes and their number of elements, a band at a time.
+    pub(crate) fn stream(
+        &self,
+        gather: &Gather,
+        sink: &mut dyn FnMut(&[u8], usize) -> Result<()>,
+    ) -> Result<()> {
+        const BAND_BYTES: u64 = 64 << 20;
+        let dtype = gather.dtype();
+        let in_order = gather.follows_stored_order(BAND_BYTES * 8 / dtype.bits() as u64);
+        let band = self.limit.min(if in_order { BAND_BYTES } else { 2 * BAND_BYTES });
+        for region in bands(&gather.shape(), band * 8 / dtype.bits() as u64, &[]) {
+            let flat = [count(extents(&region)) as u64];
+            let mut band = GpuTensor::single(self, Plane::allocate(self, dtype, &flat), None);
+            band.run(0, &self.launches(&gather.window(&region), &extents(&region))?);
+            band.wait()?;
+            sink(&self.download(band.shards[0].handle())?, flat[0] as usize)?;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn to_buffer(&self, gather: &Gather) -> Result<Buffer> {
+        let (size, width) = (bytes(&gather.shape(), gather.dtype()), gather.dtype().bits());
+        memory::reserve(size, "the dense tensor")?;
+        Buffer::build(size as u64, "the dense tensor", |out| {
+            let mut done = 0;
+            self.stream(gather, &mut |band, len| {
+                bits::copy(band, 0, out, done, len, width);
+                done += len;
+                Ok(())
+            })
+        })
+    }
+}
+
+/// The fewest scales that serve a view, and its layout over them: those stored within its bounds,
+/// or else its own grid.
+fn compact_scales(scales: &Gather) -> (Gather, Layout) {
+    let (bounds, block) = (scales.layout.bounds(), scales.layout.grain());
+    let (layout, view) = match count(extents(&bounds)) < scales.layout.grid_size() {
+        true => (
+            Layout::identity(&scales.storage.shape).window(&bounds),
+            scales.layout.clone().relative_to(&bounds),
+        ),
+        false => (scales.layout.sampled(&block), Layout::blocks(&scales.shape(), &block)),
+    };
+    (Gather { layout, ..scales.clone() }, view)
+}
+
+impl Resident {
+    /// The shape of the dense tensor.
+    pub fn shape(&self) -> &[u64] {
+        &self.shape
+    }
+
+    /// Makes the tensor dense in new buffers.
+    pub fn materialize(&self) -> Result<GpuTensor> {
+        let mut dense = GpuTensor::allocate(&self.gpu, self.dtype, &self.shape, &self.regions)?;
+        self.materialize_into(&mut dense).map(|()| dense)
+    }
+
+    /// Makes the tensor dense in the buffers of `target`: an earlier result, or the caller's own from
+    /// [`GpuTensor::from_handle`]. Scales get a buffer of their own.
+    pub fn materialize_into(&self, target: &mut GpuTensor) -> Result<()> {
+        target.faults = None;
+        self.enqueue_into(target)?;
+        target.wait()
+    }
+
+    /// Like [`materialize_into`](Self::materialize_into), but only queues the work. Its errors come
+    /// from [`GpuTensor::wait`].
+    pub fn enqueue_into(&self, target: &mut GpuTensor) -> Result<()> {
+        target.expect(self.dtype, &self.shape, &self.regions)?;
+        let mut next = 0;
+        for part in &self.parts {
+            match part {
+                Part::Moved(launches, scales) => {
+                    target.run(next, launches);
+                    target.shards[next].scales = scales.clone();
+                    next += 1;
+                }
+                Part::Quantized(grid, shape, encodings) => {
+                    let faults = target.faults();
+                    let shards: &mut [Shard] = &mut target.shards[next..][..encodings.len()];
+                    let work: Vec<_> = encodings
+                        .iter()
+                        .zip(&*shards)
+                        .map(|((_, encodings), shard)| (&encodings[..], shard.handle()))
+                        .collect();
+                    let scales = Plane::grid(
+                        grid.run(&self.gpu, &work, &faults),
+                        grid.scheme.scale_type,
+                        shape,
+                        &grid.block,
+                    );
+                    for (shard, (region, _)) in shards.iter_mut().zip(encodings) {
+                        shard.scales = Some(
+                            scales
+                                .then(&Step::Slice(region.clone()))
+                                .then(&Step::Reshape(shard.shape())),
+                        );
+                    }
+                    next += encodings.len();
+                }
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,116 @@
+//! Uploads through a ring of mapped buffers, which many threads fill at once.
+
+use std::{
+    cell::RefCell,
+    sync::{Arc, Mutex, PoisonError},
+};
+
+use cubecl::{client::Client, server::Handle};
+use cubecl_wgpu::{AutoCompiler, WgpuServer, wgpu};
+use rayon::prelude::*;
+
+use super::device::failed;
+use crate::{Result, storage::Chain};
+
+const SLOT_BYTES: usize = 4 << 20;
+const MOST_SLOTS: usize = 16;
+
+pub(super) struct Staging {
+    device: wgpu::Device,
+    queue: wgpu::Queue,
+    ring: Arc<Mutex<Ring>>,
+}
+
+#[derive(Default)]
+struct Ring {
+    mapped: Vec<wgpu::Buffer>,
+    slots: usize,
+}
+
+fn lock(ring: &Mutex<Ring>) -> std::sync::MutexGuard<'_, Ring> {
+    ring.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Staging {
+    pub fn new(device: wgpu::Device, queue: wgpu::Queue) -> Self {
+        Self { device, queue, ring: Arc::default() }
+    }
+
+    /// Queues the chain's bytes for `handle`, ahead of any later launch.
+    pub fn write(&self, client: &Client, handle: &Handle, chain: &Chain) -> Result<()> {
+        let target =
+            client.get_resource::<WgpuServer<AutoCompiler>>(handle.clone()).map_err(failed)?;
+        let (buffer, start) = (&target.resource().buffer, target.resource().offset);
+        // Launches that the client still holds back may use this memory under its last owner.
+        client.flush().map_err(failed)?;
+        (0..chain.len().div_ceil(SLOT_BYTES)).into_par_iter().with_max_len(1).try_for_each(
+            |index| {
+                // Mapped memory is slow to read, and inflating reads what it writes.
+                thread_local!(static SCRATCH: RefCell<Vec<u8>> = RefCell::default());
+                let (offset, mut scratch) = (index * SLOT_BYTES, SCRATCH.take());
+                let len = (chain.len() - offset).min(SLOT_BYTES);
+                scratch.resize(SLOT_BYTES, 0);
+                chain.read_into(offset, &mut scratch[..len])?;
+                let sent = self.catching(|| {
+                    self.send(&scratch[..len.next_multiple_of(4)], buffer, start + offset as u64)
+                });
+                SCRATCH.set(scratch);
+                sent
+            },
+        )
+    }
+
+    fn send(&self, bytes: &[u8], target: &wgpu::Buffer, offset: u64) -> Result<()> {
+        let (slot, len) = (self.take_slot()?, bytes.len() as u64);
+        let filled = slot.get_mapped_range_mut(..len).map(|mut view| view.copy_from_slice(bytes));
+        filled.inspect_err(|_| lock(&self.ring).slots -= 1).map_err(failed)?;
+        slot.unmap();
+        let mut encoder = self.device.create_command_encoder(&Default::default());
+        encoder.copy_buffer_to_buffer(&slot, 0, target, offset, len);
+        self.queue.submit([encoder.finish()]);
+        let ring = self.ring.clone();
+        slot.clone().map_async(wgpu::MapMode::Write, .., move |mapped| match mapped {
+            Ok(()) => lock(&ring).mapped.push(slot),
+            Err(_) => lock(&ring).slots -= 1,
+        });
+        Ok(())
+    }
+
+    fn take_slot(&self) -> Result<wgpu::Buffer> {
+        loop {
+            if let Some(slot) = lock(&self.ring).mapped.pop() {
+                return Ok(slot);
+            }
+            self.device.poll(wgpu::PollType::Poll).map_err(failed)?;
+            let mut ring = lock(&self.ring);
+            if ring.mapped.is_empty()
+                && ring.slots < MOST_SLOTS.min(2 * rayon::current_num_threads())
+            {
+                ring.slots += 1;
+                drop(ring);
+                return Ok(self.device.create_buffer(&wgpu::BufferDescriptor {
+                    label: Some("binsparse staging"),
+                    size: SLOT_BYTES as u64,
+                    usage: wgpu::BufferUsages::MAP_WRITE | wgpu::BufferUsages::COPY_SRC,
+                    mapped_at_creation: true,
+                }));
+            }
+            drop(ring);
+            std::thread::sleep(std::time::Duration::from_micros(20));
+        }
+    }
+
+    /// Without error scopes, wgpu panics when it is out of memory or the device is lost.
+    fn catching(&self, work: impl FnOnce() -> Result<()>) -> Result<()> {
+        use wgpu::ErrorFilter::{Internal, OutOfMemory, Validation};
+        let scopes =
+            [Validation, Internal, OutOfMemory].map(|filter| self.device.push_error_scope(filter));
+        let result = work();
+        let errors: Vec<_> = scopes
+            .into_iter()
+            .rev()
+            .filter_map(|scope| cubecl::future::block_on(scope.pop()))
+            .collect();
+        errors.first().map_or(result, |error| Err(failed(error)))
+    }
+}

@@ -1,0 +1,205 @@
+//! Layouts applied to many coordinates at once, in either direction.
+
+use std::ops::Range;
+
+use strength_reduce::StrengthReducedU64 as Divisor;
+
+use super::{Layout, Stage, count};
+
+/// Coordinates, as one column for each dimension.
+pub(crate) type Columns = Vec<Vec<u64>>;
+
+/// The elements of a view that some stored coordinates give.
+#[derive(Clone)]
+pub(crate) struct Preimages {
+    pub columns: Columns,
+    /// Which of the stored coordinates each one came from.
+    pub sources: Vec<usize>,
+}
+
+impl Preimages {
+    pub fn retain(&mut self, keep: &[bool]) {
+        if keep.iter().fold(false, |any, &keep| any | !keep) {
+            self.columns.iter_mut().for_each(|column| retain(column, keep));
+            retain(&mut self.sources, keep);
+        }
+    }
+
+    /// Each element's coordinates times `strides`, summed.
+    pub fn positions(&self, strides: &[u64]) -> Vec<u64> {
+        let mut positions = vec![0; self.sources.len()];
+        for (column, &stride) in self.columns.iter().zip(strides) {
+            add_multiple(&mut positions, column.iter().copied(), stride);
+        }
+        positions
+    }
+
+    /// The coordinates of `elements` in a list of blocks that each span `tail`, in row-major order.
+    pub fn of_blocks(blocks: &[Vec<u64>], tail: &[Range<u64>], elements: Vec<usize>) -> Self {
+        let mut rest: Vec<u64> = elements.iter().map(|&element| element as u64).collect();
+        let mut columns = Vec::new();
+        for range in tail.iter().rev() {
+            let digits = take_digit(&mut rest, range.end - range.start);
+            columns.push(digits.map(|digit| range.start + digit).collect());
+        }
+        for column in blocks.iter().rev() {
+            columns.push(rest.iter().map(|&block| column[block as usize]).collect());
+        }
+        columns.reverse();
+        Self { columns, sources: elements }
+    }
+}
+
+fn retain<T: Copy>(column: &mut Vec<T>, keep: &[bool]) {
+    let mut kept = 0;
+    for (index, &keep) in keep.iter().enumerate() {
+        column[kept] = column[index];
+        kept += usize::from(keep);
+    }
+    column.truncate(kept);
+}
+
+fn add_multiple(sums: &mut [u64], terms: impl Iterator<Item = u64>, factor: u64) {
+    for (sum, term) in sums.iter_mut().zip(terms) {
+        *sum = sum.wrapping_add(term.wrapping_mul(factor));
+    }
+}
+
+/// Divides each value in place and yields the remainders.
+fn take_digit(values: &mut [u64], radix: u64) -> impl Iterator<Item = u64> {
+    let radix = Divisor::new(radix);
+    values.iter_mut().map(move |value| {
+        let remainder;
+        (*value, remainder) = Divisor::div_rem(*value, radix);
+        remainder
+    })
+}
+
+impl Layout {
+    /// The stored coordinates of `len` elements.
+    pub fn images(&self, mut columns: Columns, len: usize) -> Columns {
+        for stage in self.stages.iter().rev() {
+            let mut below: Vec<Option<Vec<u64>>> = vec![None; stage.base.len()];
+            let mut add = |dim: usize, mut digits: Vec<u64>, stride: i64| match &mut below[dim] {
+                Some(sums) => add_multiple(sums, digits.into_iter(), stride as u64),
+                empty => {
+                    transform(&mut digits, stride as u64, stage.base[dim] as u64);
+                    *empty = Some(digits);
+                }
+            };
+            for (axis, mut column) in stage.axes.iter().zip(columns) {
+                transform(&mut column, 1, axis.offset);
+                for (place, digit) in axis.digits.iter().enumerate().rev() {
+                    let digits = match place {
+                        0 => std::mem::take(&mut column),
+                        _ => take_digit(&mut column, digit.extent).collect(),
+                    };
+                    if digit.stride != 0 {
+                        add(digit.dim, digits, digit.stride);
+                    }
+                }
+            }
+            let constant =
+                |(column, &base): (Option<_>, _)| column.unwrap_or_else(|| vec![base as u64; len]);
+            columns = below.into_iter().zip(&stage.base).map(constant).collect();
+        }
+        columns
+    }
+
+    /// Calls `visit` with the elements that `stored` gives, once for each repeat of a broadcast,
+    /// for as long as it returns true. Returns whether it always did.
+    pub fn preimages(&self, stored: Preimages, visit: &mut dyn FnMut(Preimages) -> bool) -> bool {
+        self.is_empty() || climb(&self.stages, stored, visit)
+    }
+
+    /// How often `preimages` tries each stored coordinate. A cut can make that far more than it finds.
+    pub fn repeats(&self) -> u128 {
+        let digits = self.stages.iter().flat_map(Stage::digits);
+        count(digits.filter(|digit| digit.stride == 0).map(|digit| digit.extent))
+    }
+}
+
+fn transform(column: &mut [u64], factor: u64, addend: u64) {
+    if (factor, addend) != (1, 0) {
+        column.iter_mut().for_each(|x| *x = x.wrapping_mul(factor).wrapping_add(addend));
+    }
+}
+
+fn climb(stages: &[Stage], stored: Preimages, visit: &mut dyn FnMut(Preimages) -> bool) -> bool {
+    let Some((stage, above)) = stages.split_first() else {
+        return visit(stored);
+    };
+    let broadcasts: Vec<_> = (stage.axes.iter().enumerate())
+        .flat_map(|(index, axis)| {
+            axis.weighted().map(move |(digit, weight)| (index, digit, weight))
+        })
+        .filter(|(_, digit, _)| digit.stride == 0)
+        .collect();
+    let mut finish = |mut found: Preimages, repeat: u128| {
+        let mut shifts: Vec<u64> =
+            stage.axes.iter().map(|axis| axis.offset.wrapping_neg()).collect();
+        broadcasts.iter().fold(repeat, |rest, &(axis, digit, weight)| {
+            let value = (rest % u128::from(digit.extent)) as u64;
+            shifts[axis] = shifts[axis].wrapping_add(value * weight);
+            rest / u128::from(digit.extent)
+        });
+        for (index, axis) in stage.axes.iter().enumerate() {
+            transform(&mut found.columns[index], 1, shifts[index]);
+            if !axis.is_uncut() {
+                found.retain(
+                    &found.columns[index].iter().map(|&x| x < axis.extent).collect::<Vec<_>>(),
+                );
+            }
+        }
+        found.sources.is_empty() || climb(above, found, visit)
+    };
+    let found = stage.uncut_preimages(stored);
+    let repeats = count(broadcasts.iter().map(|(_, digit, _)| digit.extent));
+    found.sources.is_empty()
+        || (1..repeats).all(|repeat| finish(found.clone(), repeat)) && finish(found, 0)
+}
+
+impl Stage {
+    /// Solves for the digits that step along the dimensions in `stored`, and spells each axis from
+    /// them: before its offset and its cut, and with all other digits at 0.
+    pub fn uncut_preimages(&self, stored: Preimages) -> Preimages {
+        let Preimages { columns, sources } = stored;
+        let mut keep = vec![true; sources.len()];
+        let mut axes: Vec<Option<Vec<u64>>> = vec![None; self.axes.len()];
+        for (dim, (mut rest, bounds)) in columns.into_iter().zip(self.bounds()).enumerate() {
+            let mut digits: Vec<_> = (self.axes.iter().enumerate())
+                .flat_map(|(index, axis)| {
+                    axis.weighted().map(move |(digit, weight)| (index, digit, weight))
+                })
+                .filter(|(_, digit, _)| digit.stride != 0 && digit.dim == dim)
+                .collect();
+            digits.sort_by_key(|(_, digit, _)| std::cmp::Reverse(digit.stride.unsigned_abs()));
+            transform(&mut rest, 1, bounds.start.wrapping_neg());
+            for (axis, digit, weight) in digits {
+                let mut values = std::mem::take(&mut rest);
+                if digit.stride.abs() > 1 {
+                    rest = take_digit(&mut values, digit.stride.unsigned_abs()).collect();
+                }
+                keep.iter_mut()
+                    .zip(&values)
+                    .for_each(|(keep, &value)| *keep &= value < digit.extent);
+                match digit.stride < 0 {
+                    true => {
+                        transform(&mut values, weight.wrapping_neg(), (digit.extent - 1) * weight)
+                    }
+                    false => transform(&mut values, weight, 0),
+                }
+                match &mut axes[axis] {
+                    Some(sums) => add_multiple(sums, values.into_iter(), 1),
+                    empty => *empty = Some(values),
+                }
+            }
+            keep.iter_mut().zip(rest).for_each(|(keep, left)| *keep &= left == 0);
+        }
+        let columns =
+            axes.into_iter().map(|axis| axis.unwrap_or_else(|| vec![0; sources.len()])).collect();
+        let mut found = Preimages { columns, sources };
+        found.retain(&keep);
+        found
+    }
+}

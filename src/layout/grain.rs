@@ -1,0 +1,78 @@
+//! The blocks of a view within which a layout is constant: the grid that scales are exported on.
+
+use num_integer::gcd;
+
+use super::{Axis, Digit, Layout, Stage, count};
+
+impl Layout {
+    /// A block extent for each axis such that all elements of a block map to one stored coordinate.
+    /// It comes from rules, not from a search, so a coarser one may exist.
+    pub fn grain(&self) -> Vec<u64> {
+        let mut grain = vec![1; self.stages[0].base.len()];
+        for stage in &self.stages {
+            grain = stage.axes.iter().map(|axis| axis_grain(stage, axis, &grain)).collect();
+        }
+        grain
+            .iter()
+            .zip(self.shape())
+            .map(|(&grain, extent)| finite(grain, extent.max(1)))
+            .collect()
+    }
+
+    /// The layout of the first element of each block.
+    pub fn sampled(&self, block: &[u64]) -> Self {
+        let first = |(dim, (extent, &block)): (usize, (u64, &u64))| {
+            Axis::of(Digit { extent: extent.div_ceil(block), dim, stride: block as i64 })
+        };
+        let axes = self.shape().into_iter().zip(block).enumerate().map(first).collect();
+        Self { stages: vec![Stage { axes, base: vec![0; block.len()] }] }.over(self)
+    }
+
+    /// The number of blocks of its grain.
+    pub fn grid_size(&self) -> u128 {
+        count(self.shape().iter().zip(self.grain()).map(|(extent, block)| extent.div_ceil(block)))
+    }
+}
+
+/// A grain of 0 means that nothing changes along the axis, which suits `gcd`.
+fn finite(grain: u64, extent: u64) -> u64 {
+    if grain == 0 { extent } else { grain.min(extent) }
+}
+
+fn axis_grain(stage: &Stage, axis: &Axis, below: &[u64]) -> u64 {
+    for (place, (digit, weight)) in axis.weighted().enumerate() {
+        let values = digit_grain(stage, digit, below);
+        if values != 0 {
+            let wraps = if place + 1 < axis.digits.len() { digit.extent } else { 0 };
+            let grain = gcd(gcd(values, wraps).saturating_mul(weight), axis.offset);
+            return if grain >= axis.extent { 0 } else { grain };
+        }
+    }
+    0
+}
+
+/// How many neighbouring values of `digit` stay in one block below, whatever the other digits are.
+fn digit_grain(stage: &Stage, digit: Digit, below: &[u64]) -> u64 {
+    if digit.stride == 0 || below[digit.dim] == 0 {
+        return 0;
+    }
+    let step = digit.stride.unsigned_abs();
+    let (mut period, mut least, mut finer_span) = (below[digit.dim], stage.base[digit.dim], 0);
+    for other in stage.digits().filter(|other| other.stride != 0 && other.dim == digit.dim) {
+        least += other.span().min(0);
+        match other.stride.unsigned_abs() {
+            stride if stride > step => period = gcd(period, stride),
+            stride if stride < step => finer_span += other.span().unsigned_abs(),
+            _ => {}
+        }
+    }
+    let least = least as u64;
+    if least % period + finer_span + digit.span().unsigned_abs() < period {
+        return 0;
+    }
+    if !period.is_multiple_of(step) || least % step + finer_span >= step {
+        return 1;
+    }
+    let first_boundary = least / step + if digit.stride < 0 { digit.extent } else { 0 };
+    gcd(period / step, first_boundary)
+}

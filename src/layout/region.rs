@@ -1,0 +1,77 @@
+//! Boxes of coordinates, and how to cut them into pieces that follow each other in row-major order.
+
+use std::ops::Range;
+
+/// One range for each dimension.
+pub(crate) type Region = Vec<Range<u64>>;
+
+pub(crate) fn whole(shape: &[u64]) -> Region {
+    shape.iter().map(|&extent| 0..extent).collect()
+}
+
+pub(crate) fn extents(region: &[Range<u64>]) -> Vec<u64> {
+    region.iter().map(|range| range.end - range.start).collect()
+}
+
+/// The product of `extents`. It saturates, since a sparse tensor's size has no bound.
+pub(crate) fn count(extents: impl IntoIterator<Item: std::borrow::Borrow<u64>>) -> u128 {
+    use std::borrow::Borrow;
+    extents.into_iter().fold(1, |product, extent| product.saturating_mul((*extent.borrow()).into()))
+}
+
+pub(crate) fn row_major(shape: &[u64]) -> Vec<u64> {
+    let mut strides = vec![1_u64; shape.len()];
+    for dim in (1..shape.len()).rev() {
+        strides[dim - 1] = strides[dim].saturating_mul(shape[dim]);
+    }
+    strides
+}
+
+/// Offers all of `shape` to `take`, and then the halves of whatever it declines, in row-major order.
+/// It must take a single element.
+pub(crate) fn split(
+    shape: &[u64],
+    take: &mut dyn FnMut(&Region) -> crate::Result<bool>,
+) -> crate::Result<()> {
+    let mut pending = if shape.contains(&0) { Vec::new() } else { vec![whole(shape)] };
+    while let Some(mut first) = pending.pop() {
+        if !take(&first)? {
+            let axis = extents(&first)
+                .iter()
+                .position(|&extent| extent > 1)
+                .expect("a single element is taken");
+            let (mut second, middle) = (first.clone(), first[axis].start.midpoint(first[axis].end));
+            (first[axis].end, second[axis].start) = (middle, middle);
+            pending.extend([second, first]);
+        }
+    }
+    Ok(())
+}
+
+/// Cuts `shape` along its outer axes into boxes of at most `most` elements, at multiples of `block`
+/// only; where that is impossible, a box is larger. An empty shape is one box.
+pub(crate) fn bands(
+    shape: &[u64],
+    most: u64,
+    block: &[u64],
+) -> impl Iterator<Item = Region> + use<> {
+    let mut steps = shape.to_vec();
+    for (axis, &extent) in shape.iter().enumerate().take_while(|_| !shape.contains(&0)) {
+        let fitting = (u128::from(most) / count(&shape[axis + 1..])) as u64;
+        let block = block.get(axis).map_or(1, |&block| block.min(extent));
+        // Powers of two keep the cuts off most stored blocks, and on word boundaries.
+        let blocks = (fitting / block).max(1);
+        let blocks = blocks & !0 << blocks.ilog2().saturating_sub(3);
+        steps[axis] = if fitting >= extent { extent } else { blocks * block };
+        if steps[axis] > 1 || fitting > 0 {
+            break;
+        }
+    }
+    let shape = shape.to_vec();
+    std::iter::successors(Some(whole(&steps)), move |band: &Region| {
+        let axis = (0..shape.len()).rfind(|&axis| band[axis].end < shape[axis])?;
+        let mut next = [&band[..=axis], &whole(&steps[axis + 1..])].concat();
+        next[axis] = band[axis].end..(band[axis].end + steps[axis]).min(shape[axis]);
+        Some(next)
+    })
+}

@@ -1,0 +1,224 @@
+//! What happens to stored values before they are placed: mirroring, scaling and casts.
+
+use std::ops::Range;
+
+use super::{Gather, Layer};
+use crate::{
+    Buffer, DType, Diagnostic, Error, Number, Result, Symmetry, bits,
+    layout::{Layout, extents},
+    storage::{Batch, Chain, Piece, Scales, Storage},
+};
+
+impl Gather {
+    /// The bits of what is not stored.
+    pub fn fill(&self) -> Result<u128> {
+        let (mut bits, mut dtype) =
+            (self.storage.fill, Self { casts: Vec::new(), ..self.clone() }.dtype());
+        for &cast in &self.casts {
+            let number = Number::decode(dtype, bits);
+            match number.encode(cast) {
+                Some(converted) => (bits, dtype) = (converted, cast),
+                None if self.shows_fill()? => return Err(out_of_range("the fill", number, cast)),
+                None => return Ok(0),
+            }
+        }
+        Ok(bits)
+    }
+
+    fn shows_fill(&self) -> Result<bool> {
+        if !self.storage.is_sparse() {
+            return Ok(false);
+        }
+        let counts = self.entries(|found, _| Ok(found.sources.len() as u128))?;
+        Ok(counts.into_iter().sum::<u128>() < self.count())
+    }
+}
+
+fn out_of_range(what: &str, number: Number, dtype: DType) -> Error {
+    let why = match number {
+        Number::Complex(_, part) if part != 0.0 && !dtype.is_complex() => {
+            "its imaginary part would be dropped"
+        }
+        _ => "it is out of range",
+    };
+    Error::request(format!("cannot convert {what} {number} to {dtype}: {why}"))
+}
+
+impl Layer<'_> {
+    fn symmetry(&self) -> Symmetry {
+        let structure = self.gather.storage.structure.as_ref().filter(|_| self.mirrored);
+        structure.map_or(Symmetry::Symmetric, |(structure, _)| structure.symmetry)
+    }
+
+    /// Whether the values differ from the stored bytes.
+    pub fn converts(&self) -> bool {
+        let gather = self.gather;
+        gather.dequantizes
+            || !gather.casts.is_empty()
+            || gather.storage.dtype == DType::Bool
+            || self.symmetry() != Symmetry::Symmetric
+    }
+
+    /// The batch's values, left in their array if they need no work.
+    pub fn piece(&self, batch: &Batch) -> Result<Piece> {
+        match self.gather.storage.piece(batch).filter(|_| !self.converts()) {
+            Some(piece) => Ok(piece),
+            None => {
+                Ok(Piece::of(self.values(batch)?, batch.elements() * self.gather.dtype().bits()))
+            }
+        }
+    }
+
+    /// All values within the bounds of the layout.
+    pub fn chain(&self) -> Result<Chain> {
+        Chain::new(self.walk(|batch| self.piece(&batch))?)
+    }
+
+    /// The batch's values in the gather's type. One that cannot be converted is an error only if
+    /// the view shows it: padding may hold anything.
+    pub fn values(&self, batch: &Batch) -> Result<Buffer> {
+        let storage = &self.gather.storage;
+        let (mut values, mut dtype, len) = (storage.read(batch)?, storage.dtype, batch.elements());
+        if dtype == DType::Bool {
+            values = values.iter().map(|&byte| byte != 0).collect::<Vec<_>>().into();
+        }
+        if self.symmetry() != Symmetry::Symmetric {
+            let symmetry = self.symmetry();
+            let (mirrored, failed) =
+                map(&values, len, dtype, dtype, |bits| symmetry.mirror(dtype, bits));
+            if let Some(index) = self.first_shown(batch, failed) {
+                let number = Number::decode(dtype, bits::get(&values, dtype.bits(), index));
+                let fault = Diagnostic::error(
+                    "structure-negation",
+                    "a value of a skew matrix has no negative",
+                );
+                let fault = fault.in_array("values", Some(storage.position(batch, index)));
+                return Err(fault.expected(format!("more than the least {dtype}"), number).into());
+            }
+            values = mirrored;
+        }
+        if let Some(scales) = storage.scales.as_ref().filter(|_| self.gather.dequantizes) {
+            (values, dtype) = (dequantize(&values, storage, scales, batch)?, DType::F32);
+        }
+        for &to in &self.gather.casts {
+            let (converted, failed) = cast(&values, len, dtype, to);
+            if let Some(index) = self.first_shown(batch, failed) {
+                let number = Number::decode(dtype, bits::get(&values, dtype.bits(), index));
+                return Err(out_of_range("the value", number, to));
+            }
+            (values, dtype) = (converted, to);
+        }
+        Ok(values)
+    }
+
+    fn first_shown(&self, batch: &Batch, elements: Vec<usize>) -> Option<usize> {
+        let mut shown = None;
+        if !elements.is_empty() {
+            self.locate(batch, elements.into_iter(), &mut |found| {
+                shown = found.sources.first().copied();
+                false
+            });
+        }
+        shown
+    }
+}
+
+impl Symmetry {
+    #[inline(always)]
+    fn mirror(self, dtype: DType, bits: u128) -> Option<u128> {
+        let last_sign = 1 << (dtype.bits() - 1);
+        match (self, Number::decode(dtype, bits)) {
+            (Self::Symmetric, _) => Some(bits),
+            (Self::Skew, Number::Integer(n)) => Number::Integer(-n).encode(dtype),
+            (Self::Skew, Number::Complex(..)) => {
+                Some(bits ^ last_sign ^ 1 << (dtype.bits() / 2 - 1))
+            }
+            _ => Some(bits ^ last_sign),
+        }
+    }
+}
+
+/// The converted elements, and the indices of those that could not be converted.
+#[inline(always)]
+fn map(
+    values: &[u8],
+    len: usize,
+    from: DType,
+    to: DType,
+    convert: impl Fn(u128) -> Option<u128>,
+) -> (Buffer, Vec<usize>) {
+    let (mut words, mut failed) = (vec![0_u64; to.bytes(len).div_ceil(8)], Vec::new());
+    let out: &mut [u8] = bytemuck::cast_slice_mut(&mut words);
+    for index in 0..len {
+        match convert(bits::get(values, from.bits(), index)) {
+            Some(converted) => bits::set(out, to.bits(), index, converted),
+            None => failed.push(index),
+        }
+    }
+    (Buffer::from(words).slice(0..to.bytes(len)), failed)
+}
+
+fn cast(values: &[u8], len: usize, from: DType, to: DType) -> (Buffer, Vec<usize>) {
+    if from.bits() <= 8 {
+        let convert = |bits| Number::decode(from, bits).encode(to);
+        let table: Vec<_> = (0..1 << from.bits()).map(convert).collect();
+        return map(values, len, from, to, |bits| table[bits as usize]);
+    }
+    // The common pairs get loops with their types compiled in.
+    macro_rules! specialized {
+        ($($from:ident $to:ident),*) => {
+            match (from, to) {
+                $((DType::$from, DType::$to) => map(values, len, DType::$from, DType::$to, |bits| {
+                    Number::decode(DType::$from, bits).encode(DType::$to)
+                }),)*
+                _ => map(values, len, from, to, |bits| Number::decode(from, bits).encode(to)),
+            }
+        };
+    }
+    specialized!(F64 F32, F32 F64, F32 F16, F32 BF16, F16 F32, BF16 F32)
+}
+
+impl Scales {
+    /// Maps a coordinate within `tail`, a part of a block of `storage`, to its place in the block's
+    /// grid of scales.
+    pub fn of_tail(&self, storage: &Storage, tail: &[Range<u64>]) -> Layout {
+        Layout::blocks(&storage.shape[storage.tail..], &self.block[storage.tail..]).window(tail)
+    }
+
+    /// The scales of a batch of `storage`.
+    pub fn batch(&self, storage: &Storage, batch: &Batch) -> Batch {
+        let tail = self.of_tail(storage, &batch.tail).bounds();
+        Batch { columns: Vec::new(), positions: batch.positions.clone(), tail }
+    }
+}
+
+fn dequantize(codes: &[u8], storage: &Storage, scales: &Scales, batch: &Batch) -> Result<Buffer> {
+    let singles = |bytes: &[u8], len, dtype| match dtype {
+        DType::F32 => bytemuck::pod_collect_to_vec::<u8, f32>(bytes),
+        _ => bytemuck::pod_collect_to_vec(&cast(bytes, len, dtype, DType::F32).0),
+    };
+    let grid = scales.batch(storage, batch);
+    let factors = singles(&scales.storage.read(&grid)?, grid.elements(), scales.storage.dtype);
+    let mut values = singles(codes, batch.elements(), storage.dtype);
+    let places = scales
+        .of_tail(storage, &batch.tail)
+        .relative_to(&grid.tail)
+        .positions_in(&extents(&grid.tail));
+    let program = places.flattened(1).program();
+    let stride = program.step.map_or(0, |(_, stride)| stride as usize);
+    let mut registers = Vec::new();
+    for (block, factors) in
+        values.chunks_mut(batch.block_size()).zip(factors.chunks(grid.block_size()))
+    {
+        let mut done = 0;
+        while done < block.len() {
+            let (place, run) = program.run(&[0, done as u64], &mut registers);
+            let end = done + run.min((block.len() - done) as u64) as usize;
+            for (step, value) in block[done..end].iter_mut().enumerate() {
+                *value *= factors[place as usize + step * stride];
+            }
+            done = end;
+        }
+    }
+    Ok(values.into())
+}

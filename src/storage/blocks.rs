@@ -1,0 +1,112 @@
+//! Reading the values of a batch.
+
+use std::ops::Range;
+
+use rayon::prelude::*;
+
+use super::{Batch, Piece, Storage, walk::gather_faults};
+use crate::{
+    Buffer, Result, bits,
+    layout::{count, extents, row_major},
+};
+
+/// Reading through a gap of this many bits costs about as much as a second read.
+const GAP_BITS: u64 = 8 << 14;
+const READ_BITS: u64 = 8 << 20;
+
+impl Storage {
+    /// The ranges of `values` that a batch's elements come from, in order.
+    fn ranges<'a>(&self, batch: &'a Batch) -> Box<dyn Iterator<Item = Range<u64>> + 'a> {
+        let shape = &self.shape[self.tail..];
+        let (size, strides, taken) = (count(shape) as u64, row_major(shape), extents(&batch.tail));
+        let positions = batch.positions.iter().cloned();
+        let Some(cut) = (0..shape.len()).rfind(|&dim| taken[dim] != shape[dim]) else {
+            return Box::new(positions.map(move |blocks| blocks.start * size..blocks.end * size));
+        };
+        let corner: u64 =
+            batch.tail.iter().zip(&strides).map(|(range, stride)| range.start * stride).sum();
+        let runs = count(&taken[..cut]) as u64;
+        let runs =
+            positions.flatten().flat_map(move |block| (0..runs).map(move |run| (block, run)));
+        Box::new(runs.map(move |(block, mut run)| {
+            let mut start = block * size + corner;
+            for dim in (0..cut).rev() {
+                start += run % taken[dim] * strides[dim];
+                run /= taken[dim];
+            }
+            start..start + taken[cut] * strides[cut]
+        }))
+    }
+
+    /// The position in `values` of one of a batch's elements.
+    pub fn position(&self, batch: &Batch, element: usize) -> u64 {
+        if self.iso { 0 } else { self.ranges(batch).flatten().nth(element).unwrap_or(0) }
+    }
+
+    /// The batch's values as they lie in the array, if they lie together from a byte's start.
+    pub fn piece(&self, batch: &Batch) -> Option<Piece> {
+        let mut ranges = self.ranges(batch);
+        let only = ranges.next().filter(|_| ranges.next().is_none() && !self.iso)?;
+        let start = only.start * self.dtype.bits() as u64;
+        let len = (only.end - only.start) * self.dtype.bits() as u64;
+        start.is_multiple_of(8).then(|| Piece {
+            array: self.values.clone(),
+            start: start / 8,
+            bits: len,
+        })
+    }
+
+    /// The batch's values: each block's part of the tail, row-major.
+    pub fn read(&self, batch: &Batch) -> Result<Buffer> {
+        if let Some(piece) = self.piece(batch) {
+            return piece.read();
+        }
+        let width = self.dtype.bits();
+        Buffer::build(self.dtype.bytes(batch.elements()) as u64, "a batch of values", |out| {
+            if self.iso {
+                bits::fill(out, self.first_value()?, width);
+                return Ok(());
+            }
+            let (mut ranges, mut written) = (self.ranges(batch).peekable(), 0);
+            let mut together = Vec::new();
+            while let Some(first) = ranges.next() {
+                let start = first.start - first.start % (8 / width).max(1) as u64;
+                let mut end = first.end;
+                together.push(first);
+                let near = |next: &Range<u64>, end| {
+                    (next.start - end) * width as u64 <= GAP_BITS
+                        && (next.end - start) * width as u64 <= READ_BITS
+                };
+                while let Some(next) = ranges.next_if(|next| near(next, end)) {
+                    end = next.end;
+                    together.push(next);
+                }
+                let (array, width_bits) = (self.values.clone(), width as u64);
+                let hull = Piece {
+                    array,
+                    start: start * width_bits / 8,
+                    bits: (end - start) * width_bits,
+                }
+                .read()?;
+                for range in together.drain(..) {
+                    let len = (range.end - range.start) as usize;
+                    bits::copy(&hull, (range.start - start) as usize, out, written, len, width);
+                    written += len;
+                }
+            }
+            Ok(())
+        })
+    }
+
+    /// Reads all values and scales, so that the container finds any damage in them.
+    pub fn check_readable(&self) -> Result<()> {
+        let step = READ_BITS / self.values.dtype().bits() as u64;
+        let len = self.values.len();
+        let read = |k: u64| self.values.read(k * step..len.min((k + 1) * step)).map(drop);
+        match len.div_ceil(step) {
+            1 => read(0)?,
+            reads => drop(gather_faults((0..reads).into_par_iter().map(read).collect())?),
+        }
+        self.scales.as_ref().map_or(Ok(()), |scales| scales.storage.check_readable())
+    }
+}

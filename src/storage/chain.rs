@@ -1,0 +1,106 @@
+//! Bytes that are pieced together from arrays, and not read before they are needed.
+
+use std::sync::Arc;
+
+use rayon::prelude::*;
+
+use crate::{
+    Buffer, DType, Result,
+    array::{Array, MemoryArray},
+    bits,
+};
+
+/// Some bits of an array, from byte `start` on.
+pub(crate) struct Piece {
+    pub array: Arc<dyn Array>,
+    pub start: u64,
+    pub bits: u64,
+}
+
+impl Piece {
+    pub fn of(bytes: impl Into<Buffer>, bits: usize) -> Self {
+        Self { array: MemoryArray::shared(DType::U8, bytes), start: 0, bits: bits as u64 }
+    }
+
+    pub fn read(&self) -> Result<Buffer> {
+        let size = self.array.dtype().bytes(1) as u64;
+        self.array.read(self.start / size..(self.start + self.bits.div_ceil(8)) / size)
+    }
+}
+
+/// Pieces, one after the other.
+pub(crate) struct Chain {
+    /// Each with the byte of the chain at which it starts.
+    pieces: Vec<(usize, Piece)>,
+    bits: u64,
+}
+
+impl Chain {
+    pub fn new(mut pieces: Vec<Piece>) -> Result<Self> {
+        pieces.dedup_by(|next, last| {
+            let follows = Arc::ptr_eq(&last.array, &next.array)
+                && last.start * 8 + last.bits == next.start * 8;
+            last.bits += if follows { next.bits } else { 0 };
+            follows
+        });
+        let bits: u64 = pieces.iter().map(|piece| piece.bits).sum();
+        if pieces.iter().rev().skip(1).any(|piece| piece.bits % 8 != 0) {
+            let joined = Buffer::build(bits.div_ceil(8), "the packed values", |out| {
+                pieces
+                    .iter()
+                    .try_fold(0, |done, piece| {
+                        let pairs = piece.bits as usize / 2;
+                        bits::copy(&piece.read()?, 0, out, done, pairs, 2);
+                        Ok(done + pairs)
+                    })
+                    .map(drop)
+            })?;
+            pieces = vec![Piece::of(joined, bits as usize)];
+        }
+        let place = |next: &mut usize, piece: Piece| {
+            let start = std::mem::replace(next, *next + piece.bits as usize / 8);
+            Some((start, piece))
+        };
+        Ok(Self { pieces: pieces.into_iter().scan(0, place).collect(), bits })
+    }
+
+    /// The length in bytes.
+    pub fn len(&self) -> usize {
+        self.bits.div_ceil(8) as usize
+    }
+
+    /// Fills `out` from byte `offset` on. Both are cut between elements.
+    pub fn read_into(&self, mut offset: usize, mut out: &mut [u8]) -> Result<()> {
+        let first = self.pieces.partition_point(|&(start, _)| start <= offset).saturating_sub(1);
+        for (start, piece) in &self.pieces[first..] {
+            if out.is_empty() {
+                break;
+            }
+            let len = (start + piece.bits.div_ceil(8) as usize - offset).min(out.len());
+            let (part, rest) = out.split_at_mut(len);
+            let byte = piece.start + (offset - start) as u64;
+            piece.array.read_into(byte / piece.array.dtype().bytes(1) as u64, part)?;
+            (offset, out) = (offset + len, rest);
+        }
+        Ok(())
+    }
+
+    /// Fills `out` with the whole chain, in parallel.
+    pub fn read_all_into(&self, out: &mut [u8]) -> Result<()> {
+        const PART: usize = 2 << 20;
+        if out.len() <= PART {
+            return self.read_into(0, out);
+        }
+        out.par_chunks_mut(PART)
+            .enumerate()
+            .try_for_each(|(k, part)| self.read_into(k * PART, part))
+    }
+
+    /// The whole chain, without a copy if it is one piece of memory.
+    pub fn read(&self) -> Result<Buffer> {
+        match &self.pieces[..] {
+            [(_, piece)] if piece.array.in_memory().is_some() => piece.read(),
+            _ => Buffer::build(self.len() as u64, "the values", |out| self.read_all_into(out)),
+        }
+    }
+}

@@ -1,0 +1,179 @@
+//! The stored side of a tensor: its levels and arrays, checked as they are read.
+
+mod blocks;
+mod chain;
+mod indices;
+mod triangle;
+mod walk;
+
+use std::sync::Arc;
+
+pub(crate) use chain::{Chain, Piece};
+pub(crate) use walk::{Batch, gather_faults};
+
+use crate::{
+    DType, Diagnostic, Level, Number, Result, Structure, Symmetry, array::Array, bits,
+    container::Contents, layout::Layout,
+};
+use indices::IndexArray;
+
+/// Blocks of values at the positions that the levels list.
+///
+/// The dimensions from `tail` on are dense, and span a block. A dense tensor is one block.
+#[derive(Clone)]
+pub(crate) struct Storage {
+    pub shape: Vec<u64>,
+    pub tail: usize,
+    /// The levels above the tail.
+    levels: Vec<StoredLevel>,
+    values: Arc<dyn Array>,
+    pub dtype: DType,
+    /// Whether `values` is one element for all blocks.
+    pub iso: bool,
+    /// The bits of what is not stored.
+    pub fill: u128,
+    pub scales: Option<Scales>,
+    /// The structure, with the layout of the matrix that it is about.
+    pub structure: Option<(Structure, Layout)>,
+}
+
+/// The scales of a quantized storage: the same levels, over a grid of its tail.
+#[derive(Clone)]
+pub(crate) struct Scales {
+    pub storage: Arc<Storage>,
+    pub block: Vec<u64>,
+}
+
+#[derive(Clone)]
+enum StoredLevel {
+    Dense {
+        dim: usize,
+    },
+    Sparse {
+        dim: usize,
+        pointers: Option<IndexArray>,
+        indices: Vec<IndexArray>,
+        allows_empty: bool,
+    },
+}
+
+impl Storage {
+    /// The storage, and the layout that the descriptor gives it.
+    pub fn new(contents: &Contents) -> Result<(Self, Layout)> {
+        let Contents { descriptor, arrays, .. } = contents;
+        let (stored_shape, tail) = (&descriptor.storage_shape, descriptor.tail_start());
+        let one_per_block: Vec<u64> = (stored_shape.iter().enumerate())
+            .map(|(dim, &extent)| if dim < tail { 1 } else { extent.max(1) })
+            .collect();
+        let grid = |block: &[u64]| -> Vec<u64> {
+            stored_shape.iter().zip(block).map(|(extent, &block)| extent.div_ceil(block)).collect()
+        };
+        let mut storage =
+            Self::dense(stored_shape.clone(), descriptor.value_type, arrays["values"].clone());
+        (storage.tail, storage.levels) = (tail, levels(contents)?);
+        storage.fill = fill(contents)?;
+        let mut layout = Layout::identity(stored_shape);
+        if descriptor.iso {
+            (storage.iso, storage.shape) = (true, grid(&one_per_block));
+            layout = Layout::blocks(stored_shape, &one_per_block);
+        }
+        let layout = layout.described_by(descriptor);
+        if let Some(quantization) = &descriptor.quantization {
+            let block = quantization.block.clone().unwrap_or(one_per_block);
+            let scales = Self {
+                shape: grid(&block),
+                values: arrays["scales"].clone(),
+                dtype: quantization.scale_type,
+                iso: quantization.block.is_none(),
+                fill: Number::Real(1.0).encode(quantization.scale_type).expect("1 is a scale"),
+                ..storage.clone()
+            };
+            storage.scales = Some(Scales { storage: Arc::new(scales), block });
+        }
+        storage.structure = descriptor.structure.map(|structure| (structure, layout.clone()));
+        Ok((storage, layout))
+    }
+
+    pub fn dense(shape: Vec<u64>, dtype: DType, values: Arc<dyn Array>) -> Self {
+        let levels = Vec::new();
+        Self {
+            shape,
+            tail: 0,
+            levels,
+            values,
+            dtype,
+            iso: false,
+            fill: 0,
+            scales: None,
+            structure: None,
+        }
+    }
+
+    pub fn is_sparse(&self) -> bool {
+        self.tail > 0
+    }
+
+    pub fn values(&self) -> &Arc<dyn Array> {
+        &self.values
+    }
+
+    /// The bits of the first value.
+    pub fn first_value(&self) -> Result<u128> {
+        first_element(&*self.values, self.dtype)
+    }
+}
+
+fn first_element(array: &dyn Array, dtype: DType) -> Result<u128> {
+    let count = dtype.bytes(1) / array.dtype().bytes(1);
+    Ok(bits::get(&array.read(0..count as u64)?, dtype.bits(), 0))
+}
+
+fn levels(Contents { descriptor, arrays, .. }: &Contents) -> Result<Vec<StoredLevel>> {
+    let array = |name: String| IndexArray::new(arrays[&name].clone(), name);
+    let (mut levels, mut dim) = (Vec::new(), 0);
+    for &level in &descriptor.levels {
+        let (Level::Dense(rank) | Level::Sparse(rank)) = level;
+        if let Level::Sparse(_) = level {
+            let pointers = (dim > 0).then(|| array(format!("pointers_to_{dim}")));
+            let indices: Vec<_> =
+                (dim..dim + rank).map(|d| array(format!("indices_{d}"))).collect();
+            // No walk reaches the pointers under a level without positions.
+            if let Some(pointers) = pointers.as_ref().filter(|pointers| pointers.len() == 1) {
+                pointers.read_pointers(0..1, indices[0].len(), true)?;
+            }
+            let allows_empty = !matches!(descriptor.format, Some("DCSR" | "DCSC"));
+            levels.push(StoredLevel::Sparse { dim, pointers, indices, allows_empty });
+        } else if dim < descriptor.tail_start() {
+            levels.extend((dim..dim + rank).map(|dim| StoredLevel::Dense { dim }));
+        }
+        dim += rank;
+    }
+    Ok(levels)
+}
+
+fn fill(Contents { descriptor, arrays, .. }: &Contents) -> Result<u128> {
+    let Some(declared) = descriptor.fill else { return Ok(0) };
+    let bits = first_element(&*arrays["fill_value"], declared)?;
+    let (number, dtype) = (Number::decode(declared, bits), descriptor.value_type);
+    let fault = |rule, message, expected: &str| {
+        Diagnostic::error(rule, message).in_array("fill_value", Some(0)).expected(expected, number)
+    };
+    let demand = match (descriptor.structure.map(|structure| structure.symmetry), number) {
+        (Some(Symmetry::Skew), _) if number.encode(DType::Bool) != Some(0) => Some("zero"),
+        (Some(Symmetry::Hermitian), Number::Complex(_, part)) if part != 0.0 => {
+            Some("a real number")
+        }
+        _ => None,
+    };
+    if let Some(expected) = demand {
+        return Err(fault("structure-fill", "the fill is not its own mirror", expected).into());
+    }
+    if declared == dtype && dtype != DType::Bool {
+        return Ok(bits);
+    }
+    number.encode_exactly(dtype).ok_or_else(|| {
+        let expected = format!("a value of {dtype}");
+        fault("fill-exact", "the fill does not convert exactly to the values' type", &expected)
+            .into()
+    })
+}

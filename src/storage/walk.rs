@@ -1,0 +1,279 @@
+//! The walk down the levels that finds, and checks, the blocks inside a region.
+
+use std::ops::Range;
+
+use rayon::prelude::*;
+
+use super::{Storage, StoredLevel, indices};
+use crate::{
+    Diagnostic, Error, Result,
+    layout::{Columns, Region, bands, count, extents, whole},
+};
+
+/// The positions that one thread takes at a time: their columns stay in its cache.
+const BATCH_POSITIONS: u64 = 1 << 14;
+const BATCH_VALUE_BITS: u64 = 8 << 19;
+
+/// Checked blocks inside a region, in stored order. Only a walk makes one.
+pub(crate) struct Batch {
+    /// The coordinates of the blocks, above the tail.
+    pub columns: Columns,
+    /// The blocks' positions in the last sparse level.
+    pub positions: Vec<Range<u64>>,
+    /// The part of each block that is meant.
+    pub tail: Region,
+}
+
+impl Batch {
+    pub fn blocks(&self) -> usize {
+        self.positions.iter().map(|range| (range.end - range.start) as usize).sum()
+    }
+
+    pub fn block_size(&self) -> usize {
+        count(extents(&self.tail)) as usize
+    }
+
+    pub fn elements(&self) -> usize {
+        self.blocks() * self.block_size()
+    }
+}
+
+/// Neighbouring positions of one level, with their coordinates.
+struct Frontier {
+    positions: Range<u64>,
+    columns: Columns,
+}
+
+struct Walk<'a, T> {
+    storage: &'a Storage,
+    region: &'a [Range<u64>],
+    /// `None` only checks, and builds no batches.
+    visit: Option<&'a (dyn Fn(Batch) -> Result<T> + Sync)>,
+}
+
+impl Storage {
+    /// Visits the blocks inside `region` in parallel, and gives the results in stored order. Reads
+    /// only the pointers and indices between the region's first block and its last.
+    pub fn walk<T: Send>(
+        &self,
+        region: &[Range<u64>],
+        visit: impl Fn(Batch) -> Result<T> + Sync,
+    ) -> Result<Vec<T>> {
+        if region.iter().any(Range::is_empty) {
+            return Ok(Vec::new());
+        }
+        if self.is_sparse() {
+            return Walk { storage: self, region, visit: Some(&visit) }.start();
+        }
+        let parts: Vec<_> =
+            bands(&extents(region), BATCH_VALUE_BITS / self.dtype.bits() as u64, &[]).collect();
+        let batch = |part: &Region| {
+            let shift = |(part, whole): (&Range<u64>, &Range<u64>)| {
+                whole.start + part.start..whole.start + part.end
+            };
+            let tail = part.iter().zip(region).map(shift).collect();
+            visit(Batch { columns: Vec::new(), positions: std::iter::once(0..1).collect(), tail })
+        };
+        gather_faults(parts.par_iter().map(batch).collect())
+    }
+
+    /// Checks all pointers, and then all indices.
+    pub fn check_levels(&self) -> Result<()> {
+        let pointer_checks = self.levels.iter().map(|level| match level {
+            StoredLevel::Sparse { pointers: Some(pointers), indices, allows_empty, .. } => {
+                in_chunks(0..pointers.len() - 1, BATCH_POSITIONS, |chunk| {
+                    pointers.read_pointers(
+                        chunk.start..chunk.end + 1,
+                        indices[0].len(),
+                        *allows_empty,
+                    )?;
+                    Ok(Vec::<()>::new())
+                })
+            }
+            _ => Ok(Vec::new()),
+        });
+        gather_faults(pointer_checks.collect())?;
+        Walk::<()> { storage: self, region: &whole(&self.shape), visit: None }.start().map(drop)
+    }
+}
+
+impl<T: Send> Walk<'_, T> {
+    fn start(&self) -> Result<Vec<T>> {
+        self.descend(0, Frontier { positions: 0..1, columns: Vec::new() })
+    }
+
+    fn descend(&self, depth: usize, mut parents: Frontier) -> Result<Vec<T>> {
+        let Some(level) = self.storage.levels.get(depth) else { return self.finish(parents) };
+        if let Some(inside) = self.inside(&parents) {
+            let Some(first) = inside.iter().position(|&inside| inside) else {
+                return Ok(Vec::new());
+            };
+            let end = inside.len() - inside.iter().rev().take_while(|&&inside| !inside).count();
+            parents.columns.iter_mut().for_each(|column| *column = column[first..end].to_vec());
+            parents.positions =
+                parents.positions.start + first as u64..parents.positions.start + end as u64;
+        }
+        let Range { start: first, end } = parents.positions;
+        let (StoredLevel::Dense { dim } | StoredLevel::Sparse { dim, .. }) = *level;
+        let (wanted, extent) = (&self.region[dim], self.storage.shape[dim]);
+        let StoredLevel::Sparse { pointers, indices, allows_empty, .. } = level else {
+            let starts: Vec<u64> = (first..=end).map(|parent| parent * extent).collect();
+            let children = first * extent + wanted.start..(end - 1) * extent + wanted.end;
+            return in_chunks(children, BATCH_POSITIONS, |positions| {
+                let mut columns = inherit(&parents.columns, &starts, &positions);
+                let coordinates = (0..extent).cycle().skip((positions.start % extent) as usize);
+                columns
+                    .push(coordinates.take((positions.end - positions.start) as usize).collect());
+                self.descend(depth + 1, Frontier { positions, columns })
+            });
+        };
+        let starts = match pointers {
+            Some(pointers) => {
+                pointers.read_pointers(first..end + 1, indices[0].len(), *allows_empty)?
+            }
+            None => vec![0, indices[0].len()],
+        };
+        let mut children = starts[0]..starts[starts.len() - 1];
+        if starts.len() == 2 {
+            let search = |index, all| {
+                if index % extent.max(1) == 0 {
+                    Ok(all)
+                } else {
+                    indices[0].search(starts[0]..starts[1], index)
+                }
+            };
+            children = search(wanted.start, children.start)?..search(wanted.end, children.end)?;
+        }
+        let is_last = depth + 1 == self.storage.levels.len();
+        let only_checks = is_last && self.visit.is_none() && self.storage.structure.is_none();
+        in_chunks(
+            children,
+            if is_last { self.blocks_per_batch() } else { BATCH_POSITIONS },
+            |positions| {
+                // The entry before the chunk shows whether the order holds across the cut.
+                let from = positions.start.saturating_sub(1).max(starts[0]);
+                let read = indices.iter().map(|array| array.read(from..positions.end));
+                let read = read.collect::<Result<Vec<_>>>()?;
+                let fibres = starts.partition_point(|&s| s < from)
+                    ..starts.partition_point(|&s| s < positions.end);
+                indices::check(&read, &self.storage.shape[dim..], &starts[fibres])?;
+                if only_checks {
+                    return Ok(Vec::new());
+                }
+                let mut columns = inherit(&parents.columns, &starts, &positions);
+                columns.extend(
+                    read.iter().map(|column| column.widen((positions.start - from) as usize)),
+                );
+                self.descend(depth + 1, Frontier { positions, columns })
+            },
+        )
+    }
+
+    fn blocks_per_batch(&self) -> u64 {
+        let block = count(extents(&self.region[self.storage.tail..])).max(1);
+        let values = u128::from(BATCH_VALUE_BITS / self.storage.dtype.bits() as u64);
+        ((values / block) as u64).clamp(1, BATCH_POSITIONS)
+    }
+
+    /// Which positions lie inside the region; `None` if all do.
+    fn inside(&self, frontier: &Frontier) -> Option<Vec<bool>> {
+        let mut inside = None;
+        for ((column, range), &extent) in
+            frontier.columns.iter().zip(self.region).zip(&self.storage.shape)
+        {
+            if *range != (0..extent) {
+                let inside = inside.get_or_insert_with(|| vec![true; column.len()]);
+                let width = range.end - range.start;
+                inside
+                    .iter_mut()
+                    .zip(column)
+                    .for_each(|(inside, x)| *inside &= x.wrapping_sub(range.start) < width);
+            }
+        }
+        inside.filter(|inside| !inside.iter().fold(true, |all, &inside| all & inside))
+    }
+
+    fn finish(&self, frontier: Frontier) -> Result<Vec<T>> {
+        self.storage.check_triangle(&frontier.columns, frontier.positions.start)?;
+        let Some(visit) = self.visit else { return Ok(Vec::new()) };
+        let inside = self.inside(&frontier);
+        let Frontier { positions, mut columns } = frontier;
+        let mut kept = vec![positions.clone()];
+        if let Some(inside) = inside {
+            kept.clear();
+            let mut start = positions.start;
+            for run in inside.chunk_by(|a, b| a == b) {
+                kept.extend(run[0].then_some(start..start + run.len() as u64));
+                start += run.len() as u64;
+            }
+            let local = |range: &Range<u64>| {
+                (range.start - positions.start) as usize..(range.end - positions.start) as usize
+            };
+            for column in &mut columns {
+                *column = kept.iter().flat_map(|range| &column[local(range)]).copied().collect();
+            }
+        }
+        if kept.is_empty() {
+            return Ok(Vec::new());
+        }
+        Ok(vec![visit(Batch {
+            columns,
+            positions: kept,
+            tail: self.region[self.storage.tail..].to_vec(),
+        })?])
+    }
+}
+
+/// The parents' coordinates at each of `positions`. Parent `k` owns `starts[k]..starts[k + 1]`.
+fn inherit(parents: &[Vec<u64>], starts: &[u64], positions: &Range<u64>) -> Columns {
+    let first = starts.partition_point(|&start| start <= positions.start) - 1;
+    let last = starts.partition_point(|&start| start < positions.end);
+    let repeat = |parents: &Vec<u64>| {
+        let mut column = Vec::with_capacity((positions.end - positions.start) as usize);
+        for (&coordinate, &end) in parents[first..last].iter().zip(&starts[first + 1..]) {
+            column.resize((end.min(positions.end) - positions.start) as usize, coordinate);
+        }
+        column
+    };
+    parents.iter().map(repeat).collect()
+}
+
+fn in_chunks<T: Send>(
+    range: Range<u64>,
+    size: u64,
+    work: impl Fn(Range<u64>) -> Result<Vec<T>> + Sync,
+) -> Result<Vec<T>> {
+    let chunks = (range.end - range.start).div_ceil(size) as usize;
+    if chunks == 1 {
+        return work(range);
+    }
+    let chunk = |k: usize| {
+        let start = range.start + k as u64 * size;
+        work(start..(start + size).min(range.end))
+    };
+    let results =
+        if chunks == 0 { Vec::new() } else { (0..chunks).into_par_iter().map(chunk).collect() };
+    Ok(gather_faults(results)?.into_iter().flatten().collect())
+}
+
+/// All results, or the first fault against each rule in each array, whichever thread found it.
+pub(crate) fn gather_faults<T>(results: Vec<Result<T>>) -> Result<Vec<T>> {
+    let (mut values, mut faults) = (Vec::new(), Vec::<Diagnostic>::new());
+    for result in results {
+        match result {
+            Ok(value) => values.push(value),
+            Err(Error::Invalid(found)) => {
+                for fault in found.iter() {
+                    if !faults
+                        .iter()
+                        .any(|known| (known.rule, known.array()) == (fault.rule, fault.array()))
+                    {
+                        faults.push(fault.clone());
+                    }
+                }
+            }
+            Err(other) => return Err(other),
+        }
+    }
+    if faults.is_empty() { Ok(values) } else { Err(Error::Invalid(faults.into())) }
+}

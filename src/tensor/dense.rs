@@ -1,0 +1,254 @@
+//! Dense results on the host.
+
+use std::{marker::PhantomData, ops::Range};
+
+use ndarray::{ArrayD, ArrayViewD, Axis, IxDyn, ShapeBuilder};
+
+use super::{Quantized, Tensor};
+use crate::{
+    Buffer, DType, Element, Error, Number, Packing, Plan, Result, ScaleGrid, Strided, Unit, bits,
+    cpu,
+    layout::{Layout, count, extents},
+    memory,
+    packing::grid_shape,
+    plan::Gather,
+};
+
+/// Where a tensor is made dense.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub enum Device {
+    /// All cores.
+    #[default]
+    Cpu,
+    /// A GPU, from which the result is read back.
+    #[cfg(feature = "gpu")]
+    Gpu(crate::Gpu),
+}
+
+impl Device {
+    /// Gives `sink` the view's bytes and their number of elements, a band at a time.
+    pub(crate) fn stream(
+        &self,
+        gather: &Gather,
+        sink: &mut dyn FnMut(&[u8], usize) -> Result<()>,
+    ) -> Result<()> {
+        match self {
+            Self::Cpu => cpu::stream(gather, sink),
+            #[cfg(feature = "gpu")]
+            Self::Gpu(gpu) => gpu.stream(gather, sink),
+        }
+    }
+
+    pub(crate) fn to_buffer(&self, gather: &Gather) -> Result<Buffer> {
+        match self {
+            Self::Cpu => cpu::to_buffer(gather),
+            #[cfg(feature = "gpu")]
+            Self::Gpu(gpu) => gpu.to_buffer(gather),
+        }
+    }
+}
+
+/// A dense tensor in memory, of any type. Packed and quantized values are kept as they are.
+#[derive(Clone, Debug)]
+pub struct Dense {
+    /// The logical shape.
+    pub shape: Vec<u64>,
+    /// The type of the values, or of the codes if there are scales.
+    pub dtype: DType,
+    /// The elements in row-major order, without padding between rows.
+    pub values: Buffer,
+    /// The scales of a quantized tensor.
+    pub scales: Option<ScaleGrid<Buffer>>,
+}
+
+impl Dense {
+    /// The element at a row-major position, without its scale.
+    pub fn get(&self, position: usize) -> Option<Number> {
+        let width = self.dtype.bits();
+        let held =
+            (position as u128) < count(&self.shape) && position < self.values.len() * 8 / width;
+        held.then(|| Number::decode(self.dtype, bits::get(&self.values, width, position)))
+    }
+
+    /// The logical value at these coordinates: a code is multiplied by its scale.
+    pub fn value(&self, coordinates: &[u64]) -> Option<Number> {
+        let position = |coordinates: &mut dyn Iterator<Item = u64>, shape: &[u64]| {
+            shape.iter().try_fold(0, |outer, &extent| {
+                Some(outer * extent + coordinates.next().filter(|&x| x < extent)?)
+            })
+        };
+        let element = self.get(position(&mut coordinates.iter().copied(), &self.shape)? as usize)?;
+        let Some(ScaleGrid { block, shape, dtype, data }) = self.scales.clone() else {
+            return Some(element);
+        };
+        let place = position(
+            &mut coordinates.iter().zip(block).filter_map(|(x, block)| x.checked_div(block)),
+            &shape,
+        )?;
+        let scale = Self { shape, dtype, values: data, scales: None }.get(place as usize)?;
+        Some(Number::Real((element.real() as f32 * scale.real() as f32).into()))
+    }
+
+    /// The values with each row padded by zeros to whole units, and their description.
+    pub fn to_packed(&self, unit: Unit) -> Result<(Buffer, Packing)> {
+        Tensor::from_dense(self.clone())?;
+        let packing = Packing::padded_rows(self.dtype, unit, &self.shape)?;
+        let (width, columns) = (self.dtype.bits(), self.shape[packing.axis] as usize);
+        let (rows, pitch) =
+            (count(&self.shape[..packing.axis]) as usize, columns + packing.padding as usize);
+        let padded =
+            Buffer::build(self.dtype.bytes(rows * pitch) as u64, "the packed rows", |out| {
+                for row in (0..rows).take_while(|_| columns > 0) {
+                    bits::copy(&self.values, row * columns, out, row * pitch, columns, width);
+                }
+                Ok(())
+            })?;
+        Ok((padded, packing))
+    }
+}
+
+impl Quantized {
+    /// Quantizes a region that starts at the corner of a block.
+    pub fn run(&self, region: &[Range<u64>], device: &Device) -> Result<Dense> {
+        let (gather, shape) = (self.input.values(device)?.window(region), extents(region));
+        let (values, data) = match device {
+            Device::Cpu => cpu::quantize(&gather, &self.scheme, &self.block)?,
+            #[cfg(feature = "gpu")]
+            Device::Gpu(gpu) => {
+                return gpu
+                    .upload_quantized(&gather, &self.scheme, &self.block)?
+                    .materialize()?
+                    .to_dense();
+            }
+        };
+        let (block, dtype) = (self.block.clone(), self.scheme.scale_type);
+        let scales = ScaleGrid { shape: grid_shape(&shape, &block), block, dtype, data };
+        Ok(Dense { shape, dtype: self.scheme.codes.dtype(), values, scales: Some(scales) })
+    }
+}
+
+/// Values in memory with strides over them. It shares the tensor's own memory where it can.
+#[derive(Debug)]
+pub struct HostView<T> {
+    values: Buffer,
+    strided: Strided,
+    element: PhantomData<T>,
+}
+
+impl<T: Element + bytemuck::CheckedBitPattern> HostView<T> {
+    /// The values as an array.
+    pub fn view(&self) -> ArrayViewD<'_, T> {
+        let Strided { shape, strides, offset } = &self.strided;
+        let values: &[T] =
+            if self.values.is_empty() { &[] } else { bytemuck::checked::cast_slice(&self.values) };
+        let backward = || (0..shape.len()).filter(|&axis| strides[axis] < 0);
+        let lowest = backward()
+            .fold(*offset as i64, |at, axis| at + strides[axis] * (shape[axis] - 1) as i64);
+        let forward: Vec<usize> =
+            strides.iter().map(|stride| stride.unsigned_abs() as usize).collect();
+        let view = ArrayViewD::from_shape(
+            dimensions(shape).strides(IxDyn(&forward)),
+            &values[lowest as usize..],
+        );
+        let mut view = view.expect("the strides lie within the values");
+        backward().for_each(|axis| view.invert_axis(Axis(axis)));
+        view
+    }
+}
+
+fn dimensions(shape: &[u64]) -> IxDyn {
+    IxDyn(&shape.iter().map(|&extent| extent as usize).collect::<Vec<_>>())
+}
+
+impl Tensor {
+    /// The tensor made dense on `device`. Codes stay codes, with their scales on a grid.
+    pub fn to_dense(&self, device: &Device) -> Result<Dense> {
+        let settled = self.settled(device)?;
+        let gather = settled.elements(device)?;
+        let values = device.to_buffer(&gather)?;
+        Ok(Dense {
+            shape: self.shape.clone(),
+            dtype: gather.dtype(),
+            values,
+            scales: settled.scale_grid(device)?,
+        })
+    }
+
+    /// The scales of a settled tensor, on the grid of their grain.
+    pub(super) fn scale_grid(&self, device: &Device) -> Result<Option<ScaleGrid<Buffer>>> {
+        let Some(scales) = self.scales()? else { return Ok(None) };
+        let block = scales.layout.grain();
+        let grid = Gather { layout: scales.layout.sampled(&block), ..scales };
+        Ok(Some(ScaleGrid {
+            block,
+            shape: grid.shape(),
+            dtype: grid.dtype(),
+            data: device.to_buffer(&grid)?,
+        }))
+    }
+
+    /// The values as a row-major array. `T` is the tensor's type, or the one that NumPy would hold
+    /// it in (see [`DType::numpy`]); for any other, use [`astype`](Self::astype) first.
+    pub fn to_ndarray<T: Element>(&self) -> Result<ArrayD<T>> {
+        let gather = self.gather_of::<T>()?;
+        let mut values = memory::zeroed::<T>(gather.count() as u64, "the dense tensor")?;
+        // SAFETY: `T` has no padding, and any bits are a `T` but for `bool`, of which a gather
+        // writes only 0 and 1.
+        let bytes = unsafe {
+            std::slice::from_raw_parts_mut(values.as_mut_ptr().cast(), size_of_val(&values[..]))
+        };
+        cpu::materialize(&gather, bytes, true)?;
+        Ok(ArrayD::from_shape_vec(dimensions(&self.shape), values).expect("the shape was checked"))
+    }
+
+    /// Like [`to_ndarray`](Self::to_ndarray), but with strides in place of a copy if the
+    /// [`plan`](Self::plan) is a view.
+    pub fn to_view<T: Element>(&self) -> Result<HostView<T>> {
+        let gather = self.gather_of::<T>()?;
+        let (layer, bounds) = (gather.layers()[0], gather.layout.bounds());
+        let shared = gather
+            .storage
+            .values()
+            .in_memory()
+            .filter(|_| !layer.converts() && !gather.storage.iso);
+        let in_bounds = || {
+            gather
+                .layout
+                .clone()
+                .relative_to(&bounds)
+                .positions_in(&extents(&bounds))
+                .strided_view()
+        };
+        let (values, strided) = match (gather.lower(), shared) {
+            (Plan::View { offset, strides }, Some(values)) => {
+                (values.clone(), Strided { shape: self.shape.clone(), strides, offset })
+            }
+            (Plan::View { .. }, None) if let Some(strided) = in_bounds() => {
+                (layer.chain()?.read()?, strided)
+            }
+            _ => {
+                let compact =
+                    Layout::identity(&self.shape).positions_in(&self.shape).strided_view();
+                (cpu::to_buffer(&gather)?, compact.expect("a row-major array has strides"))
+            }
+        };
+        Ok(HostView { values, strided, element: PhantomData })
+    }
+
+    fn gather_of<T: Element>(&self) -> Result<Gather> {
+        let (dtype, wanted) = (self.dtype(), T::DTYPE);
+        if wanted != dtype && wanted != dtype.numpy() {
+            return Err(Error::request(format!(
+                "the tensor holds {dtype}, not {wanted}; `astype` converts it"
+            )));
+        }
+        if count(self.shape.iter().map(|&extent| extent.max(1))) > isize::MAX as u128 {
+            return Err(Error::TooLarge(format!(
+                "no array in memory can have the shape {:?}",
+                self.shape
+            )));
+        }
+        Ok(self.values(&Device::Cpu)?.cast(wanted))
+    }
+}

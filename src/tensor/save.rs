@@ -1,0 +1,172 @@
+//! Writes a tensor's dense form to a file, a band at a time.
+
+use std::{cell::RefCell, collections::BTreeMap, io::Write, path::Path};
+
+use super::{Device, Origin, Tensor, build::dense_descriptor};
+use crate::{
+    Codes, DType, Error, Result, WriteOptions, bits,
+    container::{self, Outgoing},
+    layout::{bands, count},
+    memory,
+    packing::grid_shape,
+};
+
+/// How [`Tensor::save_dense`] works.
+#[derive(Clone, Default)]
+pub struct SaveOptions<'a> {
+    /// Where the tensor is made dense.
+    pub device: Device,
+    /// How a container is written.
+    pub container: WriteOptions,
+    /// Called with the elements written so far, and their total.
+    pub progress: Option<&'a dyn Fn(u64, u64)>,
+}
+
+/// The elements of a pending quantization that are held at once, unless one block has more.
+const QUANTIZED_BAND: u64 = 1 << 26;
+
+impl Tensor {
+    /// Writes the dense tensor in bounded memory, whole or not at all. The extension picks the file:
+    /// `.npy` gets plain values; `.safetensors` and the containers keep codes and scales.
+    pub fn save_dense(&self, path: impl AsRef<Path>, options: &SaveOptions) -> Result<()> {
+        let path = path.as_ref();
+        let extension = path.extension().unwrap_or_default().to_ascii_lowercase();
+        if extension == "npy"
+            && (self.quantization().is_some() || self.dtype() != self.dtype().numpy())
+        {
+            return self.astype(self.dtype().numpy())?.save_dense(path, options);
+        }
+        let quantization = self.scale_block()?.zip(self.quantization());
+        let dtype = quantization.as_ref().map_or(self.dtype(), |(_, (codes, _))| *codes);
+        let grid = quantization.map(|(block, (_, scale_type))| (block, scale_type));
+        if options.container.compress.is_none_or(|level| level == 0) {
+            memory::reserve_disk(
+                count(&self.shape).saturating_mul(dtype.bits() as u128) / 8,
+                path,
+            )?;
+        }
+        let mut descriptor = dense_descriptor(&self.shape, dtype, grid.clone())?;
+        let scale_bytes = RefCell::new(Vec::new());
+        let write = Box::new(|sink: &mut dyn Write| {
+            self.write_elements(sink, &mut scale_bytes.borrow_mut(), options)
+        });
+        let values =
+            Outgoing { name: "values".into(), dtype, count: descriptor.stored_values, write };
+        let scales = grid.as_ref().map(|(block, dtype)| {
+            let write = Box::new(|sink: &mut dyn Write| put(sink, &scale_bytes.borrow()));
+            let shape = grid_shape(&self.shape, block);
+            (
+                Outgoing {
+                    name: "scales".into(),
+                    dtype: *dtype,
+                    count: count(&shape) as u64,
+                    write,
+                },
+                shape,
+            )
+        });
+        if extension == "npy" {
+            return container::npy::write(path, &self.shape, values);
+        }
+        if extension == "safetensors" {
+            let tensors = [(values, self.stored_shape(dtype))].into_iter().chain(scales).collect();
+            return container::safetensors::write(path, tensors, self.metadata(dtype, grid));
+        }
+        descriptor.user_keys = self.descriptor().user_keys.clone();
+        descriptor.user_key_text = self.descriptor().user_key_text.clone();
+        let arrays = [values].into_iter().chain(scales.map(|(scales, _)| scales)).collect();
+        container::write(path, &descriptor.to_text(), arrays, &options.container)
+    }
+
+    fn write_elements(
+        &self,
+        sink: &mut dyn Write,
+        scales: &mut Vec<u8>,
+        options: &SaveOptions,
+    ) -> Result<()> {
+        let device = &options.device;
+        let (total, mut done) = (count(&self.shape) as u64, 0);
+        let mut writer = BitWriter { sink, partial: 0, used: 0 };
+        let mut write = |part: Self| -> Result<()> {
+            let gather = part.elements(device)?;
+            device.stream(&gather, &mut |bytes, len| {
+                done += len as u64;
+                options.progress.inspect(|report| report(done, total));
+                writer.write(bytes, len * gather.dtype().bits())
+            })?;
+            scales.extend(part.scale_grid(device)?.iter().flat_map(|grid| grid.data.iter()));
+            Ok(())
+        };
+        match &*self.origin {
+            Origin::Quantized(pending) if self.steps.is_empty() => {
+                bands(&self.shape, QUANTIZED_BAND, &pending.block).try_for_each(|band| {
+                    write(Self {
+                        casts: self.casts.clone(),
+                        ..Self::from_dense(pending.run(&band, device)?)?
+                    })
+                })?
+            }
+            _ => write(self.settled(device)?)?,
+        }
+        writer.finish()
+    }
+
+    /// Packed codes are bytes: in rows if rows are whole bytes, and flat otherwise.
+    fn stored_shape(&self, dtype: DType) -> Vec<u64> {
+        let per_byte = (8 / dtype.bits()) as u64;
+        match self.shape.split_last() {
+            _ if !dtype.is_packed() => self.shape.clone(),
+            Some((last, rows)) if last.is_multiple_of(per_byte) => {
+                [rows, &[last / per_byte]].concat()
+            }
+            _ => vec![(count(&self.shape) as u64).div_ceil(per_byte)],
+        }
+    }
+
+    fn metadata(&self, dtype: DType, grid: Option<(Vec<u64>, DType)>) -> BTreeMap<String, String> {
+        let mut entries =
+            vec![("shape", format!("{:?}", self.shape)), ("dtype", dtype.to_string())];
+        if let Some((block, scale_type)) = grid {
+            // A file does not say how its codes were chosen, so it gets the scheme that spans their type.
+            let codes = match &*self.origin {
+                Origin::Quantized(pending) => Some(pending.scheme.codes),
+                Origin::Stored(_) => {
+                    Codes::ALL.iter().copied().rfind(|codes| codes.dtype() == dtype)
+                }
+            };
+            entries.extend(codes.map(|codes| ("scheme", codes.to_string())));
+            entries
+                .extend([("block", format!("{block:?}")), ("scale_type", scale_type.to_string())]);
+        }
+        entries.into_iter().map(|(key, value)| (key.into(), value)).collect()
+    }
+}
+
+fn put(sink: &mut dyn Write, bytes: &[u8]) -> Result<()> {
+    sink.write_all(bytes).map_err(|source| Error::Io { path: Default::default(), source })
+}
+
+/// Joins bands of packed elements, which may end inside a byte.
+struct BitWriter<'a> {
+    sink: &'a mut dyn Write,
+    partial: u8,
+    used: usize,
+}
+
+impl BitWriter<'_> {
+    fn write(&mut self, bytes: &[u8], bits: usize) -> Result<()> {
+        if self.used == 0 && bits.is_multiple_of(8) {
+            return put(self.sink, &bytes[..bits / 8]);
+        }
+        let total = self.used + bits;
+        let mut joined = vec![0; total / 8 + 1];
+        joined[0] = self.partial;
+        bits::copy(bytes, 0, &mut joined, self.used / 2, bits / 2, 2);
+        (self.partial, self.used) = (joined[total / 8], total % 8);
+        put(self.sink, &joined[..total / 8])
+    }
+
+    fn finish(self) -> Result<()> {
+        put(self.sink, &[self.partial][..self.used.div_ceil(8)])
+    }
+}

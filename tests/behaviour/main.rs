@@ -1,0 +1,32 @@
+//! The library and the command, as users see them. One binary, because each takes seconds to link.
+
+mod oracle;
+mod properties;
+mod random;
+
+use binsparse::Device;
+
+/// The CPU and the GPU. A machine without an adapter fails here; it does not skip.
+fn devices() -> Vec<Device> {
+    #[cfg(feature = "gpu")]
+    return vec![Device::Cpu, Device::Gpu(gpu())];
+    #[cfg(not(feature = "gpu"))]
+    vec![Device::Cpu]
+}
+
+#[cfg(feature = "gpu")]
+fn gpu() -> binsparse::Gpu {
+    binsparse::Gpu::new().expect("the tests need an adapter; scripts/test installs Mesa's")
+}
+
+/// Runs `check` on `cases` seeds. `BINSPARSE_SEEDS=100..200` picks others.
+fn for_seeds(cases: u64, check: impl Fn(&mut fastrand::Rng)) {
+    let chosen = std::env::var("BINSPARSE_SEEDS").ok().map(|range| {
+        let (start, end) = range.split_once("..").expect("a range such as 100..200");
+        start.parse().unwrap()..end.parse().unwrap()
+    });
+    for seed in chosen.unwrap_or(0..cases) {
+        let run = std::panic::AssertUnwindSafe(|| check(&mut fastrand::Rng::with_seed(seed)));
+        assert!(std::panic::catch_unwind(run).is_ok(), "seed {seed} fails");
+    }
+}

@@ -1,0 +1,215 @@
+//! Random tensors and operations: every road gives the oracle's result, bit for bit.
+
+use binsparse::{Codes, DType, Dense, Device, Result, Scheme, Tensor, ViewOp};
+use fastrand::Rng;
+use half::{bf16, f16};
+use ndarray::ArrayD;
+
+use crate::{
+    for_seeds, oracle,
+    random::{self, Kind, any_bits, pick},
+};
+
+fn viewed(tensor: &Tensor, ops: &[ViewOp]) -> Tensor {
+    ops.iter().fold(tensor.clone(), |view, op| view.view(op).unwrap())
+}
+
+/// Makes `tensor` dense after `ops`, with its values as `dequantized` if that is given.
+type Road = fn(&mut Rng, &Tensor, &[ViewOp], Option<DType>) -> Result<Dense>;
+
+fn on_host(tensor: &Tensor, ops: &[ViewOp], dequantized: Option<DType>) -> Tensor {
+    let view = viewed(tensor, ops);
+    dequantized.map_or(view.clone(), |dtype| view.astype(dtype).unwrap())
+}
+
+fn cpu(_: &mut Rng, tensor: &Tensor, ops: &[ViewOp], dequantized: Option<DType>) -> Result<Dense> {
+    on_host(tensor, ops, dequantized).to_dense(&Device::Cpu)
+}
+
+/// Through shards, as a stream, or with the last operations done on the device.
+#[cfg(feature = "gpu")]
+fn gpu(
+    rng: &mut Rng,
+    tensor: &Tensor,
+    ops: &[ViewOp],
+    dequantized: Option<DType>,
+) -> Result<Dense> {
+    let small =
+        crate::gpu().with_buffer_limit(pick(rng, &[1 << 11, 1 << 13, 1 << 15, 1 << 20, 1 << 20]));
+    match rng.u32(..5) {
+        0 => on_host(tensor, ops, dequantized).to_dense(&Device::Gpu(small)),
+        1 | 2 => on_host(tensor, ops, dequantized).to_gpu(&small)?.to_dense(),
+        _ => {
+            let (before, after) = ops.split_at(rng.usize(..=ops.len()));
+            let view = after
+                .iter()
+                .try_fold(viewed(tensor, before).to_gpu(&crate::gpu())?, |view, op| {
+                    view.view(op)
+                })?;
+            dequantized.map_or(Ok(view.clone()), |dtype| view.dequantize(dtype))?.to_dense()
+        }
+    }
+}
+
+fn assert_same<T: PartialEq + std::fmt::Debug>(
+    found: &ArrayD<T>,
+    expected: &ArrayD<T>,
+    tensor: &Tensor,
+    ops: &[ViewOp],
+) {
+    let wrong = found.indexed_iter().zip(expected).find(|((_, found), expected)| found != expected);
+    assert!(
+        found.shape() == expected.shape() && wrong.is_none(),
+        "{wrong:?} in {:?} of {} after {ops:?}",
+        found.shape(),
+        tensor.descriptor().to_json()
+    );
+}
+
+fn plain_values_move(cases: u64, road: Road) {
+    for_seeds(cases, |rng| {
+        let dtype = Some(pick(rng, DType::ALL))
+            .filter(|&dtype| dtype != DType::F8E8M0)
+            .unwrap_or(DType::F32);
+        let (tensor, mut expected) = random::tensor(
+            rng,
+            Kind { dtype, scale_type: None, value: &|rng| any_bits(rng, dtype) },
+        );
+        tensor.validate().unwrap();
+        let ops = random::ops(rng, &mut expected, 4);
+        let found = oracle::cells(&road(rng, &tensor, &ops, None).unwrap());
+        assert_same(&found.mapv(|(bits, _)| bits), &expected.mapv(|cell| cell.bits), &tensor, &ops);
+    });
+}
+
+fn canonical(x: f32) -> u32 {
+    if x.is_nan() { f32::NAN } else { x }.to_bits()
+}
+
+fn quantized_values_move(cases: u64, road: Road) {
+    for_seeds(cases, |rng| {
+        let (dtype, scale_type) = (pick(rng, DType::CODES), Some(pick(rng, DType::SCALES)));
+        let (tensor, mut expected) =
+            random::tensor(rng, Kind { dtype, scale_type, value: &|rng| any_bits(rng, dtype) });
+        let ops = random::ops(rng, &mut expected, 4);
+        let product = |bits, scale| oracle::value(dtype, bits) * scale;
+        let found = oracle::cells(&road(rng, &tensor, &ops, None).unwrap())
+            .mapv(|(bits, scale)| (bits, canonical(product(bits, scale))));
+        assert_same(
+            &found,
+            &expected.mapv(|cell| (cell.bits, canonical(product(cell.bits, cell.scale)))),
+            &tensor,
+            &ops,
+        );
+
+        let wanted = pick(rng, &[DType::F32, DType::F32, DType::F16, DType::BF16]);
+        let exact = expected.mapv(|cell| product(cell.bits, cell.scale));
+        let rounded = exact.mapv(|x| match wanted {
+            DType::F16 => f16::from_f32(x).to_f32(),
+            DType::BF16 => bf16::from_f32(x).to_f32(),
+            _ => x,
+        });
+        let overflows = exact
+            .iter()
+            .zip(&rounded)
+            .any(|(exact, rounded)| exact.is_finite() && !rounded.is_finite());
+        match road(rng, &tensor, &ops, Some(wanted)) {
+            Ok(dense) if !overflows => {
+                let found =
+                    oracle::cells(&dense).mapv(|(bits, _)| canonical(oracle::value(wanted, bits)));
+                assert_same(&found, &rounded.mapv(canonical), &tensor, &ops);
+            }
+            result => assert!(
+                overflows
+                    && result
+                        .as_ref()
+                        .is_err_and(|error| error.to_string().contains("out of range")),
+                "{result:?}"
+            ),
+        }
+    });
+}
+
+/// `slack` is the relative error that the device's division may have.
+fn quantizing_follows_the_formula(cases: u64, road: Road, slack: f32) {
+    for_seeds(cases, |rng| {
+        let size = pick(rng, &[1.0, 1.0, 1.0, 100.0, 1e-3, 1e-7, 1e-30, 1e-41, 1e37]);
+        let value = |rng: &mut Rng| {
+            if rng.u32(..8) == 0 { 0.0 } else { rng.i32(-4096..4096) as f32 / 512.0 * size }
+                .to_bits()
+                .into()
+        };
+        let (tensor, cells) =
+            random::tensor(rng, Kind { dtype: DType::F32, scale_type: None, value: &value });
+        let mut values = cells.mapv(|cell| f32::from_bits(cell.bits as u32));
+        let before = random::ops(rng, &mut values, 2);
+        let (codes, scale_type) = (pick(rng, Codes::ALL), pick(rng, DType::SCALES));
+        let block: Vec<u64> =
+            values.shape().iter().map(|_| pick(rng, &[1, 1, 2, 3, 8, 16, 32, 1 << 40])).collect();
+        let mut scales = oracle::scales(&values, codes, &block, scale_type);
+        let too_large = scales.iter().any(|scale| scale.is_infinite());
+        let after = random::ops(rng, &mut values, 1);
+        scales = after.iter().fold(scales, oracle::apply_op);
+        let quantized = viewed(&tensor, &before)
+            .quantize(Scheme { codes, block: Some(block), scale_type })
+            .unwrap();
+        let found = match road(rng, &quantized, &after, None) {
+            Ok(dense) if !too_large => oracle::cells(&dense),
+            result => {
+                return assert!(
+                    too_large
+                        && result
+                            .as_ref()
+                            .is_err_and(|error| error.to_string().contains("too large")),
+                    "{result:?}"
+                );
+            }
+        };
+        assert_same(
+            &found.mapv(|(_, scale)| scale.to_bits()),
+            &scales.mapv(f32::to_bits),
+            &tensor,
+            &before,
+        );
+        for (&(bits, scale), &x) in found.iter().zip(&values).step_by(1 + found.len() / 2000) {
+            let (code, ratio) =
+                (oracle::value(codes.dtype(), bits), if scale == 0.0 { 0.0 } else { x / scale });
+            let near = [1.0, 1.0 - slack, 1.0 + slack]
+                .map(|error| oracle::nearest_code(ratio * error, codes));
+            assert!(near.contains(&code), "{x:e} / {scale:e} is {code} in {codes}, not {near:?}");
+        }
+    });
+}
+
+#[test]
+fn plain_values_on_the_cpu() {
+    plain_values_move(3000, cpu);
+}
+
+#[test]
+fn quantized_values_on_the_cpu() {
+    quantized_values_move(1000, cpu);
+}
+
+#[test]
+fn quantizing_on_the_cpu() {
+    quantizing_follows_the_formula(500, cpu, 0.0);
+}
+
+#[cfg(feature = "gpu")]
+mod on_the_gpu {
+    #[test]
+    fn plain_values() {
+        super::plain_values_move(400, super::gpu);
+    }
+
+    #[test]
+    fn quantized_values() {
+        super::quantized_values_move(150, super::gpu);
+    }
+
+    #[test]
+    fn quantizing() {
+        super::quantizing_follows_the_formula(150, super::gpu, 1e-6);
+    }
+}
