@@ -19,6 +19,7 @@ mod descriptor;
 mod diagnostic;
 mod dtype;
 mod element;
+mod encode;
 mod error;
 #[cfg(feature = "gpu")]
 mod gpu;
@@ -29,6 +30,7 @@ mod packing;
 mod plan;
 mod scalar;
 mod scheme;
+mod spy;
 mod storage;
 mod tensor;
 
@@ -40,6 +42,7 @@ pub use descriptor::{Descriptor, Level, Quantization, Structure, Symmetry};
 pub use diagnostic::{Diagnostic, Diagnostics, Severity};
 pub use dtype::DType;
 pub use element::Element;
+pub use encode::{EncodeOptions, Format, Stamp, StoreOptions, StoredArray};
 pub use error::{Error, Result};
 #[cfg(feature = "gpu")]
 pub use gpu::{Gpu, GpuTensor, Resident, Shard};

@@ -188,6 +188,18 @@ impl Descriptor {
     pub fn tail_start(&self) -> usize {
         tail_start(&self.levels)
     }
+
+    /// Along each logical axis, the extent before `slice` and the part of it that is no padding.
+    pub(crate) fn padded_axes(&self) -> Vec<(u64, Range<u64>)> {
+        let mut axes: Vec<_> = self.shape.iter().map(|&extent| (extent, 0..extent)).collect();
+        let uncut = self.shape_steps().into_iter().take_while(|(key, _)| *key != "slice").last();
+        for (dim, (&[start, end], extent)) in
+            self.slice.iter().flatten().zip(uncut.unwrap_or_default().1).enumerate()
+        {
+            axes[self.transpose.as_ref().map_or(dim, |order| order[dim])] = (extent, start..end);
+        }
+        axes
+    }
 }
 
 /// One level of storage.
@@ -217,7 +229,7 @@ fn tail_start(levels: &[Level]) -> usize {
 }
 
 /// The stored dimensions of each sparse level.
-fn sparse_dims(levels: &[Level]) -> impl Iterator<Item = Range<usize>> {
+pub(crate) fn sparse_dims(levels: &[Level]) -> impl Iterator<Item = Range<usize>> {
     let sparse = (0..levels.len()).filter(|&k| matches!(levels[k], Level::Sparse(_)));
     sparse.map(|k| total_rank(&levels[..k])..total_rank(&levels[..=k]))
 }

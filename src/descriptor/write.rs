@@ -22,6 +22,13 @@ impl Descriptor {
         exact_text(&self.to_json(), &self.user_key_text)
     }
 
+    /// The same text with `object` under the key `binsparse`.
+    pub(crate) fn to_text_with(&self, object: Value) -> String {
+        let mut wrapper = self.to_json();
+        wrapper["binsparse"] = object;
+        exact_text(&wrapper, &self.user_key_text)
+    }
+
     pub(super) fn binsparse_object(&self) -> Value {
         let reshapes = self.split_dims.is_some()
             || self.combine_dims.is_some()

@@ -59,7 +59,7 @@ impl fmt::Debug for Part {
 }
 
 /// A whole array, read by all cores unless it is in memory.
-pub(super) fn load(array: &dyn Array) -> Result<Buffer> {
+pub(crate) fn load(array: &dyn Array) -> Result<Buffer> {
     const PIECE: usize = 2 << 20;
     if let Some(bytes) = array.in_memory() {
         return Ok(bytes.clone());
@@ -134,19 +134,28 @@ pub(crate) fn bsr(
     indices: Part,
     values: Part,
 ) -> Result<Contents> {
+    let descriptor = bsr_layout(shape, block, values.dtype, indices.len()).map_err(invalid)?;
+    repair(&assemble(descriptor, vec![pointers, indices], values, None)?)
+}
+
+/// The descriptor of a BSR matrix of so many `blocks`, or why there is none.
+pub(crate) fn bsr_layout(
+    shape: &[u64],
+    block: [u64; 2],
+    dtype: DType,
+    blocks: u64,
+) -> Result<Descriptor, String> {
     let (&[rows, columns], [height @ (1..), width @ (1..)]) = (shape, block) else {
-        return Err(invalid(format!("blocks of {block:?} cannot tile the shape {shape:?}")));
+        return Err(format!("blocks of {block:?} cannot tile the shape {shape:?}"));
     };
     let levels = vec![Level::Dense(1), Level::Sparse(1), Level::Dense(2)];
-    let count = product([indices.len(), height, width]);
     let padded = rows % height != 0 || columns % width != 0;
-    let descriptor = Descriptor {
+    Ok(Descriptor {
         storage_shape: vec![rows.div_ceil(height), columns.div_ceil(width), height, width],
         combine_dims: Some(vec![vec![0, 2], vec![1, 3]]),
         slice: padded.then(|| vec![[0, rows], [0, columns]]),
-        ..Descriptor::new(shape.into(), levels, values.dtype, count)
-    };
-    repair(&assemble(descriptor, vec![pointers, indices], values, None)?)
+        ..Descriptor::new(shape.into(), levels, dtype, product([blocks, height, width]))
+    })
 }
 
 /// The CSR of the tensor that has `compressed_axes` as its rows and the other axes as its columns.
@@ -159,31 +168,46 @@ pub(crate) fn gcxs(
     values: Part,
     fill: Option<Part>,
 ) -> Result<Contents> {
-    let rest: Vec<_> = (0..shape.len()).filter(|axis| !compressed_axes.contains(axis)).collect();
-    let order = [compressed_axes, &rest].concat();
     match (shape.len(), compressed_axes) {
         (0, []) => return coo(shape, Vec::new(), values, fill),
         (1, []) => return coo(shape, vec![indices], values, fill),
-        (2, [0]) => return compressed("CSR", shape, [pointers, indices], values, fill),
-        (2, [1]) => return compressed("CSC", shape, [pointers, indices], values, fill),
+        _ => {}
+    }
+    let descriptor = gcxs_layout(shape, compressed_axes, values.dtype, indices.len());
+    repair(&assemble(descriptor.map_err(invalid)?, vec![pointers, indices], values, fill)?)
+}
+
+/// The descriptor of a GCXS tensor of `count` entries, or why there is none.
+pub(crate) fn gcxs_layout(
+    shape: &[u64],
+    compressed_axes: &[usize],
+    dtype: DType,
+    count: u64,
+) -> Result<Descriptor, String> {
+    let rest: Vec<_> = (0..shape.len()).filter(|axis| !compressed_axes.contains(axis)).collect();
+    let order = [compressed_axes, &rest].concat();
+    let named = |name| Descriptor::named(name, shape.into(), dtype, count);
+    match (shape.len(), compressed_axes) {
+        (1, []) => return named("CVEC").map_err(|error| error.to_string()),
+        (2, &[axis @ (0 | 1)]) => {
+            return named(["CSR", "CSC"][axis]).map_err(|error| error.to_string());
+        }
         (rank, _) if order.len() != rank || compressed_axes.is_empty() || rest.is_empty() => {
-            return Err(invalid(format!(
+            return Err(format!(
                 "the compressed axes must be some but not all of the {rank} axes, each once, \
                  not {compressed_axes:?}"
-            )));
+            ));
         }
         _ => {}
     }
     let extents = |axes: &[usize]| axes.iter().map(|&axis| shape[axis]).collect::<Vec<_>>();
     let split = vec![extents(compressed_axes), extents(&rest)];
-    let levels = vec![Level::Dense(1), Level::Sparse(1)];
-    let descriptor = Descriptor {
+    Ok(Descriptor {
         storage_shape: split.iter().map(|extents| product(extents.iter().copied())).collect(),
         split_dims: Some(split),
         transpose: (!order.is_sorted()).then_some(order),
-        ..Descriptor::new(shape.into(), levels, values.dtype, indices.len())
-    };
-    repair(&assemble(descriptor, vec![pointers, indices], values, fill)?)
+        ..Descriptor::new(shape.into(), vec![Level::Dense(1), Level::Sparse(1)], dtype, count)
+    })
 }
 
 /// One array of coordinates for each dimension.

@@ -154,11 +154,33 @@ impl Gather {
         &self,
         visit: impl Fn(Preimages, &Buffer) -> Result<T> + Sync,
     ) -> Result<Vec<T>> {
+        self.entries_with(|layer, batch| layer.values(batch), visit)
+    }
+
+    /// About how many entries a broadcast makes of the stored elements; 0 if nothing repeats.
+    pub fn repeated(&self) -> Result<u128> {
+        let mut total = 0_u128;
+        for Window { gather, .. } in self.invertible_windows()? {
+            for layer in gather.layers().iter().filter(|layer| layer.layout.repeats() > 1) {
+                let stored: u128 = layer.walk(|batch| Ok(batch.elements() as u128))?.iter().sum();
+                let most = stored.saturating_mul(layer.layout.repeats()).min(gather.count());
+                total = total.saturating_add(most);
+            }
+        }
+        Ok(total)
+    }
+
+    /// Like [`entries`](Self::entries), with what `read` gives for each element as its value.
+    pub fn entries_with<T: Send>(
+        &self,
+        read: impl Fn(&Layer, &Batch) -> Result<Buffer> + Sync,
+        visit: impl Fn(Preimages, &Buffer) -> Result<T> + Sync,
+    ) -> Result<Vec<T>> {
         let mut all = Vec::new();
         for Window { corner, gather } in self.invertible_windows()? {
             for layer in gather.layers() {
                 let batches = layer.walk(|batch| {
-                    let (values, mut results) = (layer.values(&batch)?, Vec::new());
+                    let (values, mut results) = (read(&layer, &batch)?, Vec::new());
                     layer.locate(&batch, 0..batch.elements(), &mut |mut found| {
                         for (column, &start) in
                             found.columns.iter_mut().zip(&corner).filter(|(_, start)| **start > 0)

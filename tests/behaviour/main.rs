@@ -1,5 +1,6 @@
 //! The library and the command, as users see them. One binary, because each takes seconds to link.
 
+mod convert;
 mod oracle;
 mod properties;
 mod random;

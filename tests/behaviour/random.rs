@@ -34,7 +34,7 @@ pub fn shape(rng: &mut Rng, rank: usize) -> Vec<u64> {
     shape
 }
 
-fn factors(rng: &mut Rng, mut size: u64, parts: usize) -> Vec<u64> {
+pub fn factors(rng: &mut Rng, mut size: u64, parts: usize) -> Vec<u64> {
     let mut factors = Vec::new();
     for _ in 1..parts {
         let divisors: Vec<u64> = (1..=size.max(3)).filter(|&d| size.is_multiple_of(d)).collect();
@@ -46,7 +46,7 @@ fn factors(rng: &mut Rng, mut size: u64, parts: usize) -> Vec<u64> {
     factors
 }
 
-fn permutation(rng: &mut Rng, rank: usize) -> Vec<usize> {
+pub fn permutation(rng: &mut Rng, rank: usize) -> Vec<usize> {
     let mut order: Vec<usize> = (0..rank).collect();
     rng.shuffle(&mut order);
     order
@@ -58,7 +58,7 @@ fn range(rng: &mut Rng, extent: u64) -> [u64; 2] {
     [start, if chance(rng, 1) { start } else { end }]
 }
 
-fn cut<T: Clone>(rng: &mut Rng, mut items: &[T]) -> Vec<Vec<T>> {
+pub fn cut<T: Clone>(rng: &mut Rng, mut items: &[T]) -> Vec<Vec<T>> {
     let mut groups = Vec::new();
     while !items.is_empty() {
         let (group, rest) = items.split_at(rng.usize(1..=items.len().min(2)));
@@ -153,7 +153,7 @@ fn keys(rng: &mut Rng, levels: Vec<Level>, stored: Vec<u64>, dtype: DType) -> De
     descriptor
 }
 
-fn levels(rng: &mut Rng, rank: usize) -> Vec<Level> {
+pub fn levels(rng: &mut Rng, rank: usize) -> Vec<Level> {
     let groups = cut(rng, &vec![(); rank]);
     groups
         .iter()

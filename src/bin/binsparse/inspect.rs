@@ -1,3 +1,5 @@
+use std::path::PathBuf;
+
 use binsparse::{Inspection, Result};
 
 use crate::{
@@ -8,7 +10,7 @@ use crate::{
 /// Show the shape after each step, the sizes, and how the tensor would be loaded
 #[derive(clap::Args)]
 #[command(
-    after_help = "Examples:\n  binsparse inspect matrix.bsp.h5\n  binsparse inspect matrix.bsp.h5 --permute 1,0 --json"
+    after_help = "Examples:\n  binsparse inspect matrix.bsp.h5\n  binsparse inspect matrix.bsp.h5 --permute 1,0 --json\n  binsparse inspect matrix.bsp.h5 --spy pattern.png"
 )]
 pub struct Inspect {
     #[command(flatten)]
@@ -16,6 +18,9 @@ pub struct Inspect {
     /// Print JSON
     #[arg(long)]
     json: bool,
+    /// Draw the pattern: values dark blue, mirrors green, stored zeros light blue, padding orange
+    #[arg(long, value_name = "OUT.png")]
+    spy: Option<PathBuf>,
     #[command(flatten)]
     views: Views,
 }
@@ -24,6 +29,10 @@ impl Inspect {
     pub fn run(&self) -> Result<()> {
         let inspection =
             Inspection::of_file(&self.input.file, self.input.group.as_deref(), &self.views.0)?;
+        if let Some(path) = &self.spy {
+            let tensor = self.views.apply(self.input.open()?)?;
+            terminal::with_progress("drawing", |_| tensor.spy(path))?;
+        }
         if self.json { terminal::print_json(&inspection) } else { terminal::print(inspection) }
     }
 }

@@ -1,6 +1,8 @@
 //! The `binsparse` command.
 
+mod compliance;
 mod conformance;
+mod convert;
 mod inspect;
 mod load;
 mod options;
@@ -19,7 +21,10 @@ enum Command {
     Validate(validate::Validate),
     Inspect(inspect::Inspect),
     Load(load::Load),
+    Convert(convert::Convert),
     Conformance(conformance::Conformance),
+    #[command(subcommand)]
+    Compliance(compliance::Compliance),
     /// Print a completion script for a shell
     #[command(
         after_help = "Example:\n  binsparse completions bash > ~/.local/share/bash-completion/completions/binsparse"
@@ -61,7 +66,9 @@ fn run(command: Command) -> Result<Status> {
         Command::Validate(validate) => validate.run(),
         Command::Inspect(inspect) => inspect.run().map(fine),
         Command::Load(load) => load.run().map(fine),
+        Command::Convert(convert) => convert.run().map(fine),
         Command::Conformance(conformance) => conformance.run(),
+        Command::Compliance(program) => program.run().map(fine),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Command::command(), "binsparse", &mut script);

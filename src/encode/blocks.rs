@@ -1,0 +1,139 @@
+//! From sorted entries to the dense blocks under the last sparse level.
+
+use rayon::prelude::*;
+
+use super::{
+    entries::{Entry, Source},
+    keys::Keys,
+    sort::cut,
+};
+use crate::{
+    Buffer, Descriptor, Error, Result, bits,
+    layout::{Preimages, count, whole},
+    memory,
+};
+
+/// The entries that one thread takes at a time, unless a block has more.
+const PIECE: usize = 1 << 15;
+
+pub(super) struct Blocks<'a, E> {
+    /// The blocks' keys, in order. A dense layout is one block.
+    pub keys: Vec<u64>,
+    /// The entries of whole blocks, with the number of those.
+    pieces: Vec<(&'a [E], usize)>,
+    coding: &'a Keys,
+    /// The elements of a block.
+    size: u64,
+}
+
+impl<'a, E: Entry> Blocks<'a, E> {
+    pub fn new(mut entries: &'a [E], coding: &'a Keys, target: &Descriptor) -> Result<Self> {
+        let (tail, shift) = (target.tail_start(), coding.offset_bits);
+        let block = move |entry: &E| entry.key() >> shift;
+        let mut pieces = Vec::new();
+        while let Some(last) = entries.get(PIECE).or(entries.last()).map(block) {
+            let (piece, rest) = entries.split_at(entries.partition_point(|e| block(e) <= last));
+            pieces.push((piece, piece.len()));
+            entries = rest;
+        }
+        pieces.par_iter_mut().filter(|_| shift > 0).for_each(|(piece, blocks)| {
+            *blocks -= piece.windows(2).filter(|pair| block(&pair[0]) == block(&pair[1])).count();
+        });
+        let counts = || pieces.iter().map(|(_, blocks)| *blocks);
+        let len = if tail == 0 { 1 } else { counts().sum::<usize>() };
+        let mut keys = memory::zeroed::<u64>(len as u64, "the blocks")?;
+        cut(&mut keys, counts()).into_par_iter().zip(&pieces).for_each(|(keys, (piece, _))| {
+            each_entry(piece, shift, |place, entry| keys[place] = block(&entry));
+        });
+        let size = count(&target.storage_shape[tail..]) as u64;
+        if u128::from(size) * len as u128 >= 1 << 59 {
+            return Err(Error::TooLarge(format!("no memory holds {len} blocks of {size} values")));
+        }
+        Ok(Self { keys, pieces, coding, size })
+    }
+
+    pub fn positions(&self) -> u64 {
+        self.keys.len() as u64 * self.size
+    }
+
+    pub fn first_value(&self) -> Option<u128> {
+        self.pieces.first().map(|(piece, _)| piece[0].value())
+    }
+
+    /// Writes each entry to its block of `each` elements of `width` bits, which are whole bytes.
+    /// `cell` takes an entry's offset and value to the element's place and bits.
+    pub fn scatter(
+        &self,
+        out: &mut [u8],
+        each: usize,
+        width: usize,
+        cell: impl Fn(usize, u128) -> (usize, u128) + Sync,
+    ) {
+        let shift = self.coding.offset_bits;
+        let parts = cut(out, self.pieces.iter().map(|(_, blocks)| blocks * each * width / 8));
+        parts.into_par_iter().zip(&self.pieces).for_each(|(out, (piece, _))| {
+            each_entry(piece, shift, |block, entry| {
+                let (place, value) = cell((entry.key() % (1 << shift)) as usize, entry.value());
+                bits::set(out, width, block * each + place, value);
+            });
+        });
+    }
+
+    /// The array `values`: entries, the fill between them, and zeros as padding.
+    pub fn values(&self, source: &Source, target: &Descriptor) -> Result<Buffer> {
+        let (dtype, len) = (target.value_type, self.positions());
+        // Threads cannot share a byte, so packed values get one each at first.
+        let width = dtype.bits().max(8);
+        let values = Buffer::build(len * width as u64 / 8, "the stored values", |out| {
+            match source.fill {
+                0 => {}
+                fill if target.slice.is_none() && target.structure.is_none() => {
+                    out.par_chunks_mut(1 << 20).for_each(|part| bits::fill(part, fill, width));
+                }
+                _ => self.fill_around_padding(out, width, source, target),
+            }
+            self.scatter(out, self.size as usize, width, |offset, value| (offset, value));
+            Ok(())
+        })?;
+        if !dtype.is_packed() {
+            return Ok(values);
+        }
+        Buffer::build(dtype.bytes(len as usize) as u64, "the packed values", |out| {
+            out.par_iter_mut().zip(values.par_chunks(8 / dtype.bits())).for_each(
+                |(byte, codes)| {
+                    *byte = codes.iter().rfold(0, |byte, code| byte << dtype.bits() | code);
+                },
+            );
+            Ok(())
+        })
+    }
+
+    fn fill_around_padding(&self, out: &mut [u8], width: usize, from: &Source, to: &Descriptor) {
+        let column = |dim| self.keys.iter().map(|&key| self.coding.coordinate(key, dim)).collect();
+        let blocks: Vec<Vec<u64>> = (0..to.tail_start()).map(column).collect();
+        let (tail, bytes) = (whole(&to.storage_shape[to.tail_start()..]), width / 8);
+        out.par_chunks_mut(PIECE * bytes).enumerate().for_each(|(piece, out)| {
+            let elements = (piece * PIECE..).take(out.len() / bytes).collect();
+            from.layout.preimages(Preimages::of_blocks(&blocks, &tail, elements), &mut |found| {
+                for (k, position) in found.sources.iter().enumerate() {
+                    let at = |axis: usize| found.columns[axis][k];
+                    if to.structure.is_none_or(|structure| structure.stores(at(0), at(1))) {
+                        bits::set(out, width, position % PIECE, from.fill);
+                    }
+                }
+                true
+            });
+        });
+    }
+}
+
+/// Visits the entries of a piece, each with its block's place in the piece.
+#[inline(always)]
+fn each_entry<E: Entry>(piece: &[E], shift: u32, mut visit: impl FnMut(usize, E)) {
+    let (mut place, mut last) = (0, piece[0].key() >> shift);
+    for &entry in piece {
+        place += usize::from(entry.key() >> shift != last);
+        last = entry.key() >> shift;
+        visit(place, entry);
+    }
+}

@@ -1,0 +1,165 @@
+//! The stored elements of a view, as entries with the keys of their new places.
+
+use std::{
+    ops::Range,
+    sync::{
+        Mutex,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+};
+
+use bytemuck::Zeroable;
+
+use super::{keys::Keys, scales};
+use crate::{
+    Descriptor, Error, Result, Structure, Tensor, bits,
+    layout::{Layout, Preimages},
+    memory,
+    plan::Gather,
+};
+
+/// A key and the bits of a value, in as few words as they need.
+pub(super) trait Entry: Copy + Send + Sync + Zeroable {
+    fn new(key: u64, value: u128) -> Self;
+    fn key(self) -> u64;
+    fn value(self) -> u128;
+}
+
+impl Entry for u64 {
+    fn new(key: u64, value: u128) -> Self {
+        key << 32 | value as u64
+    }
+
+    fn key(self) -> u64 {
+        self >> 32
+    }
+
+    fn value(self) -> u128 {
+        (self as u32).into()
+    }
+}
+
+impl<const WORDS: usize> Entry for [u64; WORDS]
+where
+    Self: Zeroable,
+{
+    fn new(key: u64, value: u128) -> Self {
+        std::array::from_fn(
+            |word| if word == 0 { key } else { (value >> (64 * (word - 1))) as u64 },
+        )
+    }
+
+    fn key(self) -> u64 {
+        self[0]
+    }
+
+    fn value(self) -> u128 {
+        self[1..].iter().rfold(0, |high, &word| high << 64 | u128::from(word))
+    }
+}
+
+/// The elements that the target stores.
+pub(super) struct Source<'a> {
+    pub tensor: &'a Tensor,
+    pub gather: &'a Gather,
+    /// From logical coordinates to the target's stored ones.
+    pub layout: Layout,
+    /// The bits of an entry's value, which for a code include its scale.
+    pub width: usize,
+    pub fill: u128,
+    drops_fill: bool,
+    structure: Option<Structure>,
+}
+
+impl<'a> Source<'a> {
+    pub fn new(
+        tensor: &'a Tensor,
+        gather: &'a Gather,
+        target: &Descriptor,
+        fill: u128,
+        drop_zeros: bool,
+    ) -> Self {
+        Self {
+            tensor,
+            gather,
+            layout: Layout::identity(&target.storage_shape).described_by(target),
+            width: tensor.quantization().map_or(gather.dtype().bits(), |_| 64),
+            fill,
+            drops_fill: target.tail_start() > 0 && (drop_zeros || !gather.storage.is_sparse()),
+            structure: target.structure,
+        }
+    }
+
+    /// Visits the elements in parallel, with the target's stored coordinates.
+    pub fn visit<T: Send>(
+        &self,
+        visit: impl Fn(Preimages, &[u8]) -> Result<T> + Sync,
+    ) -> Result<Vec<T>> {
+        let scale_type = self.tensor.quantization().map(|(_, scale_type)| scale_type);
+        self.gather.entries_with(
+            |layer, batch| match scale_type {
+                Some(_) => scales::codes_with_scales(layer, batch),
+                None => layer.values(batch),
+            },
+            |mut found, values| {
+                let values = &values[..];
+                if let Some(structure) = self.structure {
+                    let pairs = found.columns[0].iter().zip(&found.columns[1]);
+                    found.retain(&pairs.map(|(&i, &j)| structure.stores(i, j)).collect::<Vec<_>>());
+                }
+                if self.drops_fill {
+                    let values = found.sources.iter().map(|&k| bits::get(values, self.width, k));
+                    let differs = |value| match scale_type {
+                        Some(scale_type) => !scales::gives_zero(value, scale_type),
+                        None => value != self.fill,
+                    };
+                    found.retain(&values.map(differs).collect::<Vec<_>>());
+                }
+                let columns = self.layout.images(found.columns, found.sources.len());
+                visit(Preimages { columns, sources: found.sources }, values)
+            },
+        )
+    }
+
+    pub fn entries<E: Entry>(&self, keys: &Keys) -> Result<Unsorted<E>> {
+        const WHAT: &str = "sorting the entries";
+        let threads = rayon::current_num_threads();
+        let likely = self.gather.count().min(self.tensor.descriptor().stored_values.into());
+        let arena = |_| {
+            let mut arena = memory::zeroed::<E>(likely.min(1 << 22) as u64, WHAT)?;
+            arena.clear();
+            Ok(Mutex::new(arena))
+        };
+        let arenas = (0..threads).map(arena).collect::<Result<Vec<_>>>()?;
+        let total = AtomicU64::new(0);
+        let pieces = self.visit(|Preimages { columns, sources }, values| {
+            let total = total.fetch_add(sources.len() as u64, Relaxed);
+            memory::reserve(u128::from(total) * 2 * size_of::<E>() as u128, WHAT)?;
+            let pairs = keys.of(columns, sources.len()).into_iter().zip(&sources);
+            let thread = rayon::current_thread_index().unwrap_or(0) % threads;
+            let mut arena = arenas[thread].lock().expect("no thread panics");
+            let full = |_| Error::TooLarge(format!("{WHAT} needs more memory than is free"));
+            arena.try_reserve(sources.len()).map_err(full)?;
+            let (start, width) = (arena.len(), self.width);
+            arena.extend(pairs.map(|(key, &k)| E::new(key, bits::get(values, width, k))));
+            Ok((thread, start..arena.len()))
+        })?;
+        let arenas = arenas.into_iter().map(|arena| arena.into_inner().expect("no thread panics"));
+        Ok(Unsorted { arenas: arenas.collect(), pieces })
+    }
+}
+
+/// Entries in one allocation for each thread: many small ones would cost more in page faults than
+/// the sort does.
+pub(super) struct Unsorted<E> {
+    arenas: Vec<Vec<E>>,
+    pieces: Vec<(usize, Range<usize>)>,
+}
+
+impl<E> Unsorted<E> {
+    /// The entries in the source's order, in pieces that are not empty.
+    pub fn pieces(&self) -> Vec<&[E]> {
+        let pieces = self.pieces.iter().filter(|(_, range)| !range.is_empty());
+        pieces.map(|(arena, range)| &self.arenas[*arena][range.clone()]).collect()
+    }
+}
