@@ -42,6 +42,27 @@ pub(crate) fn set(bytes: &mut [u8], bits: usize, index: usize, value: u128) {
     }
 }
 
+/// Runs `$body` with the constant `$bytes`, for a width of whole bytes, so that its loops do not
+/// branch on the width.
+macro_rules! with_bytes {
+    ($bits:expr, $bytes:ident => $body:expr) => {
+        $crate::bits::with_bytes!($bits, $bytes => $body, 8 16 32 64)
+    };
+    ($bits:expr, $bytes:ident => $body:expr, $($width:literal)*) => {
+        match $bits {
+            $($width => {
+                const $bytes: usize = $width / 8;
+                $body
+            })*
+            _ => {
+                const $bytes: usize = 16;
+                $body
+            }
+        }
+    };
+}
+pub(crate) use with_bytes;
+
 /// Copies `count` elements from index `from` of `source` to index `to` of `target`.
 #[inline]
 pub(crate) fn copy(

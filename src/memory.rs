@@ -40,7 +40,7 @@ pub(crate) fn zeroed<T: Zeroable>(count: u64, what: &str) -> Result<Vec<T>> {
     Ok(zeros)
 }
 
-fn advise_huge_pages<T>(memory: &mut [T]) {
+pub(crate) fn advise_huge_pages<T>(memory: &mut [T]) {
     const HUGE_PAGE: usize = 2 << 20;
     if size_of_val(memory) >= 2 * HUGE_PAGE {
         #[cfg(target_os = "linux")]

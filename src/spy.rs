@@ -39,7 +39,7 @@ impl Tensor {
     ///
     /// Values are dark blue, their mirrors green, stored elements that equal the fill light blue,
     /// and padding orange. Blocks have lines around them where there is room. Past 1024 rows or
-    /// columns a pixel stands for several, and is darker the more values they hold.
+    /// columns a cell stands for several, and is darker the more values they hold.
     pub fn spy(&self, path: impl AsRef<Path>) -> Result<()> {
         let gather = self.values(&Device::Cpu)?;
         let padded = Padded::of(&self.settled(&Device::Cpu)?);
@@ -135,7 +135,10 @@ struct Side {
 impl Side {
     fn new(axes: Range<usize>, shape: &[u64]) -> Self {
         let places = shape[axes.clone()].iter().map(|&extent| extent as f64).product::<f64>();
-        Self { axes, places, cells: (places as usize).clamp(1, MOST_CELLS) }
+        // A lone entry among millions of rows still gets more than one pixel.
+        let cells =
+            if places > MOST_CELLS as f64 { MOST_CELLS / 2 } else { (places as usize).max(1) };
+        Self { axes, places, cells }
     }
 
     fn cell(&self, shape: &[u64], coordinate: impl Fn(usize) -> u64) -> usize {

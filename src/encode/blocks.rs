@@ -1,5 +1,7 @@
 //! From sorted entries to the dense blocks under the last sparse level.
 
+use std::borrow::Cow;
+
 use rayon::prelude::*;
 
 use super::{
@@ -16,9 +18,9 @@ use crate::{
 /// The entries that one thread takes at a time, unless a block has more.
 const PIECE: usize = 1 << 15;
 
-pub(super) struct Blocks<'a, E> {
-    /// The blocks' keys, in order. A dense layout is one block.
-    pub keys: Vec<u64>,
+pub(super) struct Blocks<'a, E: Entry> {
+    /// An entry of each block, in order. A dense layout is one block.
+    pub heads: Cow<'a, [E]>,
     /// The entries of whole blocks, with the number of those.
     pieces: Vec<(&'a [E], usize)>,
     coding: &'a Keys,
@@ -27,10 +29,10 @@ pub(super) struct Blocks<'a, E> {
 }
 
 impl<'a, E: Entry> Blocks<'a, E> {
-    pub fn new(mut entries: &'a [E], coding: &'a Keys, target: &Descriptor) -> Result<Self> {
+    pub fn new(all: &'a [E], coding: &'a Keys, target: &Descriptor) -> Result<Self> {
         let (tail, shift) = (target.tail_start(), coding.offset_bits);
         let block = move |entry: &E| entry.key() >> shift;
-        let mut pieces = Vec::new();
+        let (mut entries, mut pieces) = (all, Vec::new());
         while let Some(last) = entries.get(PIECE).or(entries.last()).map(block) {
             let (piece, rest) = entries.split_at(entries.partition_point(|e| block(e) <= last));
             pieces.push((piece, piece.len()));
@@ -41,19 +43,23 @@ impl<'a, E: Entry> Blocks<'a, E> {
         });
         let counts = || pieces.iter().map(|(_, blocks)| *blocks);
         let len = if tail == 0 { 1 } else { counts().sum::<usize>() };
-        let mut keys = memory::zeroed::<u64>(len as u64, "the blocks")?;
-        cut(&mut keys, counts()).into_par_iter().zip(&pieces).for_each(|(keys, (piece, _))| {
-            each_entry(piece, shift, |place, entry| keys[place] = block(&entry));
-        });
         let size = count(&target.storage_shape[tail..]) as u64;
         if u128::from(size) * len as u128 >= 1 << 59 {
             return Err(Error::TooLarge(format!("no memory holds {len} blocks of {size} values")));
         }
-        Ok(Self { keys, pieces, coding, size })
+        let mut heads = Cow::Borrowed(all);
+        if len != all.len() {
+            let mut found = memory::zeroed::<E>(len as u64, "the blocks")?;
+            cut(&mut found, counts()).into_par_iter().zip(&pieces).for_each(|(out, (piece, _))| {
+                each_entry(piece, shift, move |place, entry| out[place] = entry);
+            });
+            heads = found.into();
+        }
+        Ok(Self { heads, pieces, coding, size })
     }
 
     pub fn positions(&self) -> u64 {
-        self.keys.len() as u64 * self.size
+        self.heads.len() as u64 * self.size
     }
 
     pub fn first_value(&self) -> Option<u128> {
@@ -67,15 +73,12 @@ impl<'a, E: Entry> Blocks<'a, E> {
         out: &mut [u8],
         each: usize,
         width: usize,
-        cell: impl Fn(usize, u128) -> (usize, u128) + Sync,
+        cell: impl Fn(usize, u128) -> (usize, u128) + Copy + Sync,
     ) {
         let shift = self.coding.offset_bits;
         let parts = cut(out, self.pieces.iter().map(|(_, blocks)| blocks * each * width / 8));
         parts.into_par_iter().zip(&self.pieces).for_each(|(out, (piece, _))| {
-            each_entry(piece, shift, |block, entry| {
-                let (place, value) = cell((entry.key() % (1 << shift)) as usize, entry.value());
-                bits::set(out, width, block * each + place, value);
-            });
+            bits::with_bytes!(width, N => place::<E, N>(out, piece, shift, each, cell));
         });
     }
 
@@ -109,7 +112,8 @@ impl<'a, E: Entry> Blocks<'a, E> {
     }
 
     fn fill_around_padding(&self, out: &mut [u8], width: usize, from: &Source, to: &Descriptor) {
-        let column = |dim| self.keys.iter().map(|&key| self.coding.coordinate(key, dim)).collect();
+        let column =
+            |dim| self.heads.iter().map(|head| self.coding.coordinate(head.key(), dim)).collect();
         let blocks: Vec<Vec<u64>> = (0..to.tail_start()).map(column).collect();
         let (tail, bytes) = (whole(&to.storage_shape[to.tail_start()..]), width / 8);
         out.par_chunks_mut(PIECE * bytes).enumerate().for_each(|(piece, out)| {
@@ -125,6 +129,25 @@ impl<'a, E: Entry> Blocks<'a, E> {
             });
         });
     }
+}
+
+#[inline(never)]
+fn place<E: Entry, const N: usize>(
+    out: &mut [u8],
+    piece: &[E],
+    shift: u32,
+    each: usize,
+    cell: impl Fn(usize, u128) -> (usize, u128),
+) {
+    let out = out.as_chunks_mut::<N>().0;
+    let bytes = |value: u128| std::array::from_fn(|k| value.to_le_bytes()[k]);
+    if shift == 0 {
+        return out.iter_mut().zip(piece).for_each(|(out, e)| *out = bytes(cell(0, e.value()).1));
+    }
+    each_entry(piece, shift, |block, entry| {
+        let (place, value) = cell((entry.key() % (1 << shift)) as usize, entry.value());
+        out[block * each + place] = bytes(value);
+    });
 }
 
 /// Visits the entries of a piece, each with its block's place in the piece.

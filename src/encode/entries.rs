@@ -126,11 +126,11 @@ impl<'a> Source<'a> {
         let threads = rayon::current_num_threads();
         let likely = self.gather.count().min(self.tensor.descriptor().stored_values.into());
         let arena = |_| {
-            let mut arena = memory::zeroed::<E>(likely.min(1 << 22) as u64, WHAT)?;
-            arena.clear();
-            Ok(Mutex::new(arena))
+            let mut arena = Vec::<E>::with_capacity(likely.min(1 << 22) as usize);
+            memory::advise_huge_pages(arena.spare_capacity_mut());
+            Mutex::new(arena)
         };
-        let arenas = (0..threads).map(arena).collect::<Result<Vec<_>>>()?;
+        let arenas: Vec<_> = (0..threads).map(arena).collect();
         let total = AtomicU64::new(0);
         let pieces = self.visit(|Preimages { columns, sources }, values| {
             let total = total.fetch_add(sources.len() as u64, Relaxed);
@@ -140,8 +140,13 @@ impl<'a> Source<'a> {
             let mut arena = arenas[thread].lock().expect("no thread panics");
             let full = |_| Error::TooLarge(format!("{WHAT} needs more memory than is free"));
             arena.try_reserve(sources.len()).map_err(full)?;
-            let (start, width) = (arena.len(), self.width);
-            arena.extend(pairs.map(|(key, &k)| E::new(key, bits::get(values, width, k))));
+            let start = arena.len();
+            match self.width {
+                width @ ..8 => arena.extend(pairs.map(|(key, &k)| E::new(key, bits::get(values, width, k)))),
+                width => bits::with_bytes!(width, N => {
+                    arena.extend(pairs.map(move |(key, &k)| E::new(key, bits::get(values, 8 * N, k))));
+                }),
+            }
             Ok((thread, start..arena.len()))
         })?;
         let arenas = arenas.into_iter().map(|arena| arena.into_inner().expect("no thread panics"));

@@ -1,5 +1,7 @@
 //! One word that orders as a tuple of stored coordinates does.
 
+use std::ops::Range;
+
 use rayon::prelude::*;
 
 use super::entries::Source;
@@ -80,19 +82,27 @@ impl Keys {
         keys
     }
 
+    /// The bits of a key that hold a coordinate above the tail, unless blocks are ranked.
+    pub fn field(&self, dim: usize) -> Option<Range<u32>> {
+        let BlockKeys::Fields { widths } = &self.blocks else { return None };
+        Some(widths[dim + 1] + self.offset_bits..widths[dim] + self.offset_bits)
+    }
+
+    /// An entry's coordinate above the tail.
     #[inline]
-    pub fn coordinate(&self, block: u64, dim: usize) -> u64 {
+    pub fn coordinate(&self, key: u64, dim: usize) -> u64 {
+        let block = key >> self.offset_bits;
         match &self.blocks {
             BlockKeys::Fields { widths } => (block & ((1 << widths[dim]) - 1)) >> widths[dim + 1],
             BlockKeys::Ranks { tuples } => tuples[block as usize * self.tail + dim],
         }
     }
 
-    /// Whether two blocks have the same coordinates before `dim`.
+    /// Whether two entries have the same coordinates before `dim`.
     #[inline]
     pub fn agree(&self, a: u64, b: u64, dim: usize) -> bool {
         match &self.blocks {
-            BlockKeys::Fields { widths } => (a ^ b) >> widths[dim] == 0,
+            BlockKeys::Fields { widths } => (a ^ b) >> (widths[dim] + self.offset_bits) == 0,
             BlockKeys::Ranks { .. } => {
                 (0..dim).all(|dim| self.coordinate(a, dim) == self.coordinate(b, dim))
             }

@@ -1,10 +1,10 @@
-//! From the keys of the blocks to pointers and indices.
+//! From the sorted blocks to pointers and indices.
 
-use std::ops::Range;
+use std::{borrow::Cow, ops::Range};
 
 use rayon::prelude::*;
 
-use super::{Encoded, keys::Keys};
+use super::{Encoded, entries::Entry, keys::Keys, sort::digit};
 use crate::{
     Buffer, DType, Descriptor, Error, Result, bits, descriptor::sparse_dims, layout::count, memory,
 };
@@ -29,11 +29,11 @@ fn reserve_pointers(parents: u128, dim: usize) -> Result<()> {
     })
 }
 
-/// Stores the sparse levels, from the last one up. `nodes` has a key under each of its positions.
-pub(super) fn store(
+/// Stores the sparse levels, from the last one up. `nodes` has an entry under each of its positions.
+pub(super) fn store<E: Entry>(
     encoded: &mut Encoded,
     keys: &Keys,
-    mut nodes: Vec<u64>,
+    mut nodes: Cow<[E]>,
     wanted: &[(String, DType)],
 ) -> Result<()> {
     let shape = encoded.descriptor.storage_shape.clone();
@@ -45,10 +45,15 @@ pub(super) fn store(
     };
     while let Some(dims) = levels.pop() {
         for dim in dims.clone() {
-            let (name, index) = (format!("indices_{dim}"), |&key: &u64| keys.coordinate(key, dim));
+            let (name, index) =
+                (format!("indices_{dim}"), |node: &E| keys.coordinate(node.key(), dim));
             let largest = || nodes.par_iter().map(index).max().unwrap_or(0);
             let dtype = index_type(&name, wanted, shape[dim].saturating_sub(1), largest);
-            put(name, dtype, narrowed(&nodes, dtype, index)?);
+            let indices = match keys.field(dim).map(digit) {
+                Some(field) => narrowed(&nodes, dtype, move |node| field(node) as u64),
+                None => narrowed(&nodes, dtype, index),
+            };
+            put(name, dtype, indices?);
         }
         if dims.start > 0 {
             let (name, len) = (format!("pointers_to_{}", dims.start), nodes.len() as u64);
@@ -79,41 +84,55 @@ fn index_type(
     nearest.map(|&(_, dtype)| dtype).filter(fits).unwrap_or(fallback)
 }
 
-fn narrowed(nodes: &[u64], dtype: DType, index: impl Fn(&u64) -> u64 + Sync) -> Result<Buffer> {
-    fn write<const N: usize>(out: &mut [u8], nodes: &[u64], index: impl Fn(&u64) -> u64) {
+fn narrowed<E: Entry>(
+    nodes: &[E],
+    dtype: DType,
+    index: impl Fn(&E) -> u64 + Copy + Sync,
+) -> Result<Buffer> {
+    fn write<E, const N: usize>(out: &mut [u8], nodes: &[E], index: impl Fn(&E) -> u64) {
         for (bytes, node) in out.as_chunks_mut::<N>().0.iter_mut().zip(nodes) {
-            bytes.copy_from_slice(&index(node).to_le_bytes()[..N]);
+            bytes.copy_from_slice(&u128::from(index(node)).to_le_bytes()[..N]);
         }
     }
     Buffer::build(dtype.bytes(nodes.len()) as u64, "the indices", |out| {
         let pieces = out.par_chunks_mut(dtype.bytes(PIECE)).zip(nodes.par_chunks(PIECE));
-        pieces.for_each(|(out, nodes)| match dtype.bits() {
-            8 => write::<1>(out, nodes, &index),
-            16 => write::<2>(out, nodes, &index),
-            32 => write::<4>(out, nodes, &index),
-            _ => write::<8>(out, nodes, &index),
-        });
+        pieces.for_each(
+            |(out, nodes)| bits::with_bytes!(dtype.bits(), N => write::<E, N>(out, nodes, index)),
+        );
         Ok(())
     })
 }
 
+/// The first of each run of nodes that agree before `dim`.
+fn fibre_starts<E: Entry>(keys: &Keys, nodes: &[E], dim: usize) -> Vec<usize> {
+    const STRIDE: usize = 16;
+    let differ = |a: usize, b: usize| !keys.agree(nodes[a].key(), nodes[b].key(), dim);
+    let starts_in = |piece: usize| {
+        let (mut starts, end) = (Vec::new(), nodes.len().min((piece + 1) * PIECE));
+        for first in (piece * PIECE..end).step_by(STRIDE) {
+            // The nodes are sorted, so between two that agree no run starts.
+            let last = end.min(first + STRIDE) - 1;
+            if first == 0 || differ(first - 1, last) {
+                starts.extend((first..=last).filter(|&k| k == 0 || differ(k - 1, k)));
+            }
+        }
+        starts
+    };
+    (0..nodes.len().div_ceil(PIECE)).into_par_iter().flat_map_iter(starts_in).collect()
+}
+
 /// The pointers into `nodes`, a level that follows the `dense` dimensions. Leaves the nodes of the
 /// sparse level above those.
-fn pointers(
+fn pointers<E: Entry>(
     keys: &Keys,
-    nodes: &mut Vec<u64>,
+    nodes: &mut Cow<[E]>,
     shape: &[u64],
     dense: Range<usize>,
     dtype: DType,
 ) -> Result<Buffer> {
-    let starts_in = |piece: usize| {
-        let starts = |&k: &usize| k == 0 || !keys.agree(nodes[k - 1], nodes[k], dense.end);
-        (piece * PIECE..nodes.len().min((piece + 1) * PIECE)).filter(starts)
-    };
-    let fibres: Vec<usize> =
-        (0..nodes.len().div_ceil(PIECE)).into_par_iter().flat_map_iter(starts_in).collect();
-    let mut above: Vec<u64> = fibres.iter().map(|&start| nodes[start]).collect();
-    above.dedup_by(|a, b| keys.agree(*a, *b, dense.start));
+    let fibres = fibre_starts(keys, nodes, dense.end);
+    let mut above: Vec<E> = fibres.iter().map(|&start| nodes[start]).collect();
+    above.dedup_by(|a, b| keys.agree(a.key(), b.key(), dense.start));
     let roots = if dense.start == 0 { 1 } else { above.len() as u128 };
     let parents = count(&shape[dense.clone()]).saturating_mul(roots);
     reserve_pointers(parents, dense.end)?;
@@ -125,13 +144,18 @@ fn pointers(
                 written = last + 1;
             };
             for &start in &fibres {
-                owner += u64::from(!keys.agree(above[owner as usize], nodes[start], dense.start));
-                let step = |outer, dim| outer * shape[dim] + keys.coordinate(nodes[start], dim);
+                owner += u64::from(!keys.agree(
+                    above[owner as usize].key(),
+                    nodes[start].key(),
+                    dense.start,
+                ));
+                let step =
+                    |outer, dim| outer * shape[dim] + keys.coordinate(nodes[start].key(), dim);
                 point(dense.clone().fold(owner, step) as usize, start);
             }
             point(parents as usize, nodes.len());
             Ok(())
         })?;
-    *nodes = above;
+    *nodes = above.into();
     Ok(pointers)
 }

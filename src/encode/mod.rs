@@ -165,23 +165,26 @@ impl Encoded {
         let entry_bytes = size_of::<[u64; 2]>() as u128 + (source.width / 8) as u128;
         memory::reserve(source.gather.repeated()?.saturating_mul(entry_bytes), "the entries")?;
         let keys = Keys::new(source, &self.descriptor)?;
-        let blocks = match source.width {
-            ..=32 if keys.bits() <= 32 => self.store_blocks::<u64>(source, &keys),
-            ..=64 => self.store_blocks::<[u64; 2]>(source, &keys),
-            _ => self.store_blocks::<[u64; 3]>(source, &keys),
-        };
-        levels::store(self, &keys, blocks?, index_types)
+        match source.width {
+            ..=32 if keys.bits() <= 32 => self.store_sorted::<u64>(source, &keys, index_types),
+            ..=64 => self.store_sorted::<[u64; 2]>(source, &keys, index_types),
+            _ => self.store_sorted::<[u64; 3]>(source, &keys, index_types),
+        }
     }
 
-    /// Stores the values, and any scales. Gives the blocks' keys.
-    fn store_blocks<E: Entry>(&mut self, source: &Source, keys: &Keys) -> Result<Vec<u64>> {
+    fn store_sorted<E: Entry>(
+        &mut self,
+        source: &Source,
+        keys: &Keys,
+        index_types: &[(String, DType)],
+    ) -> Result<()> {
         let entries = sort::sorted(&source.entries::<E>(keys)?.pieces(), keys)?;
         let blocks = Blocks::new(&entries, keys, &self.descriptor)?;
         let values = blocks.values(source, &self.descriptor)?;
         self.descriptor.stored_values = blocks.positions();
         self.put("values", self.descriptor.value_type, values);
         scales::carry(self, source.tensor, &blocks)?;
-        Ok(blocks.keys)
+        levels::store(self, keys, blocks.heads, index_types)
     }
 
     /// With no block, the first scale serves the whole tensor.

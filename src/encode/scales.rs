@@ -64,7 +64,7 @@ pub(super) fn carry<E: Entry>(
     // A cell without entries takes its neighbours' scale if it can, so that one may serve all.
     let first = blocks.first_value().map(|value| value >> CODE_BITS);
     let spare = first.filter(|scale| gives_zero(scale << CODE_BITS, dtype)).unwrap_or(one(dtype));
-    let data = Buffer::build(dtype.bytes(blocks.keys.len() * each) as u64, "the scales", |out| {
+    let data = Buffer::build(dtype.bytes(blocks.heads.len() * each) as u64, "the scales", |out| {
         bits::fill(out, spare, dtype.bits());
         blocks.scatter(out, each, dtype.bits(), |offset, value| {
             (place(offset) as usize, value >> CODE_BITS)

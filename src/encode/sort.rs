@@ -13,6 +13,9 @@ use crate::{Result, memory};
 /// A bucket of about this size is sorted within one core's cache.
 const BUCKET_BYTES: usize = 128 << 10;
 const DIGIT_BITS: u32 = 11;
+/// The places of this many entries are found before any is written, so that loads do not wait for
+/// stores whose addresses are still unknown.
+const GROUP: usize = 8;
 
 /// The entries of `pieces` in the order of their blocks.
 pub(super) fn sorted<E: Entry>(pieces: &[&[E]], keys: &Keys) -> Result<Vec<E>> {
@@ -40,7 +43,7 @@ pub(super) fn cut<T>(mut all: &mut [T], lengths: impl IntoIterator<Item = usize>
 }
 
 /// Reads some bits of an entry's key.
-fn digit<E: Entry>(bits: Range<u32>) -> impl Fn(&E) -> usize + Copy {
+pub(super) fn digit<E: Entry>(bits: Range<u32>) -> impl Fn(&E) -> usize + Copy {
     let (shift, mask) = (bits.start, (1_u64 << bits.len()) - 1);
     move |entry| (entry.key() >> shift & mask) as usize
 }
@@ -66,23 +69,19 @@ fn ordered_bits<E: Entry>(pieces: &[&[E]], keys: &Keys) -> u32 {
 fn distribute<E: Entry>(pieces: &[&[E]], bits: Range<u32>, out: &mut [E]) -> Vec<usize> {
     let (buckets, bucket) = (1 << bits.len(), digit(bits));
     let each = pieces.len().div_ceil(4 * rayon::current_num_threads()).max(1);
-    let tally = |task: &[&[E]]| {
+    let count = |task: &[&[E]]| {
         let mut counts = vec![0; buckets];
-        task.iter().for_each(|piece| piece.iter().for_each(|entry| counts[bucket(entry)] += 1));
+        task.iter().for_each(|piece| tally(piece, bucket, &mut counts));
         counts
     };
-    let counts: Vec<Vec<usize>> = pieces.par_chunks(each).map(tally).collect();
+    let counts: Vec<Vec<usize>> = pieces.par_chunks(each).map(count).collect();
     let shares = |bucket: usize| counts.iter().map(move |counts| counts[bucket]);
     let mut slots: Vec<Vec<_>> = counts.iter().map(|_| Vec::with_capacity(buckets)).collect();
     for (k, part) in cut(out, (0..buckets).flat_map(shares)).into_iter().enumerate() {
-        slots[k % counts.len()].push(part.iter_mut());
+        slots[k % counts.len()].push(part);
     }
     pieces.par_chunks(each).zip(slots).for_each(|(task, mut slots)| {
-        for piece in task {
-            for entry in *piece {
-                *slots[bucket(entry)].next().expect("the entries were counted") = *entry;
-            }
-        }
+        task.iter().for_each(|piece| deal(piece, bucket, &mut slots));
     });
     (0..buckets).map(|bucket| shares(bucket).sum()).collect()
 }
@@ -104,14 +103,47 @@ fn sort_bucket<E: Entry>(bucket: &mut [E], spare: &mut Vec<E>, bits: Range<u32>)
     for pass in 0..passes {
         let start = bits.start + (pass * width) as u32;
         let digit = digit(start.min(bits.end)..bits.end.min(start + width as u32));
-        let mut next = vec![0; 1 << width];
-        from.iter().for_each(|entry| next[digit(entry)] += 1);
-        next.iter_mut().fold(0, |start, count| start + std::mem::replace(count, start));
-        for entry in &*from {
-            let next = &mut next[digit(entry)];
-            to[*next] = *entry;
-            *next += 1;
-        }
+        let mut counts = vec![0; 1 << width];
+        tally(from, digit, &mut counts);
+        deal(from, digit, &mut cut(to, counts));
         (from, to) = (to, from);
     }
+}
+
+#[inline(never)]
+fn tally<E: Entry>(entries: &[E], digit: impl Fn(&E) -> usize, counts: &mut [usize]) {
+    let (groups, rest) = entries.as_chunks::<GROUP>();
+    for group in groups {
+        let digits: [usize; GROUP] = std::array::from_fn(|k| digit(&group[k]));
+        match all_same(digits) {
+            true => counts[digits[0]] += GROUP,
+            false => digits.iter().for_each(|&digit| counts[digit] += 1),
+        }
+    }
+    rest.iter().for_each(|entry| counts[digit(entry)] += 1);
+}
+
+/// Moves each entry to the next slot of its digit.
+#[inline(never)]
+fn deal<E: Entry>(entries: &[E], digit: impl Fn(&E) -> usize, slots: &mut [&mut [E]]) {
+    const COUNTED: &str = "the entries were counted";
+    let (groups, rest) = entries.as_chunks::<GROUP>();
+    for group in groups {
+        let digits: [usize; GROUP] = std::array::from_fn(|k| digit(&group[k]));
+        if all_same(digits) {
+            slots[digits[0]].split_off_mut(..GROUP).expect(COUNTED).copy_from_slice(group);
+            continue;
+        }
+        let places: [&mut E; GROUP] =
+            std::array::from_fn(|k| slots[digits[k]].split_off_first_mut().expect(COUNTED));
+        places.into_iter().zip(group).for_each(|(place, entry)| *place = *entry);
+    }
+    for entry in rest {
+        *slots[digit(entry)].split_off_first_mut().expect(COUNTED) = *entry;
+    }
+}
+
+#[inline(always)]
+fn all_same(digits: [usize; GROUP]) -> bool {
+    digits.iter().fold(0, |differ, digit| differ | (digit ^ digits[0])) == 0
 }

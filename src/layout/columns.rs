@@ -36,6 +36,14 @@ impl Preimages {
 
     /// The coordinates of `elements` in a list of blocks that each span `tail`, in row-major order.
     pub fn of_blocks(blocks: &[Vec<u64>], tail: &[Range<u64>], elements: Vec<usize>) -> Self {
+        // The common case: a run of blocks of one element.
+        if let ([], Some(&first)) = (tail, elements.first())
+            && elements.iter().zip(first..).fold(0, |differ, (element, k)| differ | (element ^ k))
+                == 0
+        {
+            let run = |column: &Vec<u64>| column[first..][..elements.len()].to_vec();
+            return Self { columns: blocks.iter().map(run).collect(), sources: elements };
+        }
         let mut rest: Vec<u64> = elements.iter().map(|&element| element as u64).collect();
         let mut columns = Vec::new();
         for range in tail.iter().rev() {
@@ -180,9 +188,13 @@ impl Stage {
                 if digit.stride.abs() > 1 {
                     rest = take_digit(&mut values, digit.stride.unsigned_abs()).collect();
                 }
-                keep.iter_mut()
-                    .zip(&values)
-                    .for_each(|(keep, &value)| *keep &= value < digit.extent);
+                // Unlike comparisons of 64 bits, this test of signs is vectorised.
+                let signs =
+                    |all, &value: &u64| all | value | (digit.extent - 1).wrapping_sub(value);
+                if values.iter().fold(0, signs) >> 63 != 0 {
+                    let pairs = keep.iter_mut().zip(&values);
+                    pairs.for_each(|(keep, &value)| *keep &= value < digit.extent);
+                }
                 match digit.stride < 0 {
                     true => {
                         transform(&mut values, weight.wrapping_neg(), (digit.extent - 1) * weight)

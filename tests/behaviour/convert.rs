@@ -395,3 +395,45 @@ fn only_plain_files_get_the_short_stamp() {
         (&json!("0.1"), &json!("CSR"))
     );
 }
+
+/// The picture of a view, with a colour for each pixel.
+fn spied(tensor: &Tensor) -> ArrayD<[u8; 3]> {
+    let folder = tempfile::tempdir().unwrap();
+    tensor.spy(folder.path().join("a.png")).unwrap();
+    let file = std::io::Cursor::new(std::fs::read(folder.path().join("a.png")).unwrap());
+    let mut reader = png::Decoder::new(file).read_info().unwrap();
+    let mut bytes = vec![0; reader.output_buffer_size().unwrap()];
+    let frame = reader.next_frame(&mut bytes).unwrap();
+    let shape = vec![frame.height as usize, frame.width as usize];
+    ArrayD::from_shape_vec(shape, bytes.as_chunks().0.to_vec()).unwrap()
+}
+
+#[test]
+fn pictures_show_values_blocks_and_padding_through_a_view() {
+    let matrix = Tensor::from_ndarray(array![[0_u8, 0, 0], [0, 0, 0], [0, 0, 9]]).unwrap();
+    let picture = spied(&to(&matrix, "bsr:2x2").flip([1]).unwrap());
+    let letter = |[red, _, blue]: [u8; 3]| match (red, blue) {
+        (255, 255) => '.',
+        (..50, ..50) => '|',
+        (..50, _) => '#',
+        (_, ..150) => 'P',
+        _ => 'p',
+    };
+    let row = |y: usize| String::from_iter([16, 48, 65, 112].map(|x| letter(picture[[y, x]])));
+    assert_eq!([48, 80, 112].map(row), ["p.p.", "P#|.", "PP|p"]);
+}
+
+#[test]
+fn any_tensor_has_a_picture() {
+    let side = 10_000_000;
+    let huge = Tensor::from_coo(&[side; 2], [vec![side - 1], vec![0]], vec![1_u8], None).unwrap();
+    let picture = spied(&huge);
+    let dark = picture.indexed_iter().filter(|(_, colour)| colour[0] < 50);
+    let dark = Vec::from_iter(dark.map(|(at, _)| (at[0], at[1])));
+    assert_eq!(dark, [(1023, 1), (1023, 2), (1024, 1), (1024, 2)]);
+    for_seeds(60, |rng| {
+        let (tensor, _) =
+            viewed(rng, Kind { dtype: DType::U8, scale_type: None, value: &|rng| rng.u128(..3) });
+        assert!(spied(&tensor).shape().iter().all(|side| (24..1100).contains(side)));
+    });
+}
