@@ -273,7 +273,7 @@ fn iso_and_structure_stay_where_they_can() {
     assert_eq!(kept(to(&source, "CSC")), (true, true));
     assert_eq!(kept(to(&source.permute([1, 0]).unwrap(), "CSR")), (true, true));
     assert_eq!(kept(to(&source, "bsr:2x2")), (false, true));
-    assert_eq!(kept(to(&source.slice([0..3]).unwrap(), "CSR")), (false, false));
+    assert_eq!(kept(to(&source.slice([0..3, 0..4]).unwrap(), "CSR")), (false, false));
     assert_eq!(kept(to(&source.astype(DType::F32).unwrap(), "CSR")), (false, false));
 }
 
