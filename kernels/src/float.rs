@@ -203,6 +203,48 @@ pub struct Dequantization {
     pub values: Format,
 }
 
+impl Dequantization {
+    /// The magnitudes of the scales whose products with any code are all 0 or normal values. Codes
+    /// that can be NaN have none.
+    fn ordinary_scales(self) -> (u32, u32) {
+        let (codes, values) = (self.codes, self.values);
+        match codes.exponent {
+            0 | 2 => {
+                let greatest = 1 - values.least_exponent() - codes.bits as i32;
+                (power_of_two(values.least_exponent() + 1), power_of_two(greatest))
+            }
+            _ => (1, 0),
+        }
+    }
+}
+
+/// Whether [`dequantize_ordinary`] is right for this scale.
+#[cube]
+pub fn is_ordinary(scale: u32, #[comptime] formats: Dequantization) -> bool {
+    let magnitude = widen(scale, comptime!(formats.scales)) & MAGNITUDE;
+    let range = comptime!(formats.ordinary_scales());
+    comptime!(range.1 > 0).runtime()
+        && (magnitude == 0 || magnitude >= comptime!(range.0) && magnitude <= comptime!(range.1))
+}
+
+/// The value of a code and a scale, in half the instructions of [`dequantize`].
+#[cube]
+pub fn dequantize_ordinary(code: u32, scale: u32, #[comptime] formats: Dequantization) -> u32 {
+    let values = comptime!(formats.values);
+    // With this factor, the product's exponent field is already the narrow format's.
+    let rebias = comptime!(2f32.powi(-126 - values.least_exponent()));
+    let scale = f32::reinterpret(widen(scale, comptime!(formats.scales))) * rebias;
+    let product = u32::reinterpret(f32::reinterpret(widen(code, comptime!(formats.codes))) * scale);
+    let mut value = product;
+    if comptime!(values.bits < 32) {
+        value = shift_to_nearest(product, comptime!(23 - values.mantissa()));
+    }
+    if comptime!(values.exponent < 8) {
+        value = (value & 0x7fff) | ((product >> 16) & 0x8000);
+    }
+    value
+}
+
 /// The value of a code and a scale, and whether it is out of the wanted format's range.
 #[cube]
 pub fn dequantize(code: u32, scale: u32, #[comptime] formats: Dequantization) -> (u32, bool) {

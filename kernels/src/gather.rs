@@ -1,13 +1,18 @@
 //! The general kernel: each unit finds the elements of one chunk of the output, a run at a time.
 
-use cubecl::{prelude::*, std::FastDivmod};
+use cubecl::prelude::*;
 
 use crate::{
+    CUBE_UNITS,
     fields::{element, mask_between, ones, reversed, word_from},
-    float::{Dequantization, dequantize},
+    float::{Dequantization, dequantize, dequantize_ordinary, is_ordinary},
     index::{Program, lower_bound},
+    number::{Divisor, Number},
     output::{FAULT_VALUE_RANGE, Output},
 };
+
+/// The chunks of one cube. Two for each unit halve the cost of loading the arguments.
+pub const CUBE_CHUNKS: u32 = 2 * CUBE_UNITS;
 
 /// How the position moves from one element of a run to the next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -25,7 +30,7 @@ pub enum Step {
 pub struct Keys {
     pub keys: Box<[u32]>,
     pub count: u32,
-    pub block_size: u32,
+    pub block_size: Number,
 }
 
 /// Stored elements, and where each output element is among them.
@@ -34,7 +39,7 @@ pub struct Source {
     pub data: Box<[u32]>,
     pub keys: ComptimeOption<Keys>,
     pub layout: Program,
-    pub stride: u32,
+    pub stride: Number,
     #[cube(comptime)]
     pub step: Step,
     #[cube(comptime)]
@@ -54,14 +59,14 @@ impl Source {
         #[comptime] count: u32,
     ) -> (bool, u32) {
         let (key, offset, length) = self.layout.run(row, column);
-        let mut start = offset - skipped * self.stride;
+        let mut start = offset - skipped * self.stride.get();
         let mut stored = true;
         #[comptime]
         match &self.keys {
             ComptimeOption::Some(keys) => {
                 let block = lower_bound(&keys.keys, keys.count, key);
                 stored = block < keys.count && element(&keys.keys, block, 32u32) == key;
-                start += block * keys.block_size;
+                start += block * keys.block_size.get();
             }
             ComptimeOption::None => {}
         }
@@ -82,7 +87,7 @@ impl Source {
             } else if comptime!(step == Step::Strided) {
                 #[unroll]
                 for place in 0..comptime!(per_word.min(count)) {
-                    let position = start + comptime!(first + place) * self.stride;
+                    let position = start + comptime!(first + place) * self.stride.get();
                     word |= element(&self.data, position, bits) << comptime!(place * bits);
                 }
             } else {
@@ -107,11 +112,11 @@ pub enum Second {
 /// The part of the output that one launch writes: `count` elements after the first `lead`.
 #[derive(CubeLaunch, CubeType)]
 pub struct Rows {
-    pub lead: u32,
+    pub lead: Number,
     pub count: u32,
     pub columns: u32,
     /// The elements from row to row, if that is more than `columns`. The padding is zero.
-    pub pitch: ComptimeOption<FastDivmod<u32>>,
+    pub pitch: ComptimeOption<Divisor>,
 }
 
 /// Writes chunks of `width` words. Word `k` of what is not stored is `fill[k % 4]`.
@@ -120,21 +125,39 @@ pub fn gather(
     values: Source,
     second: Second,
     rows: Rows,
-    fill: Sequence<u32>,
+    fill: Sequence<Number>,
     output: &mut Output,
+    #[comptime] formats: Option<Dequantization>,
+    #[comptime] width: usize,
+) {
+    let bits = comptime!(formats.map_or(values.bits, |formats| formats.values.bits));
+    let size = comptime!(width as u32 * 32 / bits);
+    let mut chunk = rows.lead.get() / size + CUBE_POS as u32 * CUBE_CHUNKS + UNIT_POS_X;
+    let end = (chunk + CUBE_CHUNKS).min((rows.lead.get() + rows.count).div_ceil(size));
+    while chunk < end {
+        write_chunk(&values, &second, &rows, &fill, output, chunk, formats, width);
+        chunk += CUBE_UNITS;
+    }
+}
+
+#[cube]
+#[expect(clippy::too_many_arguments, reason = "kernels pass their context by hand")]
+fn write_chunk(
+    values: &Source,
+    second: &Second,
+    rows: &Rows,
+    fill: &Sequence<Number>,
+    output: &mut Output,
+    chunk: u32,
     #[comptime] formats: Option<Dequantization>,
     #[comptime] width: usize,
 ) {
     let bits = comptime!(formats.map_or(values.bits, |formats| formats.values.bits));
     let per_word = comptime!(32 / bits);
     let size = comptime!(width as u32 * per_word);
-    let chunk = ABSOLUTE_POS as u32 + rows.lead / size;
-    let (first, end) = (chunk * size, rows.lead + rows.count);
-    if first >= end {
-        terminate!();
-    }
-    let mut done = rows.lead.max(first) - first;
-    let stop = (end - first).min(size);
+    let (first, lead) = (chunk * size, rows.lead.get());
+    let mut done = lead.max(first) - first;
+    let stop = (lead + rows.count - first).min(size);
     let mut words = Array::<u32>::new(width);
     #[unroll]
     for word in 0..width {
@@ -146,7 +169,7 @@ pub fn gather(
     }
     while done < stop {
         let mut row = 0u32;
-        let mut column = first + done - rows.lead;
+        let mut column = first + done - lead;
         #[comptime]
         match &rows.pitch {
             ComptimeOption::Some(pitch) => {
@@ -157,13 +180,12 @@ pub fn gather(
             ComptimeOption::None => {}
         }
         let mut run = Array::<u32>::new(width);
-        let (stored, length) =
-            read_run(&values, &second, row, column, done, &mut run, formats, size);
+        let (stored, length) = read_run(values, second, row, column, done, &mut run, formats, size);
         let row_end = done + rows.columns - column;
         let next = (done + length.min(size)).min(row_end).min(stop);
         #[unroll]
         for word in 0..width {
-            let absent = fill_word(&fill, chunk * comptime!(width as u32) + comptime!(word as u32));
+            let absent = fill_word(fill, chunk * comptime!(width as u32) + comptime!(word as u32));
             run[word] = select(stored, run[word], absent);
         }
         if next - done == size {
@@ -188,9 +210,15 @@ pub fn gather(
 
 /// Word `index` of a buffer that holds only the fill.
 #[cube]
-pub fn fill_word(fill: &Sequence<u32>, index: u32) -> u32 {
+pub fn fill_word(fill: &Sequence<Number>, index: u32) -> u32 {
     let odd = index % 2 == 1;
-    select(index % 4 < 2, select(odd, fill[1], fill[0]), select(odd, fill[3], fill[2]))
+    let mut words = Array::<u32>::new(4usize);
+    #[unroll]
+    for word in 0..4usize {
+        let number = &fill[word];
+        words[word] = number.get();
+    }
+    select(index % 4 < 2, select(odd, words[1], words[0]), select(odd, words[3], words[2]))
 }
 
 #[cube]
@@ -228,25 +256,7 @@ fn read_run(
             let (stored, run) = values.read(row, column, skipped, &mut codes, size);
             let (_, same) = source.read(row, column, skipped, &mut scales, size);
             let length = run.min(same);
-            let mut overflows = 0u32;
-            #[unroll]
-            for index in 0..size {
-                let code = field(&codes, index, comptime!(formats.codes.bits));
-                let scale = field(
-                    &scales,
-                    comptime!(if shared { 0 } else { index }),
-                    comptime!(formats.scales.bits),
-                );
-                let (value, overflow) = dequantize(code, scale, formats);
-                let bit = comptime!(index * formats.values.bits);
-                let word = comptime!(bit as usize / 32);
-                words[word] = if comptime!(bit % 32 == 0) {
-                    value
-                } else {
-                    words[word] | (value << comptime!(bit % 32))
-                };
-                overflows |= select(overflow, comptime!(1u32 << index), 0u32);
-            }
+            let overflows = dequantize_chunk(&codes, &scales, words, formats, size, shared);
             if stored
                 && overflows != 0
                 && (overflows >> skipped).trailing_zeros() < length.min(size)
@@ -256,6 +266,53 @@ fn read_run(
             (stored, length)
         }
     }
+}
+
+/// Fills `words` with `size` values, and gives a bit for each that is out of range.
+#[cube]
+fn dequantize_chunk(
+    codes: &Array<u32>,
+    scales: &Array<u32>,
+    words: &mut Array<u32>,
+    #[comptime] formats: Dequantization,
+    #[comptime] size: u32,
+    #[comptime] one_scale: bool,
+) -> u32 {
+    let distinct = comptime!(if one_scale { 1 } else { size });
+    let mut ordinary = true;
+    #[unroll]
+    for index in 0..distinct {
+        ordinary =
+            ordinary && is_ordinary(field(scales, index, comptime!(formats.scales.bits)), formats);
+    }
+    let mut overflows = 0u32;
+    // The second pass is compiled without the rare cases of the first.
+    #[unroll]
+    for pass in 0..2u32 {
+        if ordinary == comptime!(pass == 1).runtime() {
+            #[unroll]
+            for index in 0..size {
+                let code = field(codes, index, comptime!(formats.codes.bits));
+                let scale =
+                    field(scales, comptime!(index % distinct), comptime!(formats.scales.bits));
+                let value = if comptime!(pass == 1) {
+                    dequantize_ordinary(code, scale, formats)
+                } else {
+                    let (value, overflow) = dequantize(code, scale, formats);
+                    overflows |= select(overflow, comptime!(1u32 << index), 0u32);
+                    value
+                };
+                let bit = comptime!(index * formats.values.bits);
+                let word = comptime!(bit as usize / 32);
+                words[word] = if comptime!(bit % 32 == 0) {
+                    value
+                } else {
+                    words[word] | (value << comptime!(bit % 32))
+                };
+            }
+        }
+    }
+    overflows
 }
 
 #[cube]

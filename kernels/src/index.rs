@@ -1,13 +1,15 @@
 //! Index arithmetic. Dividends stay below 2^31, and a negative stride wraps around.
 
-use cubecl::{prelude::*, std::FastDivmod};
+use cubecl::prelude::*;
+
+use crate::number::{Divisor, Number, take_digit};
 
 /// One digit of an index, which adds to two sums.
 #[derive(CubeLaunch, CubeType)]
 pub struct Term {
-    pub radix: FastDivmod<u32>,
-    pub first: u32,
-    pub second: u32,
+    pub radix: Divisor,
+    pub first: Number,
+    pub second: Number,
 }
 
 /// Takes `index` apart into digits, lowest first, and gives the two sums.
@@ -20,14 +22,9 @@ pub fn sums(terms: &Sequence<Term>, index: u32) -> (u32, u32) {
     #[unroll]
     for place in 0..count {
         let term = &terms[place];
-        let mut digit = rest;
-        if comptime!(place + 1 < count) {
-            let (quotient, remainder) = term.radix.div_mod(rest);
-            rest = quotient;
-            digit = remainder;
-        }
-        first += digit * term.first;
-        second += digit * term.second;
+        let digit = take_digit(&mut rest, &term.radix, comptime!(place + 1 == count));
+        first += digit * term.first.get();
+        second += digit * term.second.get();
     }
     (first, second)
 }
@@ -48,9 +45,8 @@ pub enum Take {
 /// Adds a digit of register `source`, times `stride`, to register `target`.
 #[derive(CubeLaunch, CubeType)]
 pub struct Instruction {
-    pub radix: FastDivmod<u32>,
-    pub extent: u32,
-    pub stride: u32,
+    pub radix: Divisor,
+    pub stride: Number,
     #[cube(comptime)]
     pub source: usize,
     #[cube(comptime)]
@@ -62,7 +58,7 @@ pub struct Instruction {
 /// A layout: from a row and a column to a key and an offset, which end up in the last two registers.
 #[derive(CubeLaunch, CubeType)]
 pub struct Program {
-    pub initial: Sequence<u32>,
+    pub initial: Sequence<Number>,
     pub instructions: Sequence<Instruction>,
 }
 
@@ -74,7 +70,8 @@ impl Program {
         let mut registers = Array::<u32>::new(count);
         #[unroll]
         for register in 0..count {
-            registers[register] = self.initial[register];
+            let initial = &self.initial[register];
+            registers[register] = initial.get();
         }
         registers[0] += row;
         registers[1] += column;
@@ -90,12 +87,12 @@ impl Program {
                 digit = remainder;
             }
             if comptime!(take == Take::RisingDigit) {
-                length = length.min(instruction.extent - digit);
+                length = length.min(instruction.radix.get() - digit);
             }
             if comptime!(take == Take::FallingDigit) {
                 length = length.min(digit + 1);
             }
-            registers[instruction.target] += digit * instruction.stride;
+            registers[instruction.target] += digit * instruction.stride.get();
         }
         (registers[comptime!(count - 2)], registers[comptime!(count - 1)], length)
     }

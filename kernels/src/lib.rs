@@ -6,10 +6,12 @@
 //!
 //! The `binsparse` crate plans the launches, and is the interface to use.
 
+pub mod codec;
 pub mod fields;
 pub mod float;
 pub mod gather;
 pub mod index;
+pub mod number;
 pub mod output;
 pub mod quantize;
 pub mod scatter;

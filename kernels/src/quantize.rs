@@ -1,12 +1,13 @@
 //! From the largest magnitude of each block to its scale, and from values to codes.
 
-use cubecl::{prelude::*, std::FastDivmod};
+use cubecl::prelude::*;
 
 use crate::{
     float::{
         Format, INFINITY, MAGNITUDE, SIGN, TINY, lifted, power_of_two, round_to_nearest, round_up,
         twice_over, widen,
     },
+    number::{Divisor, Number},
     output::{FAULT_NOT_FINITE, FAULT_SCALE_RANGE},
 };
 
@@ -21,9 +22,9 @@ pub struct Codes {
 /// The blocks along one axis of a launch, whose first element is `phase` into its block.
 #[derive(CubeLaunch, CubeType)]
 pub struct BlockAxis {
-    pub block: FastDivmod<u32>,
-    pub phase: u32,
-    pub stride: u32,
+    pub block: Divisor,
+    pub phase: Number,
+    pub stride: Number,
 }
 
 /// The blocks of a launch.
@@ -31,45 +32,88 @@ pub struct BlockAxis {
 pub struct Grid {
     /// Innermost first.
     pub axes: Sequence<BlockAxis>,
-    pub first: u32,
+    pub first: Number,
 }
 
 #[cube]
 impl Grid {
     /// The block of an element.
     pub fn block_of(&self, coordinates: &Array<u32>) -> u32 {
-        let mut block = self.first;
+        let mut block = self.first.get();
         #[unroll]
         for index in 0..self.axes.len() {
             let axis = &self.axes[index];
-            block += axis.block.div(coordinates[index] + axis.phase) * axis.stride;
+            let (along, _) = axis.block.div_mod(coordinates[index] + axis.phase.get());
+            block += along * axis.stride.get();
         }
         block
     }
 }
 
-/// The code of `value`, for a `scale` from [`finish_scales`].
+/// The codes of `len` values that share a scale from [`scale_of`], or 0 for a block of zeros.
 #[cube]
-pub fn encode(value: u32, scale: u32, #[comptime] codes: Codes) -> u32 {
-    let format = comptime!(codes.format);
-    // The reciprocal of a very large scale would be subnormal.
-    let gain = select(scale > comptime!(power_of_two(64)), 0.0625f32, 1.0f32);
-    let mut ratio =
-        f32::reinterpret(value & MAGNITUDE) * gain * (1.0f32 / (f32::reinterpret(scale) * gain));
-    let mut sign = value & SIGN;
-    if scale < TINY {
-        ratio = select(scale == 0, 0.0f32, lifted(value & MAGNITUDE) / lifted(scale));
-        sign = select(scale == 0, 0u32, sign);
+pub fn encode(
+    values: &Array<u32>,
+    scale: u32,
+    out: &mut Array<u32>,
+    #[comptime] len: usize,
+    #[comptime] codes: Codes,
+) {
+    if scale - TINY < comptime!(power_of_two(64) - TINY) {
+        let reciprocal = 1.0f32 / f32::reinterpret(scale);
+        #[unroll]
+        for index in 0..len {
+            out[index] =
+                nearest_code(u32::reinterpret(f32::reinterpret(values[index]) * reciprocal), codes);
+        }
+    } else {
+        // Both are brought to where neither they nor a reciprocal can be subnormal.
+        let tiny = scale < TINY;
+        let divisor = select(tiny, lifted(scale), f32::reinterpret(scale) * 0.0625f32);
+        #[unroll]
+        for index in 0..len {
+            let magnitude = values[index] & MAGNITUDE;
+            let ratio =
+                select(tiny, lifted(magnitude), f32::reinterpret(magnitude) * 0.0625f32) / divisor;
+            out[index] = select(
+                scale == 0,
+                0u32,
+                nearest_code(u32::reinterpret(ratio) | (values[index] & SIGN), codes),
+            );
+        }
     }
+}
+
+#[cube]
+fn nearest_code(ratio: u32, #[comptime] codes: Codes) -> u32 {
+    let format = comptime!(codes.format);
     if comptime!(format.exponent == 0) {
-        let signed = f32::reinterpret(u32::reinterpret(ratio) | sign);
-        let clamped = signed.max(comptime!(codes.low as f32)).min(comptime!(codes.high as f32));
+        let clamped = f32::reinterpret(ratio)
+            .max(comptime!(codes.low as f32))
+            .min(comptime!(codes.high as f32));
         // The last bits of this sum are the nearest integer.
         u32::reinterpret(clamped + 12_582_912.0f32) & comptime!((1u32 << format.bits) - 1)
     } else {
-        let clamped = u32::reinterpret(ratio.min(comptime!(codes.high as f32)));
-        round_to_nearest(clamped, format) | (sign >> comptime!(32 - format.bits))
+        let clamped = (ratio & MAGNITUDE).min(comptime!((codes.high as f32).to_bits()));
+        round_to_nearest(clamped, format) | ((ratio & SIGN) >> comptime!(32 - format.bits))
     }
+}
+
+/// The scale, in its own format, of a block whose largest magnitude is not 0.
+#[cube]
+pub fn scale_of(
+    largest: u32,
+    faults: &[Atomic<u32>],
+    #[comptime] codes: Codes,
+    #[comptime] format: Format,
+) -> u32 {
+    let scale = round_up(twice_over(largest, comptime!((codes.high - codes.low) as u32)), format);
+    if largest >= INFINITY {
+        faults[0].fetch_or(FAULT_NOT_FINITE);
+    } else if scale > comptime!(format.largest) {
+        faults[0].fetch_or(FAULT_SCALE_RANGE);
+    }
+    scale
 }
 
 /// Turns each block's largest magnitude in `grid` into its scale as an `f32`, or 0 for a block of
@@ -91,15 +135,7 @@ pub fn finish_scales(
         if first + place < count {
             let largest = grid[(first + place) as usize];
             if largest != 0 {
-                let scale = round_up(
-                    twice_over(largest, comptime!((codes.high - codes.low) as u32)),
-                    format,
-                );
-                if largest >= INFINITY {
-                    faults[0].fetch_or(FAULT_NOT_FINITE);
-                } else if scale > comptime!(format.largest) {
-                    faults[0].fetch_or(FAULT_SCALE_RANGE);
-                }
+                let scale = scale_of(largest, faults, codes, format);
                 grid[(first + place) as usize] = widen(scale, format);
                 word |= scale << comptime!(place * format.bits);
             }

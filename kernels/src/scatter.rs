@@ -3,17 +3,16 @@
 //! The blocks of a tile lie in a few *segments*: ranges of neighbouring keys. A CSR tile is one
 //! segment of one row; a CSC tile has a short one for each of its columns.
 
-use cubecl::{prelude::*, std::FastDivmod};
+use cubecl::prelude::*;
 
 use crate::{
-    CUBE_UNITS,
+    codec::{Codec, Run},
     fields::{element, ones, shift_of},
-    float::{Dequantization, MAGNITUDE, dequantize},
     gather::fill_word,
-    index::{Program, Term, lower_bound, sums},
-    output::{FAULT_VALUE_RANGE, Output},
-    quantize::{Codes, Grid, encode},
-    tile::{TileShape, Tiles, slot},
+    index::{Term, lower_bound, sums},
+    number::{Divisor, Number},
+    output::Output,
+    tile::{TileShape, Tiles, unit, word_slot},
 };
 
 /// The keys that each tile takes.
@@ -23,8 +22,8 @@ pub struct Segments {
     pub tiles: Sequence<Term>,
     /// From a segment to its first key in the tile, and its local index.
     pub starts: Sequence<Term>,
-    pub first_key: u32,
-    pub per_tile: u32,
+    pub first_key: Number,
+    pub per_tile: Number,
 }
 
 /// Finds the blocks of each segment of `span` keys: `table` gets the first and the end of each.
@@ -39,11 +38,12 @@ pub fn find_segments(
 ) {
     let entry = ABSOLUTE_POS as u32;
     if entry < entries {
-        let (tile_key, _) = sums(&segments.tiles, entry / 2 / segments.per_tile);
-        let (start_key, _) = sums(&segments.starts, entry / 2 % segments.per_tile);
+        let (tile_key, _) = sums(&segments.tiles, entry / 2 / segments.per_tile.get());
+        let (start_key, _) = sums(&segments.starts, entry / 2 % segments.per_tile.get());
         // A tile that hangs over the edge of a flipped axis starts below 0.
         let key =
-            i32::reinterpret(segments.first_key + tile_key + start_key + entry % 2 * span).max(0);
+            i32::reinterpret(segments.first_key.get() + tile_key + start_key + entry % 2 * span)
+                .max(0);
         table[ABSOLUTE_POS] = lower_bound(keys, count, key as u32);
     }
 }
@@ -63,51 +63,22 @@ pub struct Layer {
     pub data: Box<[u32]>,
     pub index: ComptimeOption<Lookup>,
     pub segments: Segments,
-    /// The units that share a segment are `2^lanes`.
-    pub lanes: u32,
     /// From one of a block's runs in the tile to its offset in the block, and its local index.
     pub runs: Sequence<Term>,
-    pub runs_per_block: u32,
-    pub run_divisor: FastDivmod<u32>,
-    pub block_size: u32,
-    pub first_offset: u32,
-    pub first_local: u32,
+    pub runs_per_block: Divisor,
+    pub block_size: Number,
+    pub first_offset: Number,
+    pub first_local: Number,
+    /// The units that share a segment, a power of two.
+    pub lanes: Divisor,
+    /// The runs that a unit loads before it places any, to overlap their latency.
+    #[cube(comptime)]
+    pub unroll: u32,
     /// The elements that lie side by side both in a block and in the tile.
     #[cube(comptime)]
     pub run: u32,
     #[cube(comptime)]
     pub bits: u32,
-}
-
-/// The scales of a quantized layer.
-#[derive(CubeLaunch, CubeType)]
-pub struct Scales {
-    pub data: Box<[u32]>,
-    /// From an offset in a block, as the column, to its scale among the block's.
-    pub layout: Program,
-    pub per_block: u32,
-    pub faults: Box<[Atomic<u32>]>,
-    #[cube(comptime)]
-    pub formats: Dequantization,
-}
-
-/// The scales that `f32` values are quantized with.
-#[derive(CubeLaunch, CubeType)]
-pub struct Encoder {
-    pub grid: Grid,
-    pub scales: Box<[u32]>,
-    #[cube(comptime)]
-    pub codes: Codes,
-}
-
-/// What happens to the stored elements.
-#[derive(CubeLaunch, CubeType)]
-pub enum Codec {
-    Move,
-    Dequantize(Scales),
-    Quantize(Encoder),
-    /// Nothing is written but the largest magnitude of each block, as the output's words.
-    Measure(Grid),
 }
 
 /// Builds the tiles from `layers`; a later one covers an earlier one.
@@ -116,176 +87,204 @@ pub fn scatter(
     layers: Sequence<Layer>,
     codec: Codec,
     tiles: Tiles,
-    fill: Sequence<u32>,
+    fill: Sequence<Number>,
     output: &mut Output,
-    #[comptime] writes_tiles: bool,
+    #[comptime] passes: Passes,
 ) {
     let index = CUBE_POS as u32;
     if index >= tiles.count {
         terminate!();
     }
-    let shape = comptime!(tiles.shape);
-    let tile = Shared::<[Atomic<u32>]>::new_slice(comptime!(if writes_tiles {
-        shape.words as usize
-    } else {
-        1
-    }));
+    let tile =
+        Shared::<[Atomic<u32>]>::new_slice(comptime!(passes.shared_words(tiles.shape) as usize));
     let corner = tiles.corner(index);
-    if writes_tiles {
-        #[unroll]
-        for round in 0..comptime!(shape.words / CUBE_UNITS) {
-            let chunk = UNIT_POS + comptime!(round / shape.width * CUBE_UNITS);
-            let word = chunk * comptime!(shape.width) + comptime!(round % shape.width);
-            tile[slot(word, shape)].store(fill_word(&fill, word));
+    if comptime!(matches!(passes, Passes::Measure | Passes::Both { .. })) {
+        visit(&layers, &codec, &tiles, &corner, &fill, &tile, output, passes, true);
+    }
+    if comptime!(matches!(passes, Passes::Both { .. })) {
+        sync_cube();
+        codec.settle_scales(&tiles, &corner, &tile);
+    }
+    if comptime!(passes != Passes::Measure) {
+        visit(&layers, &codec, &tiles, &corner, &fill, &tile, output, passes, false);
+    }
+    if comptime!(matches!(passes, Passes::Place | Passes::Both { .. })) {
+        sync_cube();
+        tiles.write(&corner, &tile, output);
+    }
+}
+
+/// What a cube does with the stored elements of its tile.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Passes {
+    /// Converts them and places them.
+    Place,
+    /// Writes the fill straight to the output's words, and then the elements over it while it is
+    /// still in the cache. The stores wait for no load, which pays if the elements are few.
+    Overwrite,
+    /// Raises the largest magnitude of each block, which are the output's words.
+    Measure,
+    /// Measures this many blocks, which lie wholly in the tile, and then places their codes.
+    Both { blocks: u32 },
+}
+
+impl Passes {
+    fn shared_words(self, shape: TileShape) -> u32 {
+        match self {
+            Self::Place => shape.words,
+            Self::Measure | Self::Overwrite => 1,
+            Self::Both { blocks } => shape.words + blocks.next_multiple_of(shape.units),
         }
     }
+}
+
+/// One pass over the stored elements of the cube's tile. The first one also fills the tile.
+#[cube]
+#[expect(clippy::too_many_arguments, reason = "kernels pass their context by hand")]
+fn visit(
+    layers: &Sequence<Layer>,
+    codec: &Codec,
+    tiles: &Tiles,
+    corner: &Array<u32>,
+    fill: &Sequence<Number>,
+    tile: &[Atomic<u32>],
+    output: &mut Output,
+    #[comptime] passes: Passes,
+    #[comptime] measures: bool,
+) {
+    let shape = comptime!(tiles.shape);
+    let index = CUBE_POS as u32;
     #[unroll]
     for depth in 0..layers.len() {
         let layer = &layers[depth];
-        if writes_tiles {
+        let (tile_key, tile_offset) = sums(&layer.segments.tiles, index);
+        let (segments, lanes) = (layer.segments.per_tile.get(), layer.lanes.get());
+        let (group, lane) = layer.lanes.div_mod(unit(shape));
+        let mut segment = group;
+        // This load is under way while the tile is filled.
+        let mut blocks = layer.blocks(index * segments + segment.min(segments - 1));
+        if comptime!(depth == 0 && (measures || passes == Passes::Place)) {
+            #[unroll]
+            for round in 0..comptime!(passes.shared_words(shape) / shape.units) {
+                // See `slot`: a round lies in one plane, or each unit stays with one word of four.
+                let plane = comptime!(round * shape.units / (shape.words / shape.width));
+                let word = if comptime!(shape.width == 1) { unit(shape) } else { plane.runtime() };
+                tile[(unit(shape) + comptime!(round * shape.units)) as usize]
+                    .store(fill_word(fill, word));
+            }
+        }
+        if comptime!(passes == Passes::Overwrite) {
+            #[unroll]
+            for round in 0..comptime!(if depth == 0 { shape.words / shape.units } else { 0 }) {
+                let local = unit(shape) + comptime!(round * shape.units);
+                tiles.store_word(corner, local, fill_word(fill, unit(shape)), output);
+            }
+            sync_storage();
+        } else if comptime!(passes != Passes::Measure) {
             sync_cube();
         }
-        let (tile_key, tile_offset) = sums(&layer.segments.tiles, index);
-        let lanes = 1u32 << layer.lanes;
-        let mut segment = UNIT_POS >> layer.lanes;
-        while segment < layer.segments.per_tile {
+        while segment < segments {
             let (start_key, start_local) = sums(&layer.segments.starts, segment);
-            let (first, end) = layer.blocks(index * layer.segments.per_tile + segment);
-            let mut task = UNIT_POS & (lanes - 1);
-            while task < (end - first) * layer.runs_per_block {
-                let (block, offset, local) = layer.task(task, first, tile_key + start_key);
-                let (offset, local) = (offset + tile_offset, local + start_local);
-                let values = convert(layer, &codec, &tiles, &corner, block, offset, local, output);
-                if writes_tiles {
-                    put(
-                        &tile,
-                        local,
-                        &values,
-                        fill[0],
-                        comptime!(layer.run),
-                        comptime!(depth > 0),
-                        shape,
-                    );
+            let first = blocks.extract(0usize);
+            let tasks = (blocks.extract(1usize) - first) * layer.runs_per_block.get();
+            let mut task = lane;
+            while task < tasks {
+                let mut runs = Sequence::<Run>::new();
+                #[unroll]
+                for ahead in 0..comptime!(layer.unroll) {
+                    let task = (task + ahead * lanes).min(tasks - 1);
+                    runs.push(layer.run(
+                        task,
+                        first,
+                        tile_key + start_key,
+                        tile_offset,
+                        start_local,
+                    ));
                 }
-                task += lanes;
+                #[unroll]
+                for ahead in 0..comptime!(layer.unroll as usize) {
+                    let run = &runs[ahead];
+                    if comptime!(ahead == 0).runtime()
+                        || task + comptime!(ahead as u32) * lanes < tasks
+                    {
+                        if measures {
+                            codec.measure(run, tiles, corner, tile, output);
+                        } else if comptime!(passes == Passes::Overwrite) {
+                            #[unroll]
+                            for word in 0..comptime!(run.len) {
+                                tiles.store_word(
+                                    corner,
+                                    run.local + comptime!(word as u32),
+                                    run.values[word],
+                                    output,
+                                );
+                            }
+                        } else {
+                            let values = codec.convert(run, tiles, corner, tile);
+                            put(
+                                tile,
+                                run.local,
+                                &values,
+                                fill_word(fill, 0u32),
+                                comptime!(layer.run),
+                                comptime!(depth > 0),
+                                shape,
+                            );
+                        }
+                    }
+                }
+                task += lanes * comptime!(layer.unroll);
             }
-            segment += CUBE_UNITS >> layer.lanes;
+            let (groups, _) = layer.lanes.div_mod(comptime!(shape.units).runtime());
+            segment += groups;
+            if segment < segments {
+                blocks = layer.blocks(index * segments + segment);
+            }
         }
-    }
-    if writes_tiles {
-        sync_cube();
-        tiles.write(&corner, &tile, output);
     }
 }
 
 #[cube]
 impl Layer {
     /// The first block of a segment, and the one after its last.
-    fn blocks(&self, segment: u32) -> (u32, u32) {
-        let mut first = 0u32;
-        let mut end = 1u32;
+    fn blocks(&self, segment: u32) -> Vector<u32, Const<2>> {
         #[comptime]
         match &self.index {
-            ComptimeOption::Some(index) => {
-                let both = index.table[segment as usize];
-                first = both.extract(0usize);
-                end = both.extract(1usize);
+            ComptimeOption::Some(index) => index.table[segment as usize],
+            ComptimeOption::None => {
+                let mut only = Vector::<u32, Const<2>>::new(0u32);
+                only.insert(1usize, 1u32);
+                only
             }
-            ComptimeOption::None => {}
         }
-        (first, end)
     }
 
-    /// The block, offset and local index of one run of a segment.
-    fn task(&self, task: u32, first_block: u32, segment_key: u32) -> (u32, u32, u32) {
-        let mut block = first_block + task;
-        let mut offset = self.first_offset;
-        let mut local = self.first_local;
-        if self.runs.len().comptime() > 0 {
-            let (blocks, run) = self.run_divisor.div_mod(task);
-            let (run_offset, run_local) = sums(&self.runs, run);
-            block = first_block + blocks;
-            offset += run_offset;
-            local += run_local;
+    /// Reads one run of a segment, which starts at the given block, key, offset and local index.
+    fn run(&self, task: u32, block: u32, key: u32, offset: u32, local: u32) -> Run {
+        let (blocks, run) = self.runs_per_block.div_mod(task);
+        let (run_offset, run_local) = sums(&self.runs, run);
+        let (block, offset) = (block + blocks, offset + self.first_offset.get() + run_offset);
+        let mut local = local + self.first_local.get() + run_local;
+        let len = comptime!(self.run as usize);
+        let mut values = Array::<u32>::new(len);
+        #[unroll]
+        for index in 0..len {
+            let position = block * self.block_size.get() + offset + comptime!(index as u32);
+            values[index] = element(&self.data, position, comptime!(self.bits));
         }
         #[comptime]
         match &self.index {
             ComptimeOption::Some(index) => {
                 let (_, place) = sums(
                     &index.places,
-                    index.keys[block as usize] - self.segments.first_key - segment_key,
+                    index.keys[block as usize] - self.segments.first_key.get() - key,
                 );
                 local += place;
             }
             ComptimeOption::None => {}
         }
-        (block, offset, local)
+        Run { block, offset, local, values, len }
     }
-}
-
-/// The output elements of one run.
-#[cube]
-#[expect(clippy::too_many_arguments, reason = "kernels pass their context by hand")]
-fn convert(
-    layer: &Layer,
-    codec: &Codec,
-    tiles: &Tiles,
-    corner: &Array<u32>,
-    block: u32,
-    offset: u32,
-    local: u32,
-    output: &mut Output,
-) -> Array<u32> {
-    let run = comptime!(layer.run as usize);
-    let mut values = Array::<u32>::new(run);
-    #[unroll]
-    for index in 0..run {
-        let position = block * layer.block_size + offset + comptime!(index as u32);
-        values[index] = element(&layer.data, position, comptime!(layer.bits));
-    }
-    match codec {
-        Codec::Move => {}
-        Codec::Dequantize(scales) => {
-            let formats = comptime!(scales.formats);
-            #[unroll]
-            for index in 0..run {
-                let (_, place, _) = scales.layout.run(0u32, offset + comptime!(index as u32));
-                let scale = element(
-                    &scales.data,
-                    block * scales.per_block + place,
-                    comptime!(formats.scales.bits),
-                );
-                let (value, overflows) = dequantize(values[index], scale, formats);
-                values[index] = value;
-                if overflows {
-                    let (_, inside) = tiles.locate(corner, local + comptime!(index as u32), 0usize);
-                    if inside {
-                        scales.faults[0].fetch_or(FAULT_VALUE_RANGE);
-                    }
-                }
-            }
-        }
-        Codec::Quantize(encoder) => {
-            let (coordinates, _) = tiles.locate(corner, local, 0usize);
-            let scale = element(&encoder.scales, encoder.grid.block_of(&coordinates), 32u32);
-            #[unroll]
-            for index in 0..run {
-                values[index] = encode(values[index], scale, comptime!(encoder.codes));
-            }
-        }
-        Codec::Measure(grid) => {
-            let mut largest = 0u32;
-            #[unroll]
-            for index in 0..run {
-                largest = largest.max(values[index] & MAGNITUDE);
-            }
-            let (coordinates, inside) = tiles.locate(corner, local, 0usize);
-            if inside {
-                output.raise(grid.block_of(&coordinates), largest);
-            }
-        }
-    }
-    values
 }
 
 /// Puts a run into the tile, where the fill is, or an earlier layer if `covers`.
@@ -310,7 +309,7 @@ fn put(
                 values[comptime!((group * together + place) as usize)] << comptime!(place * bits);
         }
         let first = local + comptime!(group * together);
-        let word = &tile[slot(first / comptime!(32 / bits), shape)];
+        let word = &tile[word_slot(first / comptime!(32 / bits), shape)];
         let mask = comptime!(ones(together * bits));
         if comptime!(together * bits == 32) {
             word.store(packed);

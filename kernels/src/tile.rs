@@ -1,35 +1,38 @@
 //! A box of the output that one cube builds in shared memory, and then writes out in order.
 
-use cubecl::{prelude::*, std::FastDivmod};
+use cubecl::prelude::*;
 
 use crate::{
-    CUBE_UNITS,
     fields::{funnel, mask_between, shift_of},
+    number::{Divisor, Number, take_digit},
     output::Output,
 };
 
 /// How the output is cut along one axis. Tile `t` starts at coordinate `t * take - offset`.
 #[derive(CubeLaunch, CubeType)]
 pub struct TileAxis {
-    pub tiles: FastDivmod<u32>,
-    pub divisor: FastDivmod<u32>,
-    pub take: u32,
-    pub offset: u32,
-    pub extent: u32,
-    pub stride: u32,
+    pub tiles: Divisor,
+    pub take: Divisor,
+    pub offset: Number,
+    pub extent: Number,
+    pub stride: Number,
 }
 
 /// The structure of a tile.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct TileShape {
+    /// The units of its cube.
+    pub units: u32,
     /// The words of shared memory, a power of two.
     pub words: u32,
     /// The words of a chunk of the output.
     pub width: u32,
     /// The bits of an output element.
     pub bits: u32,
-    /// Whether rows can start or end inside a word.
-    pub ragged: bool,
+    /// If rows can start or end inside a word, the units that write one row.
+    pub ragged: Option<u32>,
+    /// Whether a row's last word is padded with zeros.
+    pub padded: bool,
     /// Spreads words that are `2^swizzle` apart over the banks.
     pub swizzle: Option<u32>,
 }
@@ -40,13 +43,9 @@ pub struct Tiles {
     /// Innermost first.
     pub axes: Sequence<TileAxis>,
     pub count: u32,
-    pub elements: u32,
+    pub elements: Number,
     /// The elements of the output before this launch's first.
-    pub lead: u32,
-    /// The words that one row of a ragged tile can touch.
-    pub row_words: FastDivmod<u32>,
-    /// Whether a row's last word is padded with zeros.
-    pub padded: u32,
+    pub lead: Number,
     #[cube(comptime)]
     pub shape: TileShape,
 }
@@ -61,9 +60,8 @@ impl Tiles {
         #[unroll]
         for index in 0..rank {
             let axis = &self.axes[index];
-            let (quotient, along) = axis.tiles.div_mod(rest);
-            rest = quotient;
-            corner[index] = along * axis.take - axis.offset;
+            let along = take_digit(&mut rest, &axis.tiles, comptime!(index + 1 == rank));
+            corner[index] = along * axis.take.get() - axis.offset.get();
         }
         corner
     }
@@ -82,48 +80,50 @@ impl Tiles {
         #[unroll]
         for index in 0..rank {
             let axis = &self.axes[index];
-            let mut digit = rest;
-            if comptime!(index + 1 < rank) {
-                let (quotient, remainder) = axis.divisor.div_mod(rest);
-                rest = quotient;
-                digit = remainder;
-            }
-            coordinates[index] = corner[index] + digit;
+            coordinates[index] =
+                corner[index] + take_digit(&mut rest, &axis.take, comptime!(index + 1 == rank));
             if comptime!(index >= first) {
-                inside = inside && coordinates[index] < axis.extent;
+                inside = inside && coordinates[index] < axis.extent.get();
             }
         }
         (coordinates, inside)
     }
 
     fn position(&self, coordinates: &Array<u32>) -> u32 {
-        let mut position = self.lead + coordinates[0];
+        let mut position = self.lead.get();
         #[unroll]
-        for index in 1..self.axes.len() {
+        for index in 0..self.axes.len() {
             let axis = &self.axes[index];
-            position += coordinates[index] * axis.stride;
+            position += coordinates[index] * axis.stride.get();
         }
         position
+    }
+
+    /// Writes an element of 32 bits to an output of words.
+    pub fn store_word(&self, corner: &Array<u32>, local: u32, word: u32, output: &mut Output) {
+        let (coordinates, inside) = self.locate(corner, local, 0usize);
+        if inside && local < self.elements.get() {
+            output.store_bits(self.position(&coordinates), word, 0xffff_ffffu32);
+        }
     }
 
     /// Copies the tile to the output.
     pub fn write(&self, corner: &Array<u32>, tile: &[Atomic<u32>], output: &mut Output) {
         let shape = comptime!(self.shape);
-        if comptime!(shape.ragged) {
+        if comptime!(shape.ragged.is_some()) {
             self.write_ragged(corner, tile, output);
         } else {
             let size = comptime!(shape.width * 32 / shape.bits);
             #[unroll]
-            for round in 0..comptime!(shape.words / shape.width / CUBE_UNITS) {
-                let chunk = UNIT_POS + comptime!(round * CUBE_UNITS);
+            for round in 0..comptime!(shape.words / shape.width / shape.units) {
+                let chunk = unit(shape) + comptime!(round * shape.units);
                 let (coordinates, inside) = self.locate(corner, chunk * size, 0usize);
                 let mut words = Array::<u32>::new(comptime!(shape.width as usize));
                 #[unroll]
                 for word in 0..comptime!(shape.width) {
-                    words[comptime!(word as usize)] =
-                        tile[slot(chunk * comptime!(shape.width) + word, shape)].load();
+                    words[comptime!(word as usize)] = tile[slot(chunk, word, shape)].load();
                 }
-                if inside && chunk * size < self.elements {
+                if inside && chunk * size < self.elements.get() {
                     output.store(self.position(&coordinates) / size, &words);
                 }
             }
@@ -132,49 +132,62 @@ impl Tiles {
 
     fn write_ragged(&self, corner: &Array<u32>, tile: &[Atomic<u32>], output: &mut Output) {
         let shape = comptime!(self.shape);
+        let lanes = comptime!(shape.ragged.unwrap_or(1));
         let bits = comptime!(shape.bits);
-        let per_word = comptime!(32 / bits);
+        let per_word = comptime!((32 / bits) as i32);
         let axis = &self.axes[0];
-        let left = i32::reinterpret(corner[0]);
-        let row_end = axis.extent as i32 - left;
-        let (first, end) = ((0 - left).max(0), row_end.min(axis.take as i32));
-        let mut task = UNIT_POS;
-        loop {
-            let (row, along) = self.row_words.div_mod(task);
-            if row * axis.take >= self.elements {
-                break;
-            }
-            let (coordinates, inside) = self.locate(corner, row * axis.take, 1usize);
+        let (take, left) = (axis.take.get(), i32::reinterpret(corner[0]));
+        let row_end = axis.extent.get() as i32 - left;
+        let (first, end) = ((0 - left).max(0), row_end.min(take as i32));
+        let pads = comptime!(shape.padded).runtime() && end == row_end;
+        let mut start = unit(shape) / lanes * take;
+        while start < self.elements.get() && first < end {
+            let (coordinates, inside) = self.locate(corner, start, 1usize);
             let origin = self.position(&coordinates);
-            let index = (origin + first as u32) / per_word + along;
-            let column = i32::reinterpret(index * per_word - origin);
-            if inside && column < end && first < end {
-                let local = row * axis.take + u32::reinterpret(column);
-                let low = tile[slot((local / per_word) % comptime!(shape.words), shape)].load();
-                let high =
-                    tile[slot((local / per_word + 1) % comptime!(shape.words), shape)].load();
-                let word = funnel(low, high, shift_of(local, bits))
-                    & mask_between(first - column, end - column, bits);
-                let owned = select(
-                    self.padded != 0 && end == row_end,
-                    comptime!(per_word as i32),
-                    end - column,
-                );
-                output.store_bits(index, word, mask_between(first - column, owned, bits));
+            let mut index = (origin + first as u32) / comptime!(32 / bits) + unit(shape) % lanes;
+            let mut column = i32::reinterpret(index * comptime!(32 / bits) - origin);
+            let local = start + u32::reinterpret(column);
+            let (mut source, shift) = (local / comptime!(32 / bits), shift_of(local, bits));
+            while inside && column < end {
+                let low = tile[word_slot(source % comptime!(shape.words), shape)].load();
+                let high = tile[word_slot((source + 1) % comptime!(shape.words), shape)].load();
+                let mut word = funnel(low, high, shift);
+                let mut owned = 0xffff_ffffu32;
+                if column < first || column + per_word > end {
+                    word &= mask_between(first - column, end - column, bits);
+                    owned =
+                        mask_between(first - column, select(pads, per_word, end - column), bits);
+                }
+                output.store_bits(index, word, owned);
+                index += lanes;
+                source += lanes;
+                column += comptime!(lanes as i32 * per_word);
             }
-            task += CUBE_UNITS;
+            start += comptime!(shape.units / lanes) * take;
         }
     }
 }
 
-/// Where word `word` of a tile lies in shared memory. The words of a chunk lie in separate planes,
-/// so that neighbouring units read neighbouring banks.
+/// The unit's place in its cube, with a bound that the compiler can see.
 #[cube]
-pub fn slot(word: u32, #[comptime] shape: TileShape) -> usize {
-    let mut slot = word / comptime!(shape.width)
-        + word % comptime!(shape.width) * comptime!(shape.words / shape.width);
+pub fn unit(#[comptime] shape: TileShape) -> u32 {
+    UNIT_POS_X % comptime!(shape.units)
+}
+
+/// Where a word of a chunk lies in shared memory. A chunk's words lie in separate planes, so that
+/// neighbouring units read neighbouring banks.
+#[cube]
+pub fn slot(chunk: u32, word: u32, #[comptime] shape: TileShape) -> usize {
+    let mut place = chunk;
     if comptime!(shape.swizzle.is_some()) {
-        slot ^= (word >> comptime!(shape.swizzle.unwrap_or(0))) % 32;
+        place ^=
+            (chunk >> comptime!(shape.swizzle.map_or(0, |words| words - shape.width.ilog2()))) % 32;
     }
-    slot as usize
+    (place + word * comptime!(shape.words / shape.width)) as usize
+}
+
+/// Where a word of the tile lies in shared memory.
+#[cube]
+pub fn word_slot(word: u32, #[comptime] shape: TileShape) -> usize {
+    slot(word / comptime!(shape.width), word % comptime!(shape.width), shape)
 }

@@ -3,11 +3,10 @@
 use cubecl::prelude::*;
 
 use crate::{
-    CUBE_UNITS,
-    fields::{low_halves, word_from},
+    fields::{element, low_halves, word_from},
     index::{Term, sums},
     output::Output,
-    tile::{Tiles, slot},
+    tile::{Tiles, unit, word_slot},
 };
 
 /// Where the tiles lie in the source.
@@ -17,10 +16,15 @@ pub struct Columns {
     pub tiles: Sequence<Term>,
     pub start: u32,
     pub stride: u32,
+    /// Whether every column of every tile starts on a word.
+    #[cube(comptime)]
+    pub aligned: bool,
     /// Whether the rows run against the source.
     #[cube(comptime)]
     pub flipped: bool,
-    /// The words of a tile's row, a power of two.
+    /// The words of a tile's column and of its row, powers of two.
+    #[cube(comptime)]
+    pub column_words: u32,
     #[cube(comptime)]
     pub row_words: u32,
 }
@@ -35,20 +39,23 @@ pub fn transpose(data: &[u32], columns: Columns, tiles: Tiles, output: &mut Outp
     let bits = comptime!(shape.bits);
     let side = comptime!(32 / bits);
     let row_words = comptime!(columns.row_words);
-    let column_words = comptime!(shape.words / row_words / side);
+    let column_words = comptime!(columns.column_words);
     let tile = Shared::<[Atomic<u32>]>::new_slice(comptime!(shape.words as usize));
     let (_, start) = sums(&columns.tiles, index);
     #[unroll]
-    for round in 0..comptime!((column_words * row_words).div_ceil(CUBE_UNITS)) {
-        let square = UNIT_POS + comptime!(round * CUBE_UNITS);
+    for round in 0..comptime!((column_words * row_words).div_ceil(shape.units)) {
+        let square = unit(shape) + comptime!(round * shape.units);
         let (top, left) = (square % column_words * side, square / column_words);
         if left < row_words {
             let mut words = Array::<u32>::new(comptime!(side as usize));
             let corner = columns.start + start + top + left * side * columns.stride;
             #[unroll]
             for line in 0..side {
-                words[comptime!(line as usize)] =
-                    word_from(data, corner + line * columns.stride, bits);
+                words[comptime!(line as usize)] = if comptime!(columns.aligned) {
+                    element(data, (corner + line * columns.stride) / side, 32u32)
+                } else {
+                    word_from(data, corner + line * columns.stride, bits)
+                };
             }
             turn(&mut words, bits);
             #[unroll]
@@ -58,7 +65,8 @@ pub fn transpose(data: &[u32], columns: Columns, tiles: Tiles, output: &mut Outp
                 } else {
                     top + line
                 };
-                tile[slot(row * row_words + left, shape)].store(words[comptime!(line as usize)]);
+                tile[word_slot(row * row_words + left, shape)]
+                    .store(words[comptime!(line as usize)]);
             }
         }
     }

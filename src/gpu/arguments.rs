@@ -5,13 +5,14 @@ use binsparse_kernels::{
     float::{Dequantization, Format},
     gather::{KeysLaunch, SourceLaunch, Step},
     index::{InstructionLaunch, ProgramLaunch, Take, Term as KernelTerm, TermLaunch},
+    number::{Divisor, DivisorLaunch, Number, NumberLaunch},
     output::OutputArgs,
     scatter::{LayerLaunch, LookupLaunch, SegmentsLaunch},
     tile::{TileAxisLaunch, TileShape, TilesLaunch},
 };
 use cubecl::{prelude::*, server::Handle};
 
-use super::inputs::{Input, Inputs};
+use super::inputs::{Input, Inputs, Keys};
 use crate::{
     DType, bits,
     layout::{Edge, Program, count},
@@ -73,128 +74,152 @@ impl Inputs {
         })
     }
 
-    pub fn fill_words(&self) -> SequenceArg<u32> {
+    pub fn fill_words(&self) -> SequenceArg<Number> {
         let pattern = bits::repeat(self.fill, self.dtype.bits());
-        (0..4).map(|word| (pattern >> (32 * word)) as u32).collect()
+        (0..4).map(|word| GIVEN.number((pattern >> (32 * word)) as i64)).collect()
     }
 }
 
-pub(super) fn program(program: &Program) -> ProgramLaunch {
-    let instructions = program.instructions.iter().map(|instruction| {
-        let take = match (instruction.radix, instruction.edge) {
-            (None, _) => Take::Rest,
-            (_, None) => Take::Digit,
-            (_, Some(Edge::Last)) => Take::RisingDigit,
-            (_, Some(Edge::First)) => Take::FallingDigit,
+/// Whether numbers are compiled into the kernel. 0, 1 and -1 always are: they are structure.
+#[derive(Clone, Copy)]
+pub(super) struct Fixed(bool);
+
+/// For sizes, which differ from tensor to tensor.
+pub(super) const GIVEN: Fixed = Fixed(false);
+
+impl Fixed {
+    /// For the numbers inside a tile or a block. In large launches they take few different values,
+    /// and each costs a register that latency could be hidden with.
+    pub fn within_tiles(launch_bits: u128) -> Self {
+        Self(launch_bits >= 1 << 26)
+    }
+
+    pub fn number(self, value: impl TryInto<i64>) -> NumberLaunch {
+        let value = value.try_into().unwrap_or(0) as u32;
+        Number::argument(value, self.0 || value.wrapping_add(1) <= 2)
+    }
+
+    pub fn divisor(self, value: u64) -> DivisorLaunch {
+        Divisor::argument(value as u32, self.0 || value == 1)
+    }
+
+    /// For a number that is either the extent of a block or a size.
+    pub fn if_small(self, value: u64) -> Self {
+        Self(self.0 && value <= 256)
+    }
+
+    /// Of the two sums, the first is a stored position and the second is local to a tile.
+    pub fn terms(self, terms: &[Term]) -> SequenceArg<KernelTerm> {
+        let term = |&Term { extent, adds: [stored, local] }: &Term| {
+            TermLaunch::new(
+                self.divisor(extent),
+                self.if_small(stored.unsigned_abs()).number(stored),
+                self.number(local),
+            )
         };
-        let radix = instruction.radix.unwrap_or(1) as u32;
-        InstructionLaunch::new(
-            radix,
-            radix,
-            instruction.stride as u32,
-            instruction.source,
-            instruction.target,
-            take,
+        terms.iter().map(term).collect()
+    }
+
+    pub fn program(self, program: &Program) -> ProgramLaunch {
+        let instructions = program.instructions.iter().map(|instruction| {
+            let take = match (instruction.radix, instruction.edge) {
+                (None, _) => Take::Rest,
+                (_, None) => Take::Digit,
+                (_, Some(Edge::Last)) => Take::RisingDigit,
+                (_, Some(Edge::First)) => Take::FallingDigit,
+            };
+            let radix = instruction.radix.unwrap_or(1);
+            let (radix, stride) =
+                (self.if_small(radix).divisor(radix), GIVEN.number(instruction.stride));
+            InstructionLaunch::new(radix, stride, instruction.source, instruction.target, take)
+        });
+        ProgramLaunch::new(
+            program.initial.iter().map(|&start| GIVEN.number(start)).collect(),
+            instructions.collect(),
         )
-    });
-    ProgramLaunch::new(
-        program.initial.iter().map(|&start| start as u32).collect(),
-        instructions.collect(),
-    )
-}
+    }
 
-pub(super) fn source(input: &Input, layout: &Program) -> SourceLaunch {
-    let (step, stride) = match layout.step {
-        Some((_, 0)) => (Step::Constant, 0),
-        None | Some((KEY, _)) => (Step::Single, 0),
-        Some((_, 1)) => (Step::Forward, 1),
-        Some((_, -1)) => (Step::Backward, -1),
-        Some((_, stride)) => (Step::Strided, stride),
-    };
-    let keys = input
-        .keys
-        .as_ref()
-        .map(|keys| KeysLaunch::new(buffer(&keys.handle, 1), keys.count, keys.block_size));
-    SourceLaunch::new(
-        buffer(&input.data, 1),
-        keys.into(),
-        program(layout),
-        stride as u32,
-        step,
-        input.bits,
-    )
-}
+    pub fn source(self, input: &Input, layout: &Program) -> SourceLaunch {
+        let (step, stride) = match layout.step {
+            Some((_, 0)) => (Step::Constant, 0),
+            None | Some((KEY, _)) => (Step::Single, 0),
+            Some((_, 1)) => (Step::Forward, 1),
+            Some((_, -1)) => (Step::Backward, -1),
+            Some((_, stride)) => (Step::Strided, stride),
+        };
+        let keys = input.keys.as_ref().map(|keys| {
+            KeysLaunch::new(buffer(&keys.handle, 1), keys.count, GIVEN.number(keys.block_size))
+        });
+        SourceLaunch::new(
+            buffer(&input.data, 1),
+            keys.into(),
+            self.program(layout),
+            GIVEN.number(stride),
+            step,
+            input.bits,
+        )
+    }
 
-pub(super) fn terms(terms: &[Term]) -> SequenceArg<KernelTerm> {
-    terms
-        .iter()
-        .map(|term| TermLaunch::new(term.extent as u32, term.adds[0] as u32, term.adds[1] as u32))
-        .collect()
-}
+    pub fn segments(self, source: &TileSource) -> SegmentsLaunch {
+        let (tiles, first_key) = (GIVEN.terms(&source.tiles), GIVEN.number(source.first[0]));
+        SegmentsLaunch::new(
+            tiles,
+            self.terms(&source.segments),
+            first_key,
+            self.number(size(&source.segments)),
+        )
+    }
 
-pub(super) fn segments(source: &TileSource) -> SegmentsLaunch {
-    SegmentsLaunch::new(
-        terms(&source.tiles),
-        terms(&source.segments),
-        source.first[0] as u32,
-        size(&source.segments) as u32,
-    )
-}
+    pub fn layer(
+        self,
+        input: &Input,
+        (source, run): &(TileSource, u64),
+        table: Option<&Handle>,
+        units: u32,
+    ) -> LayerLaunch {
+        let lookup = |(keys, table): (&Keys, _)| {
+            LookupLaunch::new(buffer(&keys.handle, 1), buffer(table, 2), self.terms(&source.places))
+        };
+        let block_size = input.keys.as_ref().map_or(0, |keys| keys.block_size.into());
+        LayerLaunch::new(
+            buffer(&input.data, 1),
+            input.keys.as_ref().zip(table).map(lookup).into(),
+            self.segments(source),
+            self.terms(&source.tail),
+            self.divisor(size(&source.tail)),
+            self.if_small(block_size).number(block_size),
+            GIVEN.number(source.first[1]),
+            self.number(source.first[2]),
+            self.divisor((u64::from(units) / size(&source.segments).next_power_of_two()).max(1)),
+            if *run < 4 { 2 } else { 1 },
+            *run as u32,
+            input.bits,
+        )
+    }
 
-pub(super) fn layer(
-    input: &Input,
-    source: &TileSource,
-    run: u64,
-    table: Option<&Handle>,
-) -> LayerLaunch {
-    let keys = input.keys.as_ref().zip(table);
-    let index = keys.map(|(keys, table)| {
-        LookupLaunch::new(buffer(&keys.handle, 1), buffer(table, 2), terms(&source.places))
-    });
-    let lanes =
-        CUBE_UNITS.ilog2().saturating_sub(size(&source.segments).next_power_of_two().ilog2());
-    let runs = size(&source.tail) as u32;
-    LayerLaunch::new(
-        buffer(&input.data, 1),
-        index.into(),
-        segments(source),
-        lanes,
-        terms(&source.tail),
-        runs,
-        runs,
-        input.keys.as_ref().map_or(0, |keys| keys.block_size),
-        source.first[1] as u32,
-        source.first[2] as u32,
-        run as u32,
-        input.bits,
-    )
+    pub fn tiles(self, axes: &[TileAxis], lead: u64, shape: TileShape) -> TilesLaunch {
+        let axis = |axis: &TileAxis| {
+            let [offset, extent, stride] =
+                [axis.offset, axis.extent, axis.stride].map(|size| GIVEN.number(size));
+            TileAxisLaunch::new(
+                GIVEN.divisor(axis.tiles),
+                self.divisor(axis.take),
+                offset,
+                extent,
+                stride,
+            )
+        };
+        let elements = self.number(count(axes.iter().map(|axis| axis.take)));
+        TilesLaunch::new(
+            axes.iter().map(axis).collect(),
+            tile_count(axes) as u32,
+            elements,
+            GIVEN.number(lead),
+            shape,
+        )
+    }
 }
 
 pub(super) fn tile_count(axes: &[TileAxis]) -> u64 {
     count(axes.iter().map(|axis| axis.tiles)) as u64
-}
-
-pub(super) fn tiles(axes: &[TileAxis], lead: u64, padded: bool, shape: TileShape) -> TilesLaunch {
-    let axis = |axis: &TileAxis| {
-        let take = axis.take as u32;
-        TileAxisLaunch::new(
-            axis.tiles as u32,
-            take,
-            take,
-            axis.offset as u32,
-            axis.extent as u32,
-            axis.stride as u32,
-        )
-    };
-    let elements = count(axes.iter().map(|axis| axis.take)) as u32;
-    let row_words = (axes[0].take as u32 * shape.bits).div_ceil(32) + 1;
-    TilesLaunch::new(
-        axes.iter().map(axis).collect(),
-        tile_count(axes) as u32,
-        elements,
-        lead as u32,
-        row_words,
-        padded.into(),
-        shape,
-    )
 }

@@ -2,14 +2,17 @@
 
 use std::{
     fmt,
-    sync::{Arc, OnceLock},
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
 };
 
 use cubecl::{Device, client::Client, server::Handle};
 use cubecl_wgpu::{AutoGraphicsApi, RuntimeOptions, WgpuDevice, WgpuInitError, wgpu};
 
 use super::staging::Staging;
-use crate::{Error, Result, plan::TILE_WORDS, storage::Chain};
+use crate::{Error, Result, human_size, plan::TILE_WORDS, storage::Chain};
 
 /// A device that runs the kernels. Clones share it, and so can threads.
 #[derive(Clone)]
@@ -17,6 +20,10 @@ pub struct Gpu {
     client: Client,
     staging: Option<Arc<Staging>>,
     software: bool,
+    /// The device's memory, if it says.
+    memory: Option<u64>,
+    /// The jobs that were queued since the last wait.
+    queued: Arc<AtomicU64>,
     /// The bytes of the largest buffer, a multiple of 16.
     pub(super) limit: u64,
 }
@@ -32,6 +39,7 @@ impl Gpu {
             let gpu = || Self::from_client(Device::Wgpu(device.clone()).client());
             match cubecl_wgpu::try_init_setup::<AutoGraphicsApi>(&device, options) {
                 Ok(setup) => Ok(Self {
+                    memory: vulkan_memory(&setup.adapter).or(gpu().memory),
                     software: setup.adapter.get_info().device_type == wgpu::DeviceType::Cpu,
                     staging: Some(Arc::new(Staging::new(setup.device, setup.queue))),
                     ..gpu()
@@ -47,7 +55,15 @@ impl Gpu {
     /// The caller's client, of any runtime. Uploads then go through the client's own, slower, path.
     pub fn from_client(client: Client) -> Self {
         let limit = client.properties().memory.max_page_size.min(1 << 32);
-        Self { client, staging: None, software: false, limit: limit - limit % 256 }
+        let memory = client.properties().memory.max_memory();
+        Self {
+            client,
+            memory,
+            staging: None,
+            software: false,
+            queued: Arc::default(),
+            limit: limit - limit % 256,
+        }
     }
 
     /// The same device, with results cut into shards of at most `bytes`, or of 64 if that is more.
@@ -80,6 +96,23 @@ impl Gpu {
         TILE_WORDS.min(1 << (self.limit / 16).max(32).ilog2())
     }
 
+    /// Refuses a result that the device cannot hold, before any work is done.
+    pub(super) fn reserve(&self, bytes: u128) -> Result<()> {
+        /// For a device that does not say; below this, it is the allocation that fails.
+        const LARGEST: u64 = 1 << 39;
+        if self.software {
+            crate::memory::reserve(bytes, "the dense tensor")?;
+        }
+        let (limit, has) = self.memory.map_or((LARGEST, "has less than"), |memory| (memory, "has"));
+        if bytes <= limit.into() {
+            return Ok(());
+        }
+        let (needed, limit) = (human_size(bytes), human_size(limit.into()));
+        Err(Error::TooLarge(format!(
+            "the dense tensor needs {needed} of memory, and the GPU {has} {limit}"
+        )))
+    }
+
     /// A buffer of whole vectors. If there is no memory for it, waiting for it fails.
     pub(super) fn allocate(&self, bytes: u64) -> Handle {
         self.client.empty(bytes.max(1).next_multiple_of(16) as usize)
@@ -103,13 +136,57 @@ impl Gpu {
 
     /// Fails if the buffer could not be allocated, or belongs to another device.
     pub(super) fn check(&self, handle: &Handle) -> Result<()> {
-        self.client.check([handle]).map_err(failed)
+        self.client.check([handle]).map_err(|error| {
+            match error.to_string().contains("never allocated") {
+                true => Error::Device(format!(
+                    "the GPU has no memory for a buffer of {}",
+                    human_size(handle.size().into())
+                )),
+                false => failed(error),
+            }
+        })
+    }
+
+    /// Starts the queued work, which the client would hold back until much more has joined it. Each
+    /// start costs as much as a small launch, so they get rarer while the device is kept busy.
+    pub(super) fn start(&self) -> Result<()> {
+        match self.queued.fetch_add(1, Relaxed) {
+            0 | 3 => self.client.flush().map_err(failed),
+            _ => Ok(()),
+        }
     }
 
     /// Waits for the work on these buffers. Plain `sync` would hide a failed allocation or launch.
     pub(super) fn wait<'a>(&self, handles: impl IntoIterator<Item = &'a Handle>) -> Result<()> {
+        self.queued.store(0, Relaxed);
         cubecl::future::block_on(self.client.sync_buffers(handles)).map_err(failed)
     }
+}
+
+/// The largest heap that belongs to the device. CubeCL asks for it only when it compiles to SPIR-V.
+#[cfg(any(target_os = "linux", windows))]
+fn vulkan_memory(adapter: &wgpu::Adapter) -> Option<u64> {
+    const DEVICE_LOCAL: u32 = 1;
+    // SAFETY: the handles are only read, while `adapter` keeps them alive.
+    let memory = unsafe {
+        let vulkan = adapter.as_hal::<wgpu::hal::api::Vulkan>()?;
+        vulkan
+            .shared_instance()
+            .raw_instance()
+            .get_physical_device_memory_properties(vulkan.raw_physical_device())
+    };
+    let heaps = memory.memory_heaps_as_slice().iter();
+    // An integrated or a software adapter may show a small heap, and then use the host's memory.
+    let discrete = adapter.get_info().device_type == wgpu::DeviceType::DiscreteGpu;
+    heaps
+        .filter(|heap| discrete && heap.flags.as_raw() & DEVICE_LOCAL != 0)
+        .map(|heap| heap.size)
+        .max()
+}
+
+#[cfg(not(any(target_os = "linux", windows)))]
+fn vulkan_memory(_: &wgpu::Adapter) -> Option<u64> {
+    None
 }
 
 pub(super) fn failed(error: impl fmt::Display) -> Error {

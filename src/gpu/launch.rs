@@ -1,21 +1,25 @@
 //! One kernel with its inputs, ready to run any number of times.
 
 use binsparse_kernels::{
-    gather::{RowsLaunch, SecondArgs, gather},
-    scatter::{CodecArgs, ScalesLaunch, find_segments, scatter},
-    tile::TileShape,
+    CUBE_UNITS,
+    codec::{CodecArgs, ScalesLaunch},
+    gather::{CUBE_CHUNKS, RowsLaunch, SecondArgs, gather},
+    output::OutputArgs,
+    scatter::{Passes, find_segments, scatter},
+    tile::{TileShape, TilesLaunch},
     transpose::{ColumnsLaunch, transpose},
 };
-use cubecl::server::Handle;
+use cubecl::{CubeDim, server::Handle};
 
 use super::{
     Gpu,
-    arguments::{self, buffer, cube, cubes, tile_count, units},
+    arguments::{self, Fixed, GIVEN, buffer, cube, cubes, tile_count, units},
     inputs::{Input, Inputs, bind},
 };
 use crate::{
-    layout::{Program, count, row_major},
-    plan::{Job, Kernel, Scatter, TILE_WORDS, TileAxis, Transpose, size},
+    DType,
+    layout::{Layout, Program, count, row_major, whole},
+    plan::{Job, Kernel, Scatter, TILE_WORDS, TileAxis, Transpose, alignment, size},
 };
 
 /// Where a window lies in its buffer, in elements of at most 32 bits.
@@ -27,6 +31,8 @@ pub(super) struct Placement {
 }
 
 impl Placement {
+    pub const START: Self = Self { start: 0, pitch: None };
+
     /// For the window at `corner` of `shape`, in a row-major buffer of shape `padded`.
     pub fn new(corner: &[u64], shape: &[u64], padded: &[u64], words: u64) -> Self {
         let start: u64 =
@@ -36,9 +42,12 @@ impl Placement {
 }
 
 pub(super) struct Launch {
-    pub inputs: Inputs,
+    inputs: Inputs,
+    /// Launches that first write some of the inputs, each with its output.
+    feeders: Vec<(Launch, Handle)>,
     placement: Placement,
     bits: u64,
+    pub fixed: Fixed,
     work: Work,
 }
 
@@ -60,6 +69,10 @@ impl Inputs {
             sparse: self.layers[0].keys.is_some(),
             tests_triangle: self.tests_triangle,
             scaled: self.scales.is_some(),
+            stored: self.layers[0]
+                .keys
+                .as_ref()
+                .map(|keys| u64::from(keys.count) * u64::from(keys.block_size)),
             bits: self.dtype.bits().min(32) as u64,
             pitch: placement.pitch,
             tile_words: gpu.tile_words(),
@@ -67,58 +80,89 @@ impl Inputs {
     }
 }
 
+impl Input {
+    /// If a dense input is transposed, a launch that copies one element of each `block` to a
+    /// row-major buffer, which the input then reads.
+    fn turned(&mut self, gpu: &Gpu, dtype: DType, block: &[u64]) -> Option<(Launch, Handle)> {
+        let layout = self.layout.sampled(block);
+        let (grid, copy) = (layout.shape(), Inputs::dense(Self { layout, ..self.clone() }, dtype));
+        let (job, bytes) =
+            (copy.job(gpu, Placement::START), dtype.bytes(count(&grid) as usize) as u64);
+        let kernel = Some(job.kernel())
+            .filter(|kernel| matches!(kernel, Kernel::Transpose(_)) && bytes <= gpu.limit)?;
+        self.layout = Layout::blocks(&self.layout.shape(), block).addressed(&whole(&grid), 0, 1);
+        self.data = gpu.allocate(bytes);
+        Some((Launch::of(gpu, kernel, copy, Placement::START, job.bits), self.data.clone()))
+    }
+}
+
 impl Launch {
-    pub fn new(gpu: &Gpu, inputs: Inputs, placement: Placement) -> Self {
+    pub fn new(gpu: &Gpu, mut inputs: Inputs, placement: Placement) -> Self {
+        // Dequantizing across the stored order would fetch a memory line for every code and scale.
+        // Both are small beside the values, so they are turned first.
+        let mut feeders = Vec::new();
+        if let Some(scales) = inputs.scales.as_mut().filter(|scales| scales.input.keys.is_none()) {
+            let block = scales.input.layout.grain();
+            feeders.extend(inputs.layers[0].turned(gpu, scales.codes, &vec![1; block.len()]));
+            feeders.extend(scales.input.turned(gpu, scales.dtype, &block));
+        }
         let job = inputs.job(gpu, placement);
-        Self::of(gpu, job.kernel(), inputs, placement, job.bits)
+        Self::of(gpu, job.kernel(), inputs, placement, job.bits).fed_by(feeders)
     }
 
     pub fn of(gpu: &Gpu, kernel: Kernel, inputs: Inputs, placement: Placement, bits: u64) -> Self {
+        let shape = inputs.layers[0].layout.shape();
         let work = match kernel {
             Kernel::Gather => {
-                let shape = inputs.layers[0].layout.shape();
                 let rows = placement.pitch.map_or(1, |_| count(&shape[..shape.len() - 1]) as u64);
-                let layers = inputs
-                    .layers
-                    .iter()
-                    .map(|input| input.layout.flattened(rows).program())
-                    .collect();
-                let second = inputs
-                    .triangle
-                    .as_ref()
-                    .or(inputs.scales.as_ref().map(|scales| &scales.input.layout));
+                let program = |layout: &Layout| layout.flattened(rows).program();
+                let layers = inputs.layers.iter().map(|input| program(&input.layout)).collect();
+                let scales = inputs.scales.as_ref().map(|scales| &scales.input.layout);
                 Work::Gather {
                     rows,
                     layers,
-                    second: second.map(|layout| layout.flattened(rows).program()),
+                    second: inputs.triangle.as_ref().or(scales).map(program),
                 }
             }
             Kernel::Scatter(plan) => {
-                let tables = (0..inputs.layers.len())
-                    .map(|layer| segment_table(gpu, &inputs.layers[layer], &plan, layer))
-                    .collect();
+                let table = |layer| segment_table(gpu, &inputs.layers[layer], &plan, layer);
+                let tables = (0..inputs.layers.len()).map(table).collect();
                 Work::Scatter(plan, tables)
             }
             Kernel::Transpose(plan) => Work::Transpose(plan),
         };
-        Self { inputs, placement, bits, work }
+        // A low buffer limit scales the tiles down, and what counts as large with them.
+        let scale = (TILE_WORDS / gpu.tile_words().min(TILE_WORDS)).pow(4);
+        let fixed = Fixed::within_tiles(count(shape) * u128::from(bits * scale));
+        Self { inputs, feeders: Vec::new(), placement, bits, fixed, work }
+    }
+
+    pub fn fed_by(self, feeders: Vec<(Self, Handle)>) -> Self {
+        Self { feeders, ..self }
+    }
+
+    pub fn dequantizes(&self) -> bool {
+        self.inputs.scales.is_some()
+    }
+
+    pub fn feed(&self, gpu: &Gpu, faults: Option<&Handle>) {
+        self.feeders.iter().for_each(|(feeder, output)| feeder.run(gpu, output, faults));
     }
 
     /// Queues the kernel. Only one that dequantizes needs `faults`.
     pub fn run(&self, gpu: &Gpu, output: &Handle, faults: Option<&Handle>) {
-        let inputs = &self.inputs;
+        self.feed(gpu, faults);
+        let (inputs, fixed) = (&self.inputs, self.fixed);
         let scales = inputs.scales.as_ref().zip(faults).zip(inputs.formats());
         match &self.work {
             Work::Gather { rows, layers, second } => {
-                let source =
-                    |layer: usize| arguments::source(&inputs.layers[layer], &layers[layer]);
+                let source = |layer: usize| fixed.source(&inputs.layers[layer], &layers[layer]);
                 let second = match (second, scales) {
-                    (Some(layout), Some(((scales, faults), _))) => SecondArgs::Scales(
-                        arguments::source(&scales.input, layout),
-                        buffer(faults, 1),
-                    ),
+                    (Some(layout), Some(((scales, faults), _))) => {
+                        SecondArgs::Scales(fixed.source(&scales.input, layout), buffer(faults, 1))
+                    }
                     (Some(triangle), None) => {
-                        SecondArgs::Mirror(source(0), arguments::program(triangle))
+                        SecondArgs::Mirror(source(0), fixed.program(triangle))
                     }
                     (None, _) => SecondArgs::Nothing,
                 };
@@ -127,20 +171,18 @@ impl Launch {
                 let pitch = self.placement.pitch.filter(|_| *rows > 1);
                 let total = pitch.map_or(columns, |pitch| rows * pitch);
                 let width = if output.size_in_used().is_multiple_of(16) { 4 } else { 1 };
-                let rows = RowsLaunch::new(
-                    lead as u32,
-                    total as u32,
-                    columns as u32,
-                    pitch.map(|pitch| pitch as u32).into(),
-                );
+                let pitch = pitch.map(|pitch| GIVEN.divisor(pitch)).into();
+                let rows = RowsLaunch::new(GIVEN.number(lead), total as u32, columns as u32, pitch);
                 let chunks = (total * self.bits).div_ceil(32 * u64::from(width)) + 1;
+
                 let (values, output) =
                     (source(layers.len() - 1), arguments::output(&output, width));
-                // SAFETY: reads are clamped to their buffers, and writes end with the window, which lies in the output.
+                // SAFETY: reads are clamped to their buffers, and writes end with the window, which
+                // lies in the output.
                 unsafe {
                     gather::launch_unchecked(
                         gpu.client(),
-                        units(chunks),
+                        cubes(chunks.div_ceil(CUBE_CHUNKS.into())),
                         cube(),
                         values,
                         second,
@@ -152,44 +194,57 @@ impl Launch {
                     );
                 }
             }
-            Work::Scatter(..) => {
+            Work::Scatter(plan, _) => {
                 let codec = scales.map_or(CodecArgs::Move, |((scales, faults), formats)| {
-                    let of_offset = scales
-                        .of_offset
-                        .as_ref()
-                        .expect("only sparse codes are scattered")
-                        .flattened(1)
-                        .program();
-                    let per_block = scales.input.keys.as_ref().map_or(0, |keys| keys.block_size);
+                    let of_offset =
+                        scales.of_offset.as_ref().expect("only sparse codes are scattered");
+                    let of_offset = fixed.program(&of_offset.flattened(1).program());
+                    let per_block =
+                        GIVEN.number(scales.input.keys.as_ref().map_or(0, |keys| keys.block_size));
                     CodecArgs::Dequantize(ScalesLaunch::new(
                         buffer(&scales.input.data, 1),
-                        arguments::program(&of_offset),
+                        of_offset,
                         per_block,
                         buffer(faults, 1),
                         formats,
                     ))
                 });
-                self.scatter(gpu, codec, output);
+                self.scatter(
+                    gpu,
+                    codec,
+                    if plan.overwrites { Passes::Overwrite } else { Passes::Place },
+                    output,
+                );
             }
             Work::Transpose(plan) => {
                 let swizzle = (plan.row_words * 32 / self.bits).ilog2();
                 let words =
                     plan.axes.iter().map(|axis| axis.take).product::<u64>() * self.bits / 32;
-                let (tiles, output) = self.tiles(&plan.axes, output, words, Some(swizzle));
+                let (tiles, output) =
+                    self.tiles(&plan.axes, output, words, Some(swizzle), CUBE_UNITS);
+                let starts = plan
+                    .tiles
+                    .iter()
+                    .fold(plan.start | plan.stride, |all, term| all | term.adds[1]);
+                let aligned = starts % (32 / self.bits as i64) == 0;
                 let columns = ColumnsLaunch::new(
-                    arguments::terms(&plan.tiles),
+                    GIVEN.terms(&plan.tiles),
                     plan.start as u32,
                     plan.stride as u32,
+                    aligned,
                     plan.flipped,
+                    plan.column_words as u32,
                     plan.row_words as u32,
                 );
-                // SAFETY: reads are clamped to their buffer, and tiles are cut to the window, which lies in the output.
+                let data = buffer(&inputs.layers[0].data, 1);
+                // SAFETY: reads are clamped to their buffer, and tiles are cut to the window, which
+                // lies in the output.
                 unsafe {
                     transpose::launch_unchecked(
                         gpu.client(),
                         cubes(tile_count(&plan.axes)),
                         cube(),
-                        buffer(&inputs.layers[0].data, 1),
+                        data,
                         columns,
                         tiles,
                         output,
@@ -200,30 +255,36 @@ impl Launch {
     }
 
     /// Queues the scatter kernel, if that is the launch's, with another codec.
-    pub fn scatter(&self, gpu: &Gpu, codec: CodecArgs, output: &Handle) {
+    pub fn scatter(&self, gpu: &Gpu, codec: CodecArgs, passes: Passes, output: &Handle) {
         let Work::Scatter(plan, tables) = &self.work else { return };
-        let layers = (self.inputs.layers.iter().zip(&plan.sources).zip(tables)).map(
-            |((input, (source, run)), table)| arguments::layer(input, source, *run, table.as_ref()),
-        );
+        let units = (plan.words / 8).clamp(32, CUBE_UNITS.into()) as u32;
+
+        let layers = (self.inputs.layers.iter().zip(&plan.sources).zip(tables))
+            .map(|((input, source), table)| self.fixed.layer(input, source, table.as_ref(), units));
         // Only a dense source fills whole columns of a tile, which would all meet in one bank.
         let row_words = plan.axes[0].take * self.bits / 32;
         let swizzle = (tables[0].is_none() && row_words >= 32).then(|| row_words.ilog2());
-        let writes_tiles = !matches!(codec, CodecArgs::Measure(_));
-        let (tiles, tiled_output) = self.tiles(&plan.axes, output, TILE_WORDS, swizzle);
-        let output = if writes_tiles { tiled_output } else { arguments::output(output, 1) };
+        let (tiles, tiled_output) = self.tiles(&plan.axes, output, plan.words, swizzle, units);
+        let output = match passes {
+            Passes::Measure => arguments::output(output, 1),
+            Passes::Overwrite => {
+                arguments::output(&bind(output, self.placement.start, self.bits).0, 1)
+            }
+            _ => tiled_output,
+        };
         // SAFETY: the table lists only existing keys, other reads are clamped, a tile holds all that
         // its segments list, and tiles are cut to the window, which lies in the output.
         unsafe {
             scatter::launch_unchecked(
                 gpu.client(),
                 cubes(tile_count(&plan.axes)),
-                cube(),
+                CubeDim::new_1d(units),
                 layers.collect(),
                 codec,
                 tiles,
                 self.inputs.fill_words(),
                 output,
-                writes_tiles,
+                passes,
             );
         }
     }
@@ -234,24 +295,24 @@ impl Launch {
         output: &Handle,
         words: u64,
         swizzle: Option<u32>,
-    ) -> (binsparse_kernels::tile::TilesLaunch, binsparse_kernels::output::OutputArgs) {
+        units: u32,
+    ) -> (TilesLaunch, OutputArgs) {
         let (output, lead) = bind(output, self.placement.start, self.bits);
-        let edges = axes[1..].iter().filter(|axis| axis.extent > 1).map(|axis| axis.stride);
-        let edges = edges
-            .fold(lead | axes[0].take | axes[0].offset | axes[0].extent, |all, edge| all | edge);
-        let alignment = (edges * self.bits).trailing_zeros();
-        let width = if alignment >= 7 && output.size_in_used().is_multiple_of(16) { 4 } else { 1 };
+        let (row, alignment) = (axes[0], alignment(axes, lead, self.bits));
+        let width =
+            if alignment >= 128 && output.size_in_used().is_multiple_of(16) { 4 } else { 1 };
+        let units = u64::from(units);
+        let lanes = (row.take * self.bits / 32 / 8).next_power_of_two().clamp(8, units);
         let shape = TileShape {
-            words: words.max(1024) as u32,
+            units: units as u32,
+            words: words.max(4 * units) as u32,
             width,
             bits: self.bits as u32,
-            ragged: alignment < 5,
+            ragged: (alignment < 32).then_some(lanes as u32),
+            padded: self.placement.pitch.is_some(),
             swizzle,
         };
-        (
-            arguments::tiles(axes, lead, self.placement.pitch.is_some(), shape),
-            arguments::output(&output, width),
-        )
+        (self.fixed.tiles(axes, lead, shape), arguments::output(&output, width))
     }
 }
 
@@ -267,7 +328,7 @@ fn segment_table(gpu: &Gpu, input: &Input, plan: &Scatter, layer: usize) -> Opti
             cube(),
             buffer(&keys.handle, 1),
             keys.count,
-            arguments::segments(source),
+            GIVEN.segments(source),
             source.span as u32,
             buffer(&table, 1),
             entries as u32,

@@ -1,14 +1,15 @@
 //! Quantizing on the device: one pass measures the blocks, and a second one writes the codes.
 
 use binsparse_kernels::{
+    codec::{CodecArgs, EncoderLaunch, NestedLaunch},
     quantize::{BlockAxisLaunch, Codes, GridLaunch, clear, finish_scales},
-    scatter::{CodecArgs, EncoderLaunch},
+    scatter::Passes,
 };
 use cubecl::server::Handle;
 
 use super::{
     Gpu,
-    arguments::{buffer, cube, format, units},
+    arguments::{GIVEN, buffer, cube, format, units},
     inputs::Inputs,
     launch::{Launch, Placement},
     plane::{Plane, padded},
@@ -16,7 +17,7 @@ use super::{
 use crate::{
     DType, Result, Scheme,
     layout::{Layout, Stage, count, row_major, split},
-    plan::{Gather, Job, Kernel, LAUNCH_LIMIT},
+    plan::{Gather, Job, Kernel, LAUNCH_LIMIT, Nesting},
 };
 
 /// The floats that are held at once for a view that tiles cannot read directly.
@@ -26,17 +27,19 @@ const SCRATCH_ELEMENTS: u64 = 1 << 24;
 pub(super) struct Grid {
     pub scheme: Scheme,
     pub block: Vec<u64>,
+    /// The part's extents, in elements and in blocks.
+    pub extents: Vec<u64>,
     pub shape: Vec<u64>,
 }
 
 /// Quantizes one window of a shard.
 pub(super) struct Encoding {
-    /// Writes the window's floats for `launch`, if that cannot read the storage itself.
-    feeder: Option<Launch>,
     launch: Launch,
     /// The window's corner in the grid's part of the tensor, and its shape.
     corner: Vec<u64>,
     shape: Vec<u64>,
+    /// How the blocks lie in the tiles, if none crosses the edge of one.
+    nesting: Option<Nesting>,
 }
 
 impl Grid {
@@ -66,10 +69,10 @@ impl Grid {
                 let job = Job { bits: dtype.bits() as u64, ..inputs.job(gpu, placement) };
                 let stages: Option<Vec<&Stage>> =
                     job.layers.iter().map(Layout::single_stage).collect();
-                job.scatter(&stages?, Some(block | phase)).map(Kernel::Scatter)
+                job.scatter(&stages?, Some(block | phase))
             };
-            let (feeder, kernel, inputs) = match plan(&inputs).filter(|_| direct) {
-                Some(kernel) => (None, kernel, inputs),
+            let (feeders, kernel, inputs) = match plan(&inputs).filter(|_| direct) {
+                Some(kernel) => (Vec::new(), kernel, inputs),
                 None if window.count() > scratch_elements.into() => return Ok(false),
                 None => {
                     let floats = scratch.get_or_insert_with(|| {
@@ -81,12 +84,21 @@ impl Grid {
                         DType::F32,
                     );
                     let floats = floats.expect("the scratch buffer is small");
-                    let feeder = Launch::new(gpu, inputs, Placement::new(&[], &[], &[], 1));
-                    (Some(feeder), plan(&floats).expect("a row-major array has tiles"), floats)
+                    let feeder =
+                        (Launch::new(gpu, inputs, Placement::START), floats.layers[0].data.clone());
+                    (vec![feeder], plan(&floats).expect("a row-major array has tiles"), floats)
                 }
             };
-            let launch = Launch::of(gpu, kernel, inputs, placement, dtype.bits() as u64);
-            encodings.push(Encoding { feeder, launch, corner, shape: extents });
+            let whole_blocks = (0..=last).all(|axis| {
+                let (end, block) = (corner[axis] + extents[axis], self.block[axis]);
+                corner[axis].is_multiple_of(block)
+                    && (end.is_multiple_of(block) || end == self.extents[axis])
+            });
+            let nesting = kernel.nesting(&self.block).filter(|_| whole_blocks);
+            let launch =
+                Launch::of(gpu, Kernel::Scatter(kernel), inputs, placement, dtype.bits() as u64)
+                    .fed_by(feeders);
+            encodings.push(Encoding { launch, corner, shape: extents, nesting });
             Ok(true)
         })?;
         Ok(encodings)
@@ -103,65 +115,104 @@ impl Grid {
         } else {
             scale_type.bytes(blocks as usize) as u64
         });
-        let feed = |encoding: &Encoding| {
-            encoding.feeder.iter().for_each(|feeder| {
-                feeder.run(gpu, &encoding.launch.inputs.layers[0].data, Some(faults))
-            });
-        };
-        // SAFETY: the kernel checks the length of its buffer.
-        unsafe {
-            clear::launch_unchecked(
-                gpu.client(),
-                units(blocks.div_ceil(4)),
-                cube(),
-                buffer(&divisors, 4),
-            )
-        };
         let encodings = || {
             shards.iter().flat_map(|&(encodings, output)| {
                 encodings.iter().map(move |encoding| (encoding, output))
             })
         };
-        for (encoding, _) in encodings() {
-            feed(encoding);
-            encoding.launch.scatter(gpu, CodecArgs::Measure(self.arguments(encoding)), &divisors);
-        }
-        let words = (blocks * scale_type.bits() as u64).div_ceil(32);
-        // SAFETY: both buffers have room for `blocks` scales; `float32` ones go only to the first.
-        unsafe {
-            let (grid, packed) = (buffer(&divisors, 1), buffer(&narrow, 1));
-            finish_scales::launch_unchecked(
-                gpu.client(),
-                units(words),
-                cube(),
-                grid,
-                packed,
-                buffer(faults, 1),
-                blocks as u32,
-                codes,
-                format(scale_type),
-            );
-        }
-        let scratch_is_reused = encodings().count() > 1;
-        for (encoding, output) in encodings() {
-            if scratch_is_reused {
-                feed(encoding);
+        let finish = || {
+            let words = (blocks * scale_type.bits() as u64).div_ceil(32);
+            let (grid, packed, faults) =
+                (buffer(&divisors, 1), buffer(&narrow, 1), buffer(faults, 1));
+            // SAFETY: both buffers have room for `blocks` scales; `float32` ones go only to the first.
+            unsafe {
+                finish_scales::launch_unchecked(
+                    gpu.client(),
+                    units(words),
+                    cube(),
+                    grid,
+                    packed,
+                    faults,
+                    blocks as u32,
+                    codes,
+                    format(scale_type),
+                );
             }
-            let encoder = EncoderLaunch::new(self.arguments(encoding), buffer(&divisors, 1), codes);
-            encoding.launch.scatter(gpu, CodecArgs::Quantize(encoder), output);
+        };
+        if let Some(nestings) =
+            encodings().map(|(encoding, _)| encoding.nesting.as_ref()).collect::<Option<Vec<_>>>()
+        {
+            for ((encoding, output), nesting) in encodings().zip(nestings) {
+                let (launch, count) = (&encoding.launch, nesting.blocks as u32);
+                let (to_block, to_corner) =
+                    (launch.fixed.terms(&nesting.to_block), launch.fixed.terms(&nesting.to_corner));
+                let nested = NestedLaunch::new(
+                    self.arguments(encoding),
+                    to_block,
+                    to_corner,
+                    buffer(&divisors, 1),
+                    buffer(faults, 1),
+                    count,
+                    codes,
+                    format(scale_type),
+                );
+                launch.feed(gpu, Some(faults));
+                launch.scatter(
+                    gpu,
+                    CodecArgs::QuantizeNested(nested),
+                    Passes::Both { blocks: count },
+                    output,
+                );
+            }
+            if scale_type != DType::F32 {
+                finish();
+            }
+        } else {
+            // SAFETY: the kernel checks the length of its buffer.
+            unsafe {
+                clear::launch_unchecked(
+                    gpu.client(),
+                    units(blocks.div_ceil(4)),
+                    cube(),
+                    buffer(&divisors, 4),
+                )
+            };
+            for (encoding, _) in encodings() {
+                encoding.launch.feed(gpu, Some(faults));
+                encoding.launch.scatter(
+                    gpu,
+                    CodecArgs::Measure(self.arguments(encoding)),
+                    Passes::Measure,
+                    &divisors,
+                );
+            }
+            finish();
+            let scratch_is_reused = encodings().count() > 1;
+            for (encoding, output) in encodings() {
+                if scratch_is_reused {
+                    encoding.launch.feed(gpu, Some(faults));
+                }
+                let encoder =
+                    EncoderLaunch::new(self.arguments(encoding), buffer(&divisors, 1), codes);
+                encoding.launch.scatter(gpu, CodecArgs::Quantize(encoder), Passes::Place, output);
+            }
         }
         if scale_type == DType::F32 { divisors } else { narrow }
     }
 
-    fn arguments(&self, Encoding { corner, shape, .. }: &Encoding) -> GridLaunch {
+    fn arguments(&self, Encoding { corner, shape, launch, .. }: &Encoding) -> GridLaunch {
         let strides = row_major(&self.shape);
         let axis = |axis: usize| {
             let (block, phase) = local_block(self.block[axis], corner[axis], shape[axis]);
-            BlockAxisLaunch::new(block as u32, phase as u32, strides[axis] as u32)
+            BlockAxisLaunch::new(
+                launch.fixed.if_small(block).divisor(block),
+                GIVEN.number(phase),
+                GIVEN.number(strides[axis]),
+            )
         };
         let first: u64 =
             (0..shape.len()).map(|axis| corner[axis] / self.block[axis] * strides[axis]).sum();
-        GridLaunch::new((0..shape.len()).rev().map(axis).collect(), first as u32)
+        GridLaunch::new((0..shape.len()).rev().map(axis).collect(), GIVEN.number(first))
     }
 }
 

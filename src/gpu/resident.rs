@@ -10,7 +10,7 @@ use super::{
     quantize::{Encoding, Grid},
 };
 use crate::{
-    Buffer, DType, Device, Error, Plan, Result, Scheme, Tensor, bits, human_size,
+    Buffer, DType, Device, Plan, Result, Scheme, Tensor, bits,
     layout::{Layout, Region, Step, bands, count, extents, split},
     memory,
     packing::grid_shape,
@@ -26,13 +26,14 @@ pub struct Resident {
     /// Where each shard lies, in order.
     regions: Vec<Region>,
     parts: Vec<Part>,
+    scale_block: Option<Vec<u64>>,
 }
 
 enum Part {
     /// One shard, with the scales of its codes if they have any.
     Moved(Vec<Launch>, Option<Plane>),
     /// Shards that share a grid of scales, each with its region in that grid's part of the tensor.
-    Quantized(Grid, Vec<u64>, Vec<(Region, Vec<Encoding>)>),
+    Quantized(Grid, Vec<(Region, Vec<Encoding>)>),
 }
 
 impl Tensor {
@@ -118,22 +119,6 @@ impl Gpu {
         Ok(bands(&padded, self.limit * 8 / bits as u64, &unit).map(cut).collect())
     }
 
-    /// Refuses a result that no device holds before any work is done. A device does not say how much
-    /// memory it has, so below this bound it is the allocation that fails.
-    fn reserve(&self, bytes: u128) -> Result<()> {
-        const LARGEST_DEVICE: u128 = 1 << 39;
-        if self.is_software() {
-            memory::reserve(bytes, "the dense tensor")?;
-        }
-        match bytes > LARGEST_DEVICE {
-            true => Err(Error::TooLarge(format!(
-                "the dense tensor needs {}, which is more than a GPU has",
-                human_size(bytes)
-            ))),
-            false => Ok(()),
-        }
-    }
-
     /// Launches that write the view to a buffer of shape `padded`.
     fn launches(&self, gather: &Gather, padded: &[u64]) -> Result<Vec<Launch>> {
         let (shape, gather, mut launches) = (gather.shape(), at_least_1d(gather), Vec::new());
@@ -174,7 +159,8 @@ impl Gpu {
             ))
         };
         let parts = regions.iter().map(part).collect::<Result<_>>()?;
-        Ok(Resident { gpu: self.clone(), shape, dtype, regions, parts })
+        let scale_block = scales.map(|scales| scales.layout.grain());
+        Ok(Resident { gpu: self.clone(), shape, dtype, regions, parts, scale_block })
     }
 
     fn dense_scales(&self, scales: &Gather) -> Result<Plane> {
@@ -206,7 +192,12 @@ impl Gpu {
             let region: Region = blocks.iter().zip(block).zip(gather.shape()).map(scale).collect();
             let (part, grid) = (
                 gather.window(&region),
-                Grid { scheme: scheme.clone(), block: block.to_vec(), shape: extents(&blocks) },
+                Grid {
+                    scheme: scheme.clone(),
+                    block: block.to_vec(),
+                    extents: extents(&region),
+                    shape: extents(&blocks),
+                },
             );
             let mut shards = Vec::new();
             for shard in self.shards(&part.shape(), dtype, dtype.bits())? {
@@ -219,9 +210,16 @@ impl Gpu {
                 let encodings = grid.encodings(self, &part.window(&shard), &origin)?;
                 shards.push((shard, encodings));
             }
-            parts.push(Part::Quantized(grid, part.shape(), shards));
+            parts.push(Part::Quantized(grid, shards));
         }
-        Ok(Resident { gpu: self.clone(), shape, dtype, regions, parts })
+        Ok(Resident {
+            gpu: self.clone(),
+            shape,
+            dtype,
+            regions,
+            parts,
+            scale_block: Some(block.to_vec()),
+        })
     }
 
     /// Gives `sink` the view's bytes and their number of elements, a band at a time.
@@ -296,6 +294,7 @@ impl Resident {
     /// from [`GpuTensor::wait`].
     pub fn enqueue_into(&self, target: &mut GpuTensor) -> Result<()> {
         target.expect(self.dtype, &self.shape, &self.regions)?;
+        target.block_across_shards = self.scale_block.clone();
         let mut next = 0;
         for part in &self.parts {
             match part {
@@ -304,7 +303,7 @@ impl Resident {
                     target.shards[next].scales = scales.clone();
                     next += 1;
                 }
-                Part::Quantized(grid, shape, encodings) => {
+                Part::Quantized(grid, encodings) => {
                     let faults = target.faults();
                     let shards: &mut [Shard] = &mut target.shards[next..][..encodings.len()];
                     let work: Vec<_> = encodings
@@ -315,7 +314,7 @@ impl Resident {
                     let scales = Plane::grid(
                         grid.run(&self.gpu, &work, &faults),
                         grid.scheme.scale_type,
-                        shape,
+                        &grid.extents,
                         &grid.block,
                     );
                     for (shard, (region, _)) in shards.iter_mut().zip(encodings) {
@@ -329,6 +328,6 @@ impl Resident {
                 }
             }
         }
-        Ok(())
+        self.gpu.start()
     }
 }

@@ -12,8 +12,8 @@ use rayon::prelude::*;
 use super::device::failed;
 use crate::{Result, storage::Chain};
 
-const SLOT_BYTES: usize = 4 << 20;
-const MOST_SLOTS: usize = 16;
+const SLOT_BYTES: usize = 2 << 20;
+const MOST_SLOTS: usize = 32;
 
 pub(super) struct Staging {
     device: wgpu::Device,

@@ -29,6 +29,8 @@ pub struct GpuTensor {
     pub(super) shards: Vec<Shard>,
     /// The word in which kernels report values that they could not convert.
     pub(super) faults: Option<Handle>,
+    /// The block of the scales, which no one of several shards can tell.
+    pub(super) block_across_shards: Option<Vec<u64>>,
 }
 
 /// A box of a [`GpuTensor`] that lies in one buffer.
@@ -83,6 +85,7 @@ impl GpuTensor {
             shards: vec![Shard { corner: vec![0; shape.len()], values, scales }],
             shape,
             faults: None,
+            block_across_shards: None,
         }
     }
 
@@ -102,7 +105,13 @@ impl GpuTensor {
             })
         };
         let shards = regions.iter().map(shard).collect::<Result<_>>()?;
-        Ok(Self { gpu: gpu.clone(), shape: shape.to_vec(), shards, faults: None })
+        Ok(Self {
+            gpu: gpu.clone(),
+            shape: shape.to_vec(),
+            shards,
+            faults: None,
+            block_across_shards: None,
+        })
     }
 
     /// Wraps the caller's buffer of row-major elements. Rows of a packed type are whole words.
@@ -255,6 +264,9 @@ impl GpuTensor {
         let (dtype, regions): (_, Vec<_>) =
             (target.dtype(), target.shards.iter().map(Shard::region).collect());
         target.expect(dtype, &self.shape, &regions)?;
+        if regions.len() > 1 {
+            target.block_across_shards = self.scale_block().filter(|_| !dequantizes);
+        }
         for (index, region) in regions.iter().enumerate() {
             let within = |shard: &Shard| {
                 let inside = |(part, all): (&std::ops::Range<u64>, std::ops::Range<u64>)| {
@@ -283,7 +295,7 @@ impl GpuTensor {
             target.run(index, &launches);
             target.shards[index].scales = scales.filter(|_| !dequantizes);
         }
-        Ok(())
+        self.gpu.start()
     }
 
     /// Codes and scales whose product is the tensor; plain scales go with a code of 1.
@@ -359,8 +371,7 @@ impl GpuTensor {
     }
 
     pub(super) fn run(&mut self, shard: usize, launches: &[Launch]) {
-        let faults =
-            launches.iter().any(|launch| launch.inputs.scales.is_some()).then(|| self.faults());
+        let faults = launches.iter().any(|launch| launch.dequantizes()).then(|| self.faults());
         launches
             .iter()
             .for_each(|launch| launch.run(&self.gpu, self.shards[shard].handle(), faults.as_ref()));
@@ -390,21 +401,10 @@ impl GpuTensor {
     /// The coarsest block that the rules give within which all elements share a scale, if the
     /// tensor is quantized.
     pub fn scale_block(&self) -> Option<Vec<u64>> {
-        let mut block = vec![0; self.shape.len()];
-        for shard in &self.shards {
-            let grain = shard.scales.as_ref()?.layout.grain();
-            for (axis, block) in block.iter_mut().enumerate() {
-                let inner = if grain[axis] < shard.shape()[axis] { grain[axis] } else { 0 };
-                *block = num_integer::gcd(num_integer::gcd(*block, inner), shard.corner[axis]);
-            }
+        match &self.shards[..] {
+            [only] => only.scales.as_ref().map(|scales| scales.layout.grain()),
+            _ => self.block_across_shards.clone(),
         }
-        Some(
-            block
-                .iter()
-                .zip(&self.shape)
-                .map(|(&block, &extent)| if block == 0 { extent.max(1) } else { block })
-                .collect(),
-        )
     }
 
     /// A view of the scales on the grid of `block`, which is [`scale_block`](Self::scale_block) or
@@ -427,12 +427,22 @@ impl GpuTensor {
             .zip(&self.shape)
             .map(|(&block, &extent)| block.min(extent.max(1)))
             .collect();
+        // Each scale comes from the shard that has the first element of its block.
         let sample = |shard: &Shard| {
-            let scales = shard.scales.clone()?;
+            let corner = grid_shape(&shard.corner, &block);
+            let starts = |(axis, extent): (usize, u64)| {
+                let skipped = corner[axis] * block[axis] - shard.corner[axis];
+                (skipped < extent.max(1)).then_some(skipped..extent)
+            };
+            let region =
+                shard.shape().into_iter().enumerate().map(starts).collect::<Option<_>>()?;
+            let scales = shard.scales.as_ref()?.then(&Step::Slice(region));
             let values = Plane { layout: scales.layout.sampled(&block), ..scales };
-            Some(Shard { corner: grid_shape(&shard.corner, &block), values, scales: None })
+            Some(Shard { corner, values, scales: None })
         };
+        let block_across_shards = None;
         Ok(Self {
+            block_across_shards,
             shape: grid_shape(&self.shape, &block),
             shards: self.shards.iter().filter_map(sample).collect(),
             ..self.clone()

@@ -92,6 +92,23 @@ impl Axis {
         self.normalize(base);
     }
 
+    /// Keeps only every `n`th coordinate, for the largest `n` that divides `step` and is spelled by
+    /// whole inner digits. Gives `n`.
+    pub fn skip_inner_digits(&mut self, step: u64, base: &mut [i64]) -> u64 {
+        let mut skipped = 1;
+        while let [_, .., inner] = self.digits[..]
+            && (step / skipped).is_multiple_of(inner.extent)
+        {
+            inner.advance(self.offset % inner.extent, base);
+            (self.offset, self.extent) =
+                (self.offset / inner.extent, self.extent.div_ceil(inner.extent));
+            skipped *= inner.extent;
+            self.digits.pop();
+        }
+        self.normalize(base);
+        skipped
+    }
+
     /// Counting down from the end complements every digit.
     pub fn flip(&mut self, base: &mut [i64]) {
         self.offset = (self.uncut() - u128::from(self.offset + self.extent)) as u64;

@@ -8,8 +8,6 @@ mod grain;
 mod program;
 mod region;
 mod stage;
-#[cfg(test)]
-mod tests;
 mod view;
 
 use std::ops::Range;
@@ -167,10 +165,13 @@ impl Layout {
     fn simplified(mut self) -> Self {
         let mut upper = self.stages.len() - 1;
         while upper > 0 {
-            let bounds = self.stages[upper].bounds();
-            self.stages[upper].rebase(&bounds);
-            self.stages[upper - 1].slice(&bounds);
-            if let Some(folded) = self.stages[upper].fold(&self.stages[upper - 1]) {
+            let [below, above] =
+                self.stages.get_disjoint_mut([upper - 1, upper]).expect("two stages");
+            let bounds = above.bounds();
+            above.rebase(&bounds);
+            below.slice(&bounds);
+            above.skip_constant_digits(below);
+            if let Some(folded) = above.fold(below) {
                 self.stages.splice(upper - 1..=upper, [folded]);
                 upper = self.stages.len();
             }

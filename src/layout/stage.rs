@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use num_integer::gcd;
+
 use super::{Axis, Digit, Region};
 
 /// Maps a coordinate to `base` plus every digit's value times its stride.
@@ -73,6 +75,19 @@ impl Stage {
         }
         axes.reverse();
         Some(Self { axes, base })
+    }
+
+    /// Removes the inner digits of `below` that `self` always steps over, and so keeps constant.
+    /// `below` is cut to the bounds of `self`.
+    pub fn skip_constant_digits(&mut self, below: &mut Self) {
+        for (dim, axis) in below.axes.iter_mut().enumerate() {
+            let moves = |digit: &Digit| digit.stride != 0 && digit.dim == dim;
+            let step = self.digits().filter(moves).fold(0, |step, digit| gcd(step, digit.stride));
+            let skipped = axis.skip_inner_digits(step as u64, &mut below.base) as i64;
+            self.base[dim] /= skipped;
+            let digits = self.axes.iter_mut().flat_map(|axis| &mut axis.digits);
+            digits.filter(|digit| moves(digit)).for_each(|digit| digit.stride /= skipped);
+        }
     }
 
     /// The one stage that equals `self` followed by `below`, if there is one.

@@ -3,13 +3,17 @@
 use super::{
     Gather,
     tiling::{
-        KEY, Term, TileAxis, TileSource, choose_takes, join_rows, size, tile_axes, tile_terms,
+        KEY, Term, TileAxis, TileSource, alignment, choose_takes, join_rows, size, tile_axes,
+        tile_terms,
     },
 };
 use crate::layout::{Layout, Stage, count, extents, row_major};
 
 /// Indices inside a launch stay below this, which leaves tiles room to overhang in 31 bits.
 pub(crate) const LAUNCH_LIMIT: u64 = 1 << 30;
+
+/// A memory line of a GPU.
+const LINE_BITS: u64 = 1024;
 
 /// What one launch must do, in elements of at most 32 bits.
 #[derive(Clone)]
@@ -19,6 +23,8 @@ pub(crate) struct Job {
     pub sparse: bool,
     pub tests_triangle: bool,
     pub scaled: bool,
+    /// The stored elements, if that is known.
+    pub stored: Option<u64>,
     /// The bits of an output element.
     pub bits: u64,
     /// The output's elements from row to row, if rows are padded.
@@ -37,9 +43,46 @@ pub(crate) enum Kernel {
 }
 
 pub(crate) struct Scatter {
+    pub words: u64,
+    /// Whether the elements go straight to the output, over its fill.
+    pub overwrites: bool,
     pub axes: Vec<TileAxis>,
     /// Each with the length of its runs.
     pub sources: Vec<(TileSource, u64)>,
+}
+
+/// Blocks of a quantization that each lie in one tile.
+pub(crate) struct Nesting {
+    pub blocks: u64,
+    /// From a local index to its block, and from a block to its first local index: second sums.
+    pub to_block: Vec<Term>,
+    pub to_corner: Vec<Term>,
+}
+
+impl Scatter {
+    /// How these blocks, which start at the output's corner, lie in the tiles; `None` if one
+    /// crosses a tile's edge, or if a tile has no room for their scales.
+    pub fn nesting(&self, block: &[u64]) -> Option<Nesting> {
+        let (mut to_block, mut to_corner, mut blocks, mut local) = (Vec::new(), Vec::new(), 1, 1);
+        for (axis, &block) in self.axes.iter().zip(block.iter().rev()) {
+            let block = if block >= axis.extent && axis.tiles == 1 { axis.take } else { block };
+            if !axis.take.is_multiple_of(block) || !axis.offset.is_multiple_of(block) {
+                return None;
+            }
+            let along = axis.take / block;
+            to_block.extend([
+                Term { extent: block, adds: [0, 0] },
+                Term { extent: along, adds: [0, blocks as i64] },
+            ]);
+            to_corner.push(Term { extent: along, adds: [0, (local * block) as i64] });
+            (blocks, local) = (blocks * along, local * axis.take);
+        }
+        [&mut to_block, &mut to_corner]
+            .into_iter()
+            .for_each(|terms| terms.retain(|term| term.extent > 1));
+        (blocks <= self.words.max(1024) && self.words + blocks <= super::TILE_WORDS)
+            .then_some(Nesting { blocks, to_block, to_corner })
+    }
 }
 
 pub(crate) struct Transpose {
@@ -48,6 +91,7 @@ pub(crate) struct Transpose {
     pub start: i64,
     pub stride: i64,
     pub flipped: bool,
+    pub column_words: u64,
     pub row_words: u64,
 }
 
@@ -90,6 +134,7 @@ impl Gather {
             sparse: self.storage.is_sparse(),
             tests_triangle: self.tests_triangle(),
             scaled: self.dequantizes,
+            stored: None,
             bits: self.dtype().bits().min(32) as u64,
             pitch: None,
             tile_words,
@@ -113,7 +158,14 @@ impl Job {
                 return Kernel::Transpose(transpose);
             }
         }
-        let mut scatter = self.scatter(&stages, None).filter(|_| self.sparse || self.bits == 32);
+        let few =
+            self.stored.is_some_and(|stored| u128::from(stored) * 50 <= count(stages[0].shape()));
+        let mut scatter = match self.bits == 32 && !self.scaled && few {
+            true => self
+                .scatter_in(self.tile_words, &stages, None, 256)
+                .map(|tiles| Scatter { overwrites: true, ..tiles }),
+            false => self.scatter(&stages, None).filter(|_| self.sparse || self.bits == 32),
+        };
         scatter.iter_mut().for_each(|scatter| join_rows(&mut scatter.axes));
         scatter.map_or(Kernel::Gather, Kernel::Scatter)
     }
@@ -130,9 +182,33 @@ impl Job {
     }
 
     /// Tiles for these stages, whose runs cross no multiple of `boundary` along the last axis.
+    /// Small tiles hide latency best, unless they need many segments or cut many memory lines.
     pub fn scatter(&self, stages: &[&Stage], boundary: Option<u64>) -> Option<Scatter> {
-        let capacity = self.tile_words * 32 / self.bits;
-        let row = (1 << (capacity.ilog2() / 2)).max(1024 / self.bits);
+        let wastes_little = |Scatter { axes, .. }: &Scatter| {
+            let mut rows = axes.clone();
+            join_rows(&mut rows);
+            rows[0].take * self.bits >= 2 * LINE_BITS || alignment(&rows, 0, self.bits) >= LINE_BITS
+        };
+        let small =
+            self.scatter_in(self.tile_words / 4, stages, boundary, 512).filter(wastes_little);
+        small.or_else(|| self.scatter_in(self.tile_words, stages, boundary, 256))
+    }
+
+    /// Tiles of `words`, if each segment has at least `segment_bits` of the output.
+    fn scatter_in(
+        &self,
+        words: u64,
+        stages: &[&Stage],
+        boundary: Option<u64>,
+        segment_bits: u64,
+    ) -> Option<Scatter> {
+        let capacity = words * 32 / self.bits;
+        let mut row = (1 << (capacity.ilog2() / 2)).max(LINE_BITS / self.bits);
+        // Rows that start inside a line write two of them in part, so they are made longer.
+        let pitch = self.output_strides(stages[0]).into_iter().rfind(|&stride| stride >= row);
+        if pitch.is_some_and(|pitch| pitch * self.bits % (LINE_BITS / 4) != 0) && self.bits == 32 {
+            row *= 2;
+        }
         let takes = choose_takes(stages, row, capacity);
         let axes = tile_axes(stages[0], &takes, &self.output_strides(stages[0]));
         let volume = count(axes.iter().map(|axis| axis.tiles * axis.take));
@@ -144,17 +220,22 @@ impl Job {
         {
             return None;
         }
-        let within = boundary
-            .map_or(0, |boundary| boundary | axes[0].take | axes[0].offset | axes[0].extent);
+        let within = boundary.map_or(0, |boundary| boundary | axes[0].take | axes[0].offset);
         let source = |stage: &&Stage| {
             let mut source = TileSource::new(stage, &takes)?;
             let run = source.take_runs(if self.bits < 8 { 8 } else { 4 }, within);
             // The table of segments must stay small beside the output.
             let segments = size(&source.segments);
-            (segments <= 4 || u128::from(segments * 256) <= count(&takes) * u128::from(self.bits))
-                .then_some((source, run))
+            (segments <= 4
+                || u128::from(segments * segment_bits) <= count(&takes) * u128::from(self.bits))
+            .then_some((source, run))
         };
-        Some(Scatter { axes, sources: stages.iter().map(source).collect::<Option<_>>()? })
+        Some(Scatter {
+            words,
+            overwrites: false,
+            axes,
+            sources: stages.iter().map(source).collect::<Option<_>>()?,
+        })
     }
 
     fn transpose(&self, stage: &Stage) -> Option<Transpose> {
@@ -166,14 +247,24 @@ impl Job {
             (0..last).rfind(|&axis| lone(axis).is_some_and(|digit| digit.stride.abs() == 1))?;
         let (flipped, stride) = (lone(down)?.stride < 0, lone(last)?.stride);
         let side = 32 / self.bits;
-        let row_words = (1 << ((self.tile_words / side).ilog2() / 2)).max(32);
+        let row_words = (1 << ((self.tile_words / side).ilog2() / 2)).max(8);
+
         let mut takes = vec![1; last + 1];
         (takes[down], takes[last]) = (self.tile_words / row_words, row_words * side);
         let axes = tile_axes(stage, &takes, &self.output_strides(stage));
         let volume = count(axes.iter().map(|axis| axis.tiles * axis.take));
         let start = stage.base[1] - if flipped { takes[down] as i64 - 1 } else { 0 };
         let tiles = tile_terms(stage, &takes)?;
-        (takes[down] >= side && volume <= 4 * count(stage.shape()) + 4 * count(&takes))
-            .then_some(Transpose { axes, tiles, start, stride, flipped, row_words })
+        (takes[down] >= side && volume <= 4 * count(stage.shape()) + 4 * count(&takes)).then_some(
+            Transpose {
+                axes,
+                tiles,
+                start,
+                stride,
+                flipped,
+                column_words: takes[down] / side,
+                row_words,
+            },
+        )
     }
 }

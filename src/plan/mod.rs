@@ -8,8 +8,8 @@ mod values;
 use std::fmt;
 
 pub(crate) use gather::{Gather, Layer, Mirror, Window};
-pub(crate) use kernel::{Job, Kernel, LAUNCH_LIMIT, Scatter, Transpose};
-pub(crate) use tiling::{KEY, Term, TileAxis, TileSource, size};
+pub(crate) use kernel::{Job, Kernel, LAUNCH_LIMIT, Nesting, Scatter, Transpose};
+pub(crate) use tiling::{KEY, Term, TileAxis, TileSource, alignment, size};
 
 use crate::layout::{bands, count, extents};
 

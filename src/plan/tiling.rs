@@ -52,8 +52,12 @@ fn fit(axis: &Axis, wanted: u64) -> u64 {
         }
         return weight
             * match place + 1 == axis.digits.len() {
-                // A round number keeps the rows of the tile aligned.
-                true => room & !0 << room.ilog2().saturating_sub(1).min(5),
+                true => {
+                    // Even tiles overhang least, and a round extent keeps their rows aligned.
+                    let step = 1 << room.ilog2().saturating_sub(1).min(5);
+                    let tiles = digit.extent.div_ceil(room - room % step);
+                    digit.extent.div_ceil(tiles).next_multiple_of(step)
+                }
                 false => (1..=room).rfind(|&take| digit.extent.is_multiple_of(take)).unwrap_or(1),
             };
     }
@@ -70,6 +74,8 @@ pub(crate) fn choose_takes(stages: &[&Stage], row: u64, capacity: u64) -> Vec<u6
         takes[axis] = takes[axis].max(fit(&axes[axis], wanted.min(total / others)));
         u128::from(takes[axis]) == axes[axis].uncut()
     };
+    let short_row = axes.last().map(Axis::uncut).filter(|&last| last <= (3 * row).into());
+    let row = row.max(short_row.unwrap_or(0) as u64);
     (0..axes.len()).rev().all(|axis| grow(axis, row, row.min(capacity)));
     let stored_order = |stage: &&Stage| {
         let mut digits: Vec<_> = (stage.axes.iter().enumerate())
@@ -181,4 +187,12 @@ pub(crate) fn join_rows(axes: &mut Vec<TileAxis>) {
         }
         joins
     });
+}
+
+/// The greatest power of two that divides the first and the end bit of every row of every tile.
+pub(crate) fn alignment(axes: &[TileAxis], lead: u64, bits: u64) -> u64 {
+    let strides = axes[1..].iter().filter(|axis| axis.extent > 1).map(|axis| axis.stride);
+    let edges =
+        strides.fold(lead | axes[0].take | axes[0].offset | axes[0].extent, |all, edge| all | edge);
+    bits << edges.trailing_zeros()
 }

@@ -20,7 +20,7 @@ pub struct ShapeStep {
     pub shape: Vec<u64>,
 }
 
-/// A tensor's shapes, sizes and plan. Sizes are floats because a sparse tensor's have no bound.
+/// A tensor's shapes, sizes and plan. Sizes saturate, because a sparse tensor's have no bound.
 #[derive(Clone, Debug, PartialEq, serde::Serialize)]
 pub struct Inspection {
     /// The named format, or `custom`.
@@ -38,9 +38,9 @@ pub struct Inspection {
     /// The positions in the element level.
     pub stored_values: u64,
     /// The bytes of all arrays, uncompressed; `None` for a descriptor alone.
-    pub stored_bytes: Option<f64>,
+    pub stored_bytes: Option<u128>,
     /// The bytes of the dense result, with its scales.
-    pub dense_bytes: f64,
+    pub dense_bytes: u128,
     /// The block of the grid that scales are exported on.
     pub scale_block: Option<Vec<u64>>,
     /// How the tensor becomes dense.
@@ -77,14 +77,13 @@ impl Tensor {
     /// Describes the tensor and its plan.
     pub fn inspect(&self) -> Result<Inspection> {
         let (descriptor, scale_block) = (self.descriptor(), self.scale_block()?);
-        let bytes = |shape: &[u64], bits: usize| {
-            (shape.iter().map(|&extent| extent as f64).product::<f64>() * bits as f64 / 8.0).ceil()
-        };
+        let bytes =
+            |shape: &[u64], bits: usize| count(shape).saturating_mul(bits as u128).div_ceil(8);
         let (dtype, scale_bytes) = match self.quantization().zip(scale_block.as_ref()) {
             Some(((codes, scales), block)) => {
                 (codes, bytes(&grid_shape(&self.shape, block), scales.bits()))
             }
-            None => (self.dtype(), 0.0),
+            None => (self.dtype(), 0),
         };
         let arrays = self.stored().contents.arrays.values();
         let level = |level: &crate::Level| match level {
@@ -102,7 +101,7 @@ impl Tensor {
             stored_bytes: Some(
                 arrays.map(|array| bytes(&[array.len()], array.dtype().bits())).sum(),
             ),
-            dense_bytes: bytes(&self.shape, dtype.bits()) + scale_bytes,
+            dense_bytes: bytes(&self.shape, dtype.bits()).saturating_add(scale_bytes),
             scale_block,
             plan: self.plan(),
         })
@@ -144,10 +143,10 @@ impl fmt::Display for Inspection {
         }
         write!(f, "stored     {} values", self.stored_values)?;
         match self.stored_bytes {
-            Some(bytes) => writeln!(f, ", {}", human_size(bytes as u128))?,
+            Some(bytes) => writeln!(f, ", {}", human_size(bytes))?,
             None => writeln!(f, " (the file has no arrays)")?,
         }
-        writeln!(f, "dense      {}", human_size(self.dense_bytes as u128))?;
+        writeln!(f, "dense      {}", human_size(self.dense_bytes))?;
         if let Some(block) = &self.scale_block {
             let last_resort = count(block) == 1 && count(&self.shape) > 1;
             let note = if last_resort { ": one for each element, the last resort" } else { "" };

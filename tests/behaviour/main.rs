@@ -1,9 +1,15 @@
 //! The library and the command, as users see them. One binary, because each takes seconds to link.
 
+mod command;
 mod convert;
+#[cfg(feature = "gpu")]
+mod gpu;
 mod oracle;
+mod packed;
 mod properties;
 mod random;
+mod views;
+mod windows;
 
 use binsparse::Device;
 

@@ -118,7 +118,8 @@ impl Conformance {
         };
         let folders =
             BUILT_IN.iter().map(|(folder, _)| dir.join(folder)).filter(|folder| folder.is_dir());
-        for folder in folders.chain([dir.clone()]) {
+        let folders: Vec<_> = folders.collect();
+        for folder in if folders.is_empty() { vec![dir.clone()] } else { folders } {
             for entry in folder.read_dir().map_err(io(&folder))? {
                 let path = entry.map_err(io(&folder))?.path();
                 if path.extension().is_some_and(|extension| extension == "json") {

@@ -78,6 +78,11 @@ fn run(command: Command) -> Result<Status> {
 }
 
 fn main() -> ExitCode {
+    // Without a desktop, Mesa's layer that orders the adapters prints errors although all is well.
+    if cfg!(target_os = "linux") && std::env::var_os("XDG_RUNTIME_DIR").is_none() {
+        // SAFETY: no other thread has started yet.
+        unsafe { std::env::set_var("NODEVICE_SELECT", "1") };
+    }
     let status = run(Command::parse()).unwrap_or_else(|error| match error {
         Error::Io { source, .. } if source.kind() == ErrorKind::BrokenPipe => Status::Fine,
         error => {

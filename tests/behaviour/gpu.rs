@@ -1,0 +1,153 @@
+//! Results that stay on the device: buffers, shards, threads and failures.
+
+use binsparse::{
+    Codes, DType, Device, Error, Gpu, GpuTensor, Plan, Result, Scheme, Strategy, Tensor,
+};
+
+use crate::gpu;
+
+fn bsr() -> Tensor {
+    binsparse::open("fixtures/bsr_11x37.bsp.h5").unwrap()
+}
+
+fn assert_holds(result: &GpuTensor, tensor: &Tensor) {
+    let (found, expected) = (result.to_dense().unwrap(), tensor.to_dense(&Device::Cpu).unwrap());
+    assert!(found.shape == expected.shape && found.values[..] == expected.values[..]);
+    assert!(
+        found.scales.map(|grid| grid.data.to_vec())
+            == expected.scales.map(|grid| grid.data.to_vec())
+    );
+}
+
+#[test]
+fn one_upload_fills_the_callers_buffer_and_nothing_around_it() -> Result<()> {
+    let gpu = Gpu::from_client(gpu().client().clone());
+    let (resident, size) = (bsr().upload(&gpu)?, 11 * 37 * 4);
+    for poison in [0xAB, 0xCD] {
+        let buffer = gpu.client().create_from_slice(&vec![poison; 512 + size + 64]);
+        let mut target =
+            GpuTensor::from_handle(&gpu, buffer.clone().offset_start(512), DType::F32, &[11, 37])?;
+        resident.materialize_into(&mut target)?;
+        assert_holds(&target, &bsr());
+        let bytes = gpu.client().read_one(buffer).unwrap();
+        assert!(bytes[..512].iter().chain(&bytes[512 + size..]).all(|&byte| byte == poison));
+    }
+    let mut other = GpuTensor::from_handle(&gpu, gpu.client().empty(size), DType::F32, &[37, 11])?;
+    assert!(
+        resident
+            .materialize_into(&mut other)
+            .unwrap_err()
+            .to_string()
+            .contains("float32 of shape [11, 37]")
+    );
+    let short = GpuTensor::from_handle(&gpu, gpu.client().empty(size - 4), DType::F32, &[11, 37]);
+    assert!(short.unwrap_err().to_string().contains("needs 1628 bytes"));
+    Ok(())
+}
+
+#[test]
+fn a_large_result_is_shards_along_its_outer_axes() -> Result<()> {
+    let corners = |dense: &GpuTensor| {
+        dense.shards().iter().map(|shard| shard.corner().to_vec()).collect::<Vec<_>>()
+    };
+    let by_rows = bsr().to_gpu(&gpu().with_buffer_limit(4 * 37 * 4))?;
+    assert_eq!(corners(&by_rows), [[0, 0], [4, 0], [8, 0]]);
+    assert_holds(&by_rows, &bsr());
+    assert_holds(&by_rows.shard(1).unwrap().flip([0])?, &bsr().slice([4..8])?.flip([0])?);
+    assert!(by_rows.flip([0]).unwrap_err().to_string().contains("3 buffers"));
+    let within_rows = bsr().to_gpu(&gpu().with_buffer_limit(128))?;
+    assert_eq!(corners(&within_rows)[..3], [[0, 0], [0, 32], [1, 0]]);
+    assert_holds(&within_rows, &bsr());
+    let one_scale = bsr().quantize(Scheme::new(Codes::Q8S))?;
+    assert_holds(&one_scale.to_gpu(&gpu().with_buffer_limit(64))?, &one_scale);
+    Ok(())
+}
+
+#[test]
+fn a_failed_allocation_is_an_error() -> Result<()> {
+    let gpu = gpu();
+    let missing = gpu.client().empty(1 << 44);
+    let filled = GpuTensor::from_handle(&gpu, missing, DType::F32, &[11, 37])
+        .and_then(|mut target| bsr().upload(&gpu)?.materialize_into(&mut target));
+    assert!(matches!(filled, Err(Error::Device(_))), "{filled:?}");
+    assert!(matches!(bsr().expand([1 << 40, 11, 37])?.to_gpu(&gpu), Err(Error::TooLarge(_))));
+    assert_holds(&bsr().to_gpu(&gpu)?, &bsr());
+    Ok(())
+}
+
+/// Entries on a pattern that repeats in no tile.
+fn scattered(shape: [u64; 2], count: u64) -> Tensor {
+    let coordinates = [(shape[0], 7919), (shape[1], 104_729)].map(|(extent, prime)| {
+        (0..count).map(|k| (k * k / 3 + k * prime) % extent).collect::<Vec<_>>()
+    });
+    Tensor::from_coo(
+        &shape,
+        coordinates,
+        (0..count).map(|k| (k % 17) as f32 - 8.0).collect::<Vec<_>>(),
+        None,
+    )
+    .unwrap()
+}
+
+#[test]
+fn threads_share_a_device_and_each_others_results() {
+    let tensor = scattered([700, 900], 200_000);
+    let load = |flips: i64| {
+        tensor.flip(0..flips % 3).and_then(|view| Ok((view.to_gpu(&gpu())?, view))).unwrap()
+    };
+    let results: Vec<_> = std::thread::scope(|scope| {
+        let threads: Vec<_> = (0..4)
+            .map(|thread| scope.spawn(move || (thread..thread + 3).map(load).collect::<Vec<_>>()))
+            .collect();
+        threads.into_iter().flat_map(|thread| thread.join().unwrap()).collect()
+    });
+    results.iter().for_each(|(result, view)| assert_holds(result, view));
+}
+
+/// Large enough for whole tiles, the staging ring, and kernels with their tile's numbers compiled in.
+#[test]
+fn each_strategy_at_full_tile_size() -> Result<()> {
+    for shape in [[1536, 2048], [1531, 2053]] {
+        let entries = scattered(shape, 150_000);
+        let blocks = entries.encode(&binsparse::EncodeOptions {
+            format: Some("bsr:5x8".parse()?),
+            ..Default::default()
+        })?;
+        let dense = Tensor::from_dense(entries.to_dense(&Device::Cpu)?)?;
+        let codes = Tensor::from_dense(
+            dense.quantize(Scheme::new(Codes::Q4S).with_block([32]))?.to_dense(&Device::Cpu)?,
+        )?;
+        let turned = |tensor: &Tensor| tensor.permute([1, 0]);
+        let cases = [
+            (entries.clone(), Strategy::SparseFibres),
+            (turned(&entries)?, Strategy::TransposingTiles),
+            (turned(&entries)?.astype(DType::I8)?, Strategy::TransposingTiles),
+            (blocks.astype(DType::F16)?, Strategy::ContiguousRuns),
+            (turned(&dense)?.astype(DType::F64)?, Strategy::TransposingTiles),
+            (turned(&codes)?.flip([0])?.reshape([-1])?, Strategy::TransposingTiles),
+            (turned(&codes)?.astype(DType::F16)?, Strategy::General),
+            (
+                turned(&entries)?
+                    .reshape(shape.map(|extent| extent as i64))?
+                    .slice([1..-1, 1..-1])?,
+                Strategy::General,
+            ),
+        ];
+        for (tensor, expected) in cases {
+            assert!(
+                matches!(tensor.plan(), Plan::Gather { strategy, .. } if strategy == expected),
+                "{}, not {expected:?}",
+                tensor.plan()
+            );
+            assert_holds(&tensor.to_gpu(&gpu())?, &tensor);
+        }
+        // Powers of two divide exactly on any device.
+        for block in [[1, 32], [128, 128]] {
+            let quantized = blocks.quantize(
+                Scheme::new(Codes::Q4F).with_block(block).with_scale_type(DType::F8E8M0),
+            )?;
+            assert_holds(&quantized.to_gpu(&gpu())?, &quantized);
+        }
+    }
+    Ok(())
+}
