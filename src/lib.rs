@@ -15,6 +15,7 @@ mod array;
 mod bits;
 mod container;
 mod cpu;
+mod dense;
 mod descriptor;
 mod diagnostic;
 mod dtype;
@@ -38,6 +39,7 @@ pub use array::Buffer;
 pub use container::WriteOptions;
 #[cfg(feature = "gpu")]
 pub use cubecl;
+pub use dense::Dense;
 pub use descriptor::{Descriptor, Level, Quantization, Structure, Symmetry};
 pub use diagnostic::{Diagnostic, Diagnostics, Severity};
 pub use dtype::DType;
@@ -54,6 +56,15 @@ pub use plan::{Plan, Strategy};
 pub use scalar::Number;
 pub use scheme::{Codes, Scheme};
 pub use tensor::{
-    Dense, Device, HostView, Inspection, SaveOptions, ShapeStep, Tensor, Validation, open,
-    open_group, validate,
+    Device, HostView, Inspection, SaveOptions, ShapeStep, Tensor, Validation, open, open_group,
+    validate,
 };
+
+/// Runs the examples of the manual.
+#[cfg(all(doctest, feature = "gpu"))]
+#[doc = concat!(
+    include_str!("../README.md"),
+    include_str!("../docs/library.md"),
+    include_str!("../docs/packed.md")
+)]
+struct Manual;

@@ -141,10 +141,8 @@ pub fn finish_scales(
             }
         }
     }
-    if comptime!(format.bits < 32) {
-        if first < count {
-            packed[ABSOLUTE_POS] = word;
-        }
+    if comptime!(format.bits < 32).runtime() && first < count {
+        packed[ABSOLUTE_POS] = word;
     }
 }
 

@@ -5,7 +5,7 @@ use rayon::prelude::*;
 use super::{ACROSS_BAND_BITS, Output};
 use crate::{
     Result,
-    layout::{Layout, Region, bands, count, extents, row_major},
+    layout::{Layout, Region, bands, count, row_major},
     plan::Gather,
 };
 
@@ -40,8 +40,7 @@ fn first_position(region: &Region, shape: &[u64]) -> usize {
 fn copy_window(window: &Gather, start: usize, output: &Output) -> Result<()> {
     let (shape, bits) = (window.shape(), window.dtype().bits() as u64);
     for layer in window.layers() {
-        let (values, bounds) = (layer.chain()?.read()?, layer.layout.bounds());
-        let positions = layer.layout.clone().relative_to(&bounds).positions_in(&extents(&bounds));
+        let (values, positions) = (layer.chain()?.read()?, layer.layout.positions_in_bounds());
         for_each(bands(&shape, PART_BITS / bits, &[]).collect(), |part| {
             let start = start + first_position(part, &shape);
             match window.triangle().filter(|_| !layer.mirrored) {
@@ -88,14 +87,7 @@ fn copy_runs(values: &[u8], positions: Layout, start: usize, output: &Output) {
                 let (from, run) = program.run(coordinates, &mut registers);
                 let (from, to) = (from as usize, start + row + coordinates[last] as usize);
                 let run = run.min(right - coordinates[last]) as usize;
-                match stride {
-                    1 => output.copy_runs(values, run, std::iter::once((from, to))),
-                    _ => output.copy_runs(
-                        values,
-                        1,
-                        (0..run).map(|k| (from.wrapping_add_signed(k as isize * stride), to + k)),
-                    ),
-                }
+                output.copy_strided(values, from, stride, to, run);
                 coordinates[last] += run as u64;
             }
         });

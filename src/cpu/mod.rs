@@ -47,6 +47,13 @@ pub(crate) fn to_buffer(gather: &Gather) -> Result<Buffer> {
     Buffer::build(bytes as u64, "the dense tensor", |out| materialize(gather, out, true))
 }
 
+/// Whether [`stream`] would scan the same stored data more than twice.
+pub(crate) fn rescans(gather: &Gather) -> bool {
+    let bits = gather.dtype().bits() as u64;
+    gather.count() > u128::from(2 * ACROSS_BAND_BITS / bits)
+        && !gather.follows_stored_order(BAND_BITS / bits)
+}
+
 /// Gives `sink` the view's bytes and their number of elements, a band at a time. The next band is
 /// built meanwhile.
 pub(crate) fn stream(

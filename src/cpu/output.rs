@@ -58,20 +58,49 @@ impl<'a> Output<'a> {
         by_length!(1 2 4 8 12 16 32 64)
     }
 
+    /// Copies `len` elements that lie `stride` apart in the source to neighbouring places.
+    #[inline(always)]
+    pub fn copy_strided(&self, source: &[u8], from: usize, stride: isize, to: usize, len: usize) {
+        const PART: usize = 256;
+        let place = |k: usize| from.wrapping_add_signed(k as isize * stride);
+        if stride == 1 {
+            return self.copy_runs(source, len, std::iter::once((from, to)));
+        }
+        if self.bits >= 8 {
+            return self.copy_runs(source, 1, (0..len).map(|k| (place(k), to + k)));
+        }
+        // Whole bytes need no atomics, so packed elements are first brought together.
+        let (width, mask) = (self.bits, (1 << self.bits) - 1);
+        for first in (0..len).step_by(PART) {
+            let (mut together, count) = ([0_u8; PART / 2], PART.min(len - first));
+            for k in 0..count {
+                let bit = place(first + k) * width;
+                together[k * width / 8] |= (source[bit / 8] >> (bit % 8) & mask) << (k * width % 8);
+            }
+            self.copy_packed(&together, 0, to + first, count);
+        }
+    }
+
     fn copy_packed(&self, source: &[u8], from: usize, to: usize, len: usize) {
-        let per_byte = 8 / self.bits;
+        // Shifts, since this runs for every short run and a division would be most of its cost.
+        let shift = (8 / self.bits).trailing_zeros();
+        let starts_byte = |index: usize| index.trailing_zeros() >= shift;
         let mut done = 0;
         while done < len {
-            let whole = ((len - done) / per_byte).min(256);
-            if whole == 0 || !(to + done).is_multiple_of(per_byte) {
-                self.write_packed(to + done, bits::get(source, self.bits, from + done));
+            let (from, to, bytes) = (from + done, to + done, ((len - done) >> shift).min(256));
+            if bytes == 0 || !starts_byte(to) {
+                self.write_packed(to, bits::get(source, self.bits, from));
                 done += 1;
+                continue;
+            }
+            if starts_byte(from) {
+                self.write(to >> shift, &source[from >> shift..][..bytes]);
             } else {
                 let mut aligned = [0; 256];
-                bits::copy(source, from + done, &mut aligned, 0, whole * per_byte, self.bits);
-                self.write((to + done) / per_byte, &aligned[..whole]);
-                done += whole * per_byte;
+                bits::copy(source, from, &mut aligned, 0, bytes << shift, self.bits);
+                self.write(to >> shift, &aligned[..bytes]);
             }
+            done += bytes << shift;
         }
     }
 }

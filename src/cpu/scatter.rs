@@ -3,7 +3,7 @@
 use super::Output;
 use crate::{
     Result,
-    layout::{Preimages, Stage, extents, row_major},
+    layout::{Axis, Preimages, Stage, extents, row_major},
     plan::{Gather, Layer, Window},
     storage::Batch,
 };
@@ -50,6 +50,8 @@ struct BlockRuns<'a> {
     len: usize,
     /// Each run's start in the block, and in the output from the block's first element.
     starts: Vec<(usize, usize)>,
+    /// If no block is cut and its place is linear in its two coordinates: a constant and two factors.
+    linear: Option<[u64; 3]>,
 }
 
 impl<'a> BlockRuns<'a> {
@@ -81,7 +83,15 @@ impl<'a> BlockRuns<'a> {
                 starts = (0..digit.extent as usize).flat_map(shifted).collect();
             }
         }
-        (len * starts.len() > 1).then_some(Self { stage, strides, reach, len, starts })
+        let linear = linear(stage, strides).filter(|_| tail == 2);
+        (len * starts.len() > 1 || linear.is_some()).then_some(Self {
+            stage,
+            strides,
+            reach,
+            len,
+            starts,
+            linear,
+        })
     }
 
     /// Copies the blocks that lie wholly in the view, and gives those that its edge cuts.
@@ -92,6 +102,17 @@ impl<'a> BlockRuns<'a> {
         start: u64,
         output: &Output,
     ) -> Vec<usize> {
+        if let Some([first, a, b]) = self.linear {
+            let corner = move |(&row, &column): (&u64, &u64)| {
+                start
+                    .wrapping_add(first)
+                    .wrapping_add(row.wrapping_mul(a))
+                    .wrapping_add(column.wrapping_mul(b))
+            };
+            let corners = batch.columns[0].iter().zip(&batch.columns[1]).map(corner);
+            self.copy(values, batch.block_size(), corners.enumerate(), output);
+            return Vec::new();
+        }
         let blocks =
             Preimages { columns: batch.columns.clone(), sources: (0..batch.blocks()).collect() };
         let mut found = self.stage.uncut_preimages(blocks);
@@ -112,14 +133,46 @@ impl<'a> BlockRuns<'a> {
             .map(|(&block, _)| block)
             .collect();
         found.retain(&whole);
-        let size = batch.block_size();
-        let runs =
-            found.sources.iter().zip(found.positions(self.strides)).flat_map(|(&block, corner)| {
-                self.starts
-                    .iter()
-                    .map(move |&(from, to)| (block * size + from, (start + corner) as usize + to))
-            });
-        output.copy_runs(values, self.len, runs);
+        let corners = found.positions(self.strides).into_iter().map(|corner| start + corner);
+        self.copy(values, batch.block_size(), found.sources.into_iter().zip(corners), output);
         cut
     }
+
+    #[inline(always)]
+    fn copy(
+        &self,
+        values: &[u8],
+        size: usize,
+        blocks: impl Iterator<Item = (usize, u64)>,
+        output: &Output,
+    ) {
+        let run = |(block, corner): (usize, u64), (from, to): (usize, usize)| {
+            (block * size + from, corner as usize + to)
+        };
+        match self.starts[..] {
+            [only] => output.copy_runs(values, self.len, blocks.map(|block| run(block, only))),
+            _ => {
+                let runs = blocks
+                    .flat_map(|block| self.starts.iter().map(move |&start| run(block, start)));
+                output.copy_runs(values, self.len, runs);
+            }
+        }
+    }
+}
+
+/// The output position as a constant and a factor for each of the first two stored coordinates,
+/// if each is one digit of an uncut axis.
+fn linear(stage: &Stage, strides: &[u64]) -> Option<[u64; 3]> {
+    let mut terms = [0_u64; 3];
+    for (axis, stride) in stage.axes.iter().zip(strides) {
+        for (digit, weight) in axis.weighted().filter(|(digit, _)| digit.dim < 2) {
+            if digit.stride.abs() != 1 || terms[1 + digit.dim] != 0 {
+                return None;
+            }
+            let factor = (weight * stride).wrapping_mul(digit.stride as u64);
+            terms[1 + digit.dim] = factor;
+            terms[0] = terms[0].wrapping_sub(factor.wrapping_mul(stage.base[digit.dim] as u64));
+        }
+    }
+    stage.axes.iter().all(Axis::is_uncut).then_some(terms)
 }

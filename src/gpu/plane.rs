@@ -72,10 +72,10 @@ impl Plane {
         let (reach, words) =
             (self.layout.bounds().remove(0), self.dtype.bits().div_ceil(32) as u64);
         let (data, lead) = bind(&self.handle, reach.start, self.dtype.bits() as u64);
-        let region = [reach.start - lead..reach.end];
-        let fits = (reach.end - region[0].start) * words < (1 << 32) - (1 << 20)
-            && self.layout.fits_launch();
-        let layout = fits.then(|| self.layout.addressed(&region, 0, words))?;
+        let bound = reach.start - lead..reach.end;
+        let fits =
+            (bound.end - bound.start) * words < (1 << 32) - (1 << 20) && self.layout.fits_launch();
+        let layout = fits.then(|| self.layout.addressed(std::slice::from_ref(&bound), 0, words))?;
         Some(Input { data, bits: self.dtype.bits().min(32) as u32, layout, keys: None })
     }
 

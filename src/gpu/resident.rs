@@ -10,15 +10,14 @@ use super::{
     quantize::{Encoding, Grid},
 };
 use crate::{
-    Buffer, DType, Device, Plan, Result, Scheme, Tensor, bits,
+    Buffer, DType, Result, Scheme, bits,
     layout::{Layout, Region, Step, bands, count, extents, split},
     memory,
     packing::grid_shape,
     plan::{Gather, LAUNCH_LIMIT},
-    tensor::{Origin, Quantized},
 };
 
-/// A tensor on the device that is still sparse. See [`Tensor::upload`].
+/// A tensor on the device that is still sparse. See [`Tensor::upload`](crate::Tensor::upload).
 pub struct Resident {
     gpu: Gpu,
     shape: Vec<u64>,
@@ -34,64 +33,6 @@ enum Part {
     Moved(Vec<Launch>, Option<Plane>),
     /// Shards that share a grid of scales, each with its region in that grid's part of the tensor.
     Quantized(Grid, Vec<(Region, Vec<Encoding>)>),
-}
-
-impl Tensor {
-    /// Makes the tensor dense on the GPU, where it stays. A plan that is a view gives strides over
-    /// the uploaded values; packed values get rows of whole words; codes keep their scales.
-    pub fn to_gpu(&self, gpu: &Gpu) -> Result<GpuTensor> {
-        if let Some(view) = self.strided_on(gpu)? {
-            return Ok(view);
-        }
-        if let Origin::Quantized(Quantized { input, scheme, block, .. }) = &*self.origin
-            && self.casts.is_empty()
-            && !self.steps.is_empty()
-            && bytes(&padded(input.shape(), DType::I2), DType::F32) <= gpu.limit.into()
-        {
-            let codes = gpu
-                .upload_quantized(&input.values(&Device::Gpu(gpu.clone()))?, scheme, block)?
-                .materialize()?;
-            return self.steps.iter().try_fold(codes, |view, step| view.then(step))?.contiguous();
-        }
-        self.upload(gpu)?.materialize()
-    }
-
-    fn strided_on(&self, gpu: &Gpu) -> Result<Option<GpuTensor>> {
-        if self.quantization().is_some()
-            || self.dtype().is_packed()
-            || !matches!(self.plan(), Plan::View { .. })
-        {
-            return Ok(None);
-        }
-        let gather = self.values(&Device::Cpu)?;
-        let (bounds, dtype) = (gather.layout.bounds(), gather.dtype());
-        if bytes(&extents(&bounds), dtype) > gpu.limit.into() {
-            return Ok(None);
-        }
-        let layout = gather.layout.clone().relative_to(&bounds).positions_in(&extents(&bounds));
-        let view = GpuTensor::single(
-            gpu,
-            Plane::new(gpu.upload(&gather.layers()[0].chain()?)?, dtype, layout),
-            None,
-        );
-        view.wait().map(|()| Some(view))
-    }
-
-    /// Reads and checks the stored data that the view needs, and uploads it as it is, still sparse.
-    pub fn upload(&self, gpu: &Gpu) -> Result<Resident> {
-        let device = Device::Gpu(gpu.clone());
-        match &*self.origin {
-            Origin::Quantized(Quantized { input, scheme, block, .. })
-                if self.steps.is_empty() && self.casts.is_empty() =>
-            {
-                gpu.upload_quantized(&input.values(&device)?, scheme, block)
-            }
-            _ => {
-                let settled = self.settled(&device)?;
-                gpu.upload_gather(&settled.elements(&device)?, settled.scales()?.as_ref())
-            }
-        }
-    }
 }
 
 /// Kernels need an axis to run along.
@@ -139,7 +80,26 @@ impl Gpu {
         Ok(launches)
     }
 
-    fn upload_gather(&self, gather: &Gather, scales: Option<&Gather>) -> Result<Resident> {
+    /// The values of a plan that is a view, with strides over them; `None` if no buffer holds them.
+    pub(crate) fn upload_view(&self, gather: &Gather) -> Result<Option<GpuTensor>> {
+        let (bounds, dtype) = (gather.layout.bounds(), gather.dtype());
+        if bytes(&extents(&bounds), dtype) > self.limit.into() {
+            return Ok(None);
+        }
+        let values = Plane::new(
+            self.upload(&gather.layers()[0].chain()?)?,
+            dtype,
+            gather.layout.positions_in_bounds(),
+        );
+        let view = GpuTensor::single(self, values, None);
+        view.wait().map(|()| Some(view))
+    }
+
+    pub(crate) fn upload_gather(
+        &self,
+        gather: &Gather,
+        scales: Option<&Gather>,
+    ) -> Result<Resident> {
         let (shape, dtype) = (gather.shape(), gather.dtype());
         // At worst, a shard needs one scale for each element.
         let oversized = scales.filter(|scales| {

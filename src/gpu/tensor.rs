@@ -200,7 +200,7 @@ impl GpuTensor {
 
     view_methods!();
 
-    pub(super) fn then(&self, step: &Step) -> Result<Self> {
+    pub(crate) fn then(&self, step: &Step) -> Result<Self> {
         let Shard { values, scales, .. } = self.only_shard()?;
         let view = Self::single(
             &self.gpu,

@@ -220,6 +220,12 @@ impl Layout {
         self.linearized(&strides, 1)
     }
 
+    /// The positions in a row-major array of just the stored box that the view reaches.
+    pub fn positions_in_bounds(&self) -> Self {
+        let bounds = self.bounds();
+        self.clone().relative_to(&bounds).positions_in(&extents(&bounds))
+    }
+
     /// The offset and strides of a view into one buffer, if strides can describe it.
     pub fn strided_view(&self) -> Option<Strided> {
         let stage = self.single_stage()?;

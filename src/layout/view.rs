@@ -53,6 +53,13 @@ impl From<Range<i64>> for Span {
     }
 }
 
+/// A start and an end, for bounds such as `(1, -1)` that would look like an empty range.
+impl From<(i64, i64)> for Span {
+    fn from((start, end): (i64, i64)) -> Self {
+        (start..end).into()
+    }
+}
+
 impl From<RangeFrom<i64>> for Span {
     fn from(range: RangeFrom<i64>) -> Self {
         Self { start: Some(range.start), end: None }

@@ -107,11 +107,8 @@ impl Gather {
 
     /// Whether the view is the box of stored elements that it spans, in their order.
     pub fn is_whole_box(&self) -> bool {
-        let bounds = self.layout.bounds();
-        let positions = || self.layout.clone().relative_to(&bounds).positions_in(&extents(&bounds));
-        self.mirror.is_none()
-            && count(extents(&bounds)) == self.count()
-            && positions().is_contiguous()
+        let fills_box = count(extents(&self.layout.bounds())) == self.count();
+        self.mirror.is_none() && fills_box && self.layout.positions_in_bounds().is_contiguous()
     }
 
     /// Windows in which following stored elements forward costs no more than the output does.

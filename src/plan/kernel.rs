@@ -206,7 +206,9 @@ impl Job {
         let mut row = (1 << (capacity.ilog2() / 2)).max(LINE_BITS / self.bits);
         // Rows that start inside a line write two of them in part, so they are made longer.
         let pitch = self.output_strides(stages[0]).into_iter().rfind(|&stride| stride >= row);
-        if pitch.is_some_and(|pitch| pitch * self.bits % (LINE_BITS / 4) != 0) && self.bits == 32 {
+        if pitch.is_some_and(|pitch| !(pitch * self.bits).is_multiple_of(LINE_BITS / 4))
+            && self.bits == 32
+        {
             row *= 2;
         }
         let takes = choose_takes(stages, row, capacity);

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::{Gather, Layer};
 use crate::{
     Buffer, DType, Diagnostic, Error, Number, Result, Symmetry, bits,
-    layout::{Layout, extents},
+    layout::Layout,
     storage::{Batch, Chain, Piece, Scales, Storage},
 };
 
@@ -192,18 +192,33 @@ impl Scales {
     }
 }
 
-fn dequantize(codes: &[u8], storage: &Storage, scales: &Scales, batch: &Batch) -> Result<Buffer> {
-    let singles = |bytes: &[u8], len, dtype| match dtype {
-        DType::F32 => bytemuck::pod_collect_to_vec::<u8, f32>(bytes),
-        _ => bytemuck::pod_collect_to_vec(&cast(bytes, len, dtype, DType::F32).0),
+/// Codes or scales as the `float32`s that they mean.
+fn singles(bytes: &[u8], len: usize, dtype: DType) -> Vec<f32> {
+    /// Looks up all the elements of a byte at once.
+    fn by_bytes<const PER_BYTE: usize>(bytes: &[u8], dtype: DType) -> Vec<f32> {
+        let value = |byte: usize, k| {
+            Number::decode(dtype, bits::get(&[byte as u8], dtype.bits(), k)).real() as f32
+        };
+        let table: [[f32; PER_BYTE]; 256] =
+            std::array::from_fn(|byte| std::array::from_fn(|k| value(byte, k)));
+        bytes.iter().map(|&byte| table[usize::from(byte)]).collect::<Vec<_>>().into_flattened()
+    }
+    let mut values = match dtype.bits() {
+        2 => by_bytes::<4>(bytes, dtype),
+        4 => by_bytes::<2>(bytes, dtype),
+        8 => by_bytes::<1>(bytes, dtype),
+        16 => bytemuck::pod_collect_to_vec(&cast(bytes, len, dtype, DType::F32).0),
+        _ => bytemuck::pod_collect_to_vec(bytes),
     };
+    values.truncate(len);
+    values
+}
+
+fn dequantize(codes: &[u8], storage: &Storage, scales: &Scales, batch: &Batch) -> Result<Buffer> {
     let grid = scales.batch(storage, batch);
     let factors = singles(&scales.storage.read(&grid)?, grid.elements(), scales.storage.dtype);
     let mut values = singles(codes, batch.elements(), storage.dtype);
-    let places = scales
-        .of_tail(storage, &batch.tail)
-        .relative_to(&grid.tail)
-        .positions_in(&extents(&grid.tail));
+    let places = scales.of_tail(storage, &batch.tail).positions_in_bounds();
     let program = places.flattened(1).program();
     let stride = program.step.map_or(0, |(_, stride)| stride as usize);
     let mut registers = Vec::new();
@@ -214,8 +229,12 @@ fn dequantize(codes: &[u8], storage: &Storage, scales: &Scales, batch: &Batch) -
         while done < block.len() {
             let (place, run) = program.run(&[0, done as u64], &mut registers);
             let end = done + run.min((block.len() - done) as u64) as usize;
-            for (step, value) in block[done..end].iter_mut().enumerate() {
-                *value *= factors[place as usize + step * stride];
+            let (values, factors) = (block[done..end].iter_mut(), &factors[place as usize..]);
+            match (stride, factors[0]) {
+                (0, factor) => values.for_each(|value| *value *= factor),
+                _ => values
+                    .zip(factors.iter().step_by(stride))
+                    .for_each(|(value, factor)| *value *= factor),
             }
             done = end;
         }

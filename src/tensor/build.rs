@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use ndarray::{Array, Dimension};
 
-use super::{Dense, Tensor};
+use super::Tensor;
 use crate::{
-    Buffer, DType, Descriptor, Element, Error, Level, Packing, Part, Quantization, Result,
+    Buffer, DType, Dense, Descriptor, Element, Error, Level, Packing, Part, Quantization, Result,
     ScaleGrid,
     array::{Arrays, MemoryArray},
     container::{self, Contents},

@@ -6,8 +6,7 @@ use ndarray::{ArrayD, ArrayViewD, Axis, IxDyn, ShapeBuilder};
 
 use super::{Quantized, Tensor};
 use crate::{
-    Buffer, DType, Element, Error, Number, Packing, Plan, Result, ScaleGrid, Strided, Unit, bits,
-    cpu,
+    Buffer, Dense, Element, Error, Plan, Result, ScaleGrid, Strided, cpu,
     layout::{Layout, count, extents},
     memory,
     packing::grid_shape,
@@ -46,65 +45,6 @@ impl Device {
             #[cfg(feature = "gpu")]
             Self::Gpu(gpu) => gpu.to_buffer(gather),
         }
-    }
-}
-
-/// A dense tensor in memory, of any type. Packed and quantized values are kept as they are.
-#[derive(Clone, Debug)]
-pub struct Dense {
-    /// The logical shape.
-    pub shape: Vec<u64>,
-    /// The type of the values, or of the codes if there are scales.
-    pub dtype: DType,
-    /// The elements in row-major order, without padding between rows.
-    pub values: Buffer,
-    /// The scales of a quantized tensor.
-    pub scales: Option<ScaleGrid<Buffer>>,
-}
-
-impl Dense {
-    /// The element at a row-major position, without its scale.
-    pub fn get(&self, position: usize) -> Option<Number> {
-        let width = self.dtype.bits();
-        let held =
-            (position as u128) < count(&self.shape) && position < self.values.len() * 8 / width;
-        held.then(|| Number::decode(self.dtype, bits::get(&self.values, width, position)))
-    }
-
-    /// The logical value at these coordinates: a code is multiplied by its scale.
-    pub fn value(&self, coordinates: &[u64]) -> Option<Number> {
-        let position = |coordinates: &mut dyn Iterator<Item = u64>, shape: &[u64]| {
-            shape.iter().try_fold(0, |outer, &extent| {
-                Some(outer * extent + coordinates.next().filter(|&x| x < extent)?)
-            })
-        };
-        let element = self.get(position(&mut coordinates.iter().copied(), &self.shape)? as usize)?;
-        let Some(ScaleGrid { block, shape, dtype, data }) = self.scales.clone() else {
-            return Some(element);
-        };
-        let place = position(
-            &mut coordinates.iter().zip(block).filter_map(|(x, block)| x.checked_div(block)),
-            &shape,
-        )?;
-        let scale = Self { shape, dtype, values: data, scales: None }.get(place as usize)?;
-        Some(Number::Real((element.real() as f32 * scale.real() as f32).into()))
-    }
-
-    /// The values with each row padded by zeros to whole units, and their description.
-    pub fn to_packed(&self, unit: Unit) -> Result<(Buffer, Packing)> {
-        Tensor::from_dense(self.clone())?;
-        let packing = Packing::padded_rows(self.dtype, unit, &self.shape)?;
-        let (width, columns) = (self.dtype.bits(), self.shape[packing.axis] as usize);
-        let (rows, pitch) =
-            (count(&self.shape[..packing.axis]) as usize, columns + packing.padding as usize);
-        let padded =
-            Buffer::build(self.dtype.bytes(rows * pitch) as u64, "the packed rows", |out| {
-                for row in (0..rows).take_while(|_| columns > 0) {
-                    bits::copy(&self.values, row * columns, out, row * pitch, columns, width);
-                }
-                Ok(())
-            })?;
-        Ok((padded, packing))
     }
 }
 
@@ -189,7 +129,7 @@ impl Tensor {
     }
 
     /// The values as a row-major array. `T` is the tensor's type, or the one that NumPy would hold
-    /// it in (see [`DType::numpy`]); for any other, use [`astype`](Self::astype) first.
+    /// it in (see [`DType::numpy`](crate::DType::numpy)); for any other, use [`astype`](Self::astype) first.
     pub fn to_ndarray<T: Element>(&self) -> Result<ArrayD<T>> {
         let gather = self.gather_of::<T>()?;
         let mut values = memory::zeroed::<T>(gather.count() as u64, "the dense tensor")?;
@@ -206,20 +146,13 @@ impl Tensor {
     /// [`plan`](Self::plan) is a view.
     pub fn to_view<T: Element>(&self) -> Result<HostView<T>> {
         let gather = self.gather_of::<T>()?;
-        let (layer, bounds) = (gather.layers()[0], gather.layout.bounds());
+        let layer = gather.layers()[0];
         let shared = gather
             .storage
             .values()
             .in_memory()
             .filter(|_| !layer.converts() && !gather.storage.iso);
-        let in_bounds = || {
-            gather
-                .layout
-                .clone()
-                .relative_to(&bounds)
-                .positions_in(&extents(&bounds))
-                .strided_view()
-        };
+        let in_bounds = || gather.layout.positions_in_bounds().strided_view();
         let (values, strided) = match (gather.lower(), shared) {
             (Plan::View { offset, strides }, Some(values)) => {
                 (values.clone(), Strided { shape: self.shape.clone(), strides, offset })

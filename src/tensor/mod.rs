@@ -2,6 +2,8 @@
 
 mod build;
 mod dense;
+#[cfg(feature = "gpu")]
+mod gpu;
 mod inspect;
 mod save;
 
@@ -10,7 +12,7 @@ use std::{
     sync::{Arc, OnceLock},
 };
 
-pub use dense::{Dense, Device, HostView};
+pub use dense::{Device, HostView};
 pub use inspect::{Inspection, ShapeStep};
 pub use save::SaveOptions;
 
@@ -35,6 +37,7 @@ pub struct Tensor {
     pub(crate) casts: Vec<DType>,
 }
 
+#[expect(clippy::large_enum_variant, reason = "it lives behind an `Arc`")]
 pub(crate) enum Origin {
     Stored(Stored),
     Quantized(Quantized),

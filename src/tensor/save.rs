@@ -4,11 +4,13 @@ use std::{cell::RefCell, collections::BTreeMap, io::Write, path::Path};
 
 use super::{Device, Origin, Tensor, build::dense_descriptor};
 use crate::{
-    Codes, DType, Error, Result, WriteOptions, bits,
+    Codes, DType, Error, Format, Result, WriteOptions, bits,
     container::{self, Outgoing},
-    layout::{bands, count},
+    cpu,
+    layout::{Step, bands, count},
     memory,
     packing::grid_shape,
+    plan::Gather,
 };
 
 /// How [`Tensor::save_dense`] works.
@@ -88,7 +90,7 @@ impl Tensor {
         let (total, mut done) = (count(&self.shape) as u64, 0);
         let mut writer = BitWriter { sink, partial: 0, used: 0 };
         let mut write = |part: Self| -> Result<()> {
-            let gather = part.elements(device)?;
+            let gather = part.in_output_order(device)?;
             device.stream(&gather, &mut |bytes, len| {
                 done += len as u64;
                 options.progress.inspect(|report| report(done, total));
@@ -109,6 +111,25 @@ impl Tensor {
             _ => write(self.settled(device)?)?,
         }
         writer.finish()
+    }
+
+    /// The gather of the elements. Across the stored order each band would scan all the indices, so
+    /// the CPU sorts the entries once if there are several bands and the entries fit in one.
+    fn in_output_order(&self, device: &Device) -> Result<Gather> {
+        const MOST_ENTRIES: u128 = 1 << 23;
+        let gather = self.elements(device)?;
+        let layers = gather.layers();
+        let entries = layers.iter().map(|layer| {
+            layer.layout.repeats().saturating_mul(self.descriptor().stored_values.into())
+        });
+        let few = entries.fold(0, u128::saturating_add).saturating_mul(gather.words().into())
+            <= MOST_ENTRIES;
+        let listed = gather.storage.is_sparse() && gather.storage.scales.is_none();
+        if !(matches!(device, Device::Cpu) && listed && few && cpu::rescans(&gather)) {
+            return Ok(gather);
+        }
+        let rows = self.then(Step::Reshape(vec![gather.count() as u64]));
+        rows.encode(&Format::Named("CVEC").into())?.elements(device)
     }
 
     /// Packed codes are bytes: in rows if rows are whole bytes, and flat otherwise.

@@ -53,7 +53,7 @@ fn a_large_result_is_shards_along_its_outer_axes() -> Result<()> {
     let by_rows = bsr().to_gpu(&gpu().with_buffer_limit(4 * 37 * 4))?;
     assert_eq!(corners(&by_rows), [[0, 0], [4, 0], [8, 0]]);
     assert_holds(&by_rows, &bsr());
-    assert_holds(&by_rows.shard(1).unwrap().flip([0])?, &bsr().slice([4..8])?.flip([0])?);
+    assert_holds(&by_rows.shard(1).unwrap().flip([0])?, &bsr().slice([(4, 8)])?.flip([0])?);
     assert!(by_rows.flip([0]).unwrap_err().to_string().contains("3 buffers"));
     let within_rows = bsr().to_gpu(&gpu().with_buffer_limit(128))?;
     assert_eq!(corners(&within_rows)[..3], [[0, 0], [0, 32], [1, 0]]);
@@ -129,7 +129,7 @@ fn each_strategy_at_full_tile_size() -> Result<()> {
             (
                 turned(&entries)?
                     .reshape(shape.map(|extent| extent as i64))?
-                    .slice([1..-1, 1..-1])?,
+                    .slice([(1, -1); 2])?,
                 Strategy::General,
             ),
         ];

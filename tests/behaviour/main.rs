@@ -4,6 +4,7 @@ mod command;
 mod convert;
 #[cfg(feature = "gpu")]
 mod gpu;
+mod manual;
 mod oracle;
 mod packed;
 mod properties;

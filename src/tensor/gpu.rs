@@ -1,0 +1,56 @@
+//! Dense results that stay on the GPU.
+
+use super::{Device, Origin, Quantized, Tensor};
+use crate::{DType, Gpu, GpuTensor, Plan, Resident, Result};
+
+impl Tensor {
+    /// Makes the tensor dense on the GPU, where it stays. A plan that is a view gives strides over
+    /// the uploaded values; packed values get rows of whole words; codes keep their scales.
+    pub fn to_gpu(&self, gpu: &Gpu) -> Result<GpuTensor> {
+        if let Origin::Quantized(pending) = &*self.origin {
+            let codes = pending.upload(gpu)?.materialize()?;
+            let view = self.steps.iter().try_fold(codes.clone(), |view, step| view.then(step));
+            return match (view, &self.casts[..]) {
+                (Ok(view), []) => view.contiguous(),
+                (Ok(view), &[dtype @ (DType::F32 | DType::F16 | DType::BF16)]) => {
+                    view.dequantize(dtype)
+                }
+                // Views of several shards, and other casts, start from the codes on the host.
+                _ => Self { origin: Self::from_dense(codes.to_dense()?)?.origin, ..self.clone() }
+                    .to_gpu(gpu),
+            };
+        }
+        let plain = self.quantization().is_none() && !self.dtype().is_packed();
+        if plain
+            && let Plan::View { .. } = self.plan()
+            && let Some(view) = gpu.upload_view(&self.values(&Device::Cpu)?)?
+        {
+            return Ok(view);
+        }
+        self.upload(gpu)?.materialize()
+    }
+
+    /// Reads and checks the stored data that the view needs, and uploads it as it is, still sparse.
+    pub fn upload(&self, gpu: &Gpu) -> Result<Resident> {
+        match &*self.origin {
+            Origin::Quantized(pending) if self.steps.is_empty() && self.casts.is_empty() => {
+                pending.upload(gpu)
+            }
+            _ => {
+                let device = Device::Gpu(gpu.clone());
+                let settled = self.settled(&device)?;
+                gpu.upload_gather(&settled.elements(&device)?, settled.scales()?.as_ref())
+            }
+        }
+    }
+}
+
+impl Quantized {
+    fn upload(&self, gpu: &Gpu) -> Result<Resident> {
+        gpu.upload_quantized(
+            &self.input.values(&Device::Gpu(gpu.clone()))?,
+            &self.scheme,
+            &self.block,
+        )
+    }
+}
