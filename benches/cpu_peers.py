@@ -77,13 +77,23 @@ def write_inputs(folder: Path, command: str) -> None:
     tensors |= {"csc_1": csr.tocsc(), "coo_1": csr.tocoo(), "gcxs_1": gcxs()}
     for name, tensor in tensors.items():
         flat = dense(tensor).ravel()
-        np.save(folder / f"{name}.checksum.npy", [k * flat[k::251].sum(dtype=np.float64) for k in range(251)])
+        np.save(
+            folder / f"{name}.checksum.npy",
+            [k * flat[k::251].sum(dtype=np.float64) for k in range(251)],
+        )
     tensors |= {"thin_small": random(2**24 // 10, 32, 0.01), "thin": random(2**24, 32, 0.01)}
     for name, tensor in tensors.items():
-        (sparse if name == "gcxs_1" else sp).save_npz(folder / f"{name}.npz", tensor, compressed=False)
-        subprocess.run([command, "convert", folder / f"{name}.npz", folder / f"{name}.h5"], check=True)
+        (sparse if name == "gcxs_1" else sp).save_npz(
+            folder / f"{name}.npz", tensor, compressed=False
+        )
+        subprocess.run(
+            [command, "convert", folder / f"{name}.npz", folder / f"{name}.h5"], check=True
+        )
     scipy.io.mmwrite(folder / "csr_1.mtx", csr)
-    with h5py.File(folder / "bsr_16x16.h5") as plain, h5py.File(folder / "bsr_16x16.gzip.h5", "w") as file:
+    with (
+        h5py.File(folder / "bsr_16x16.h5") as plain,
+        h5py.File(folder / "bsr_16x16.gzip.h5", "w") as file,
+    ):
         file.attrs["binsparse"] = plain.attrs["binsparse"]
         for name, array in plain.items():
             file.create_dataset(name, data=array[:], compression="gzip")
@@ -126,12 +136,35 @@ def time_command(folder: Path, command: str) -> None:
         fresh(f"{name} to .npy", "binsparse", [command, "load", folder / name, "-o"], ours)
         assert np.array_equal(np.load(ours, mmap_mode="r"), np.load(theirs, mmap_mode="r"))
     os.remove(theirs)
-    for name, views in [("thin_small", []), ("thin", []), ("thin_small", ["--permute", "1,0"]), ("thin", ["--permute", "1,0"])]:
-        line = ["/usr/bin/time", "-f", "  peak %M KiB", command, "load", folder / f"{name}.h5", *views, "-o"]
+    for name, views in [
+        ("thin_small", []),
+        ("thin", []),
+        ("thin_small", ["--permute", "1,0"]),
+        ("thin", ["--permute", "1,0"]),
+    ]:
+        line = [
+            "/usr/bin/time",
+            "-f",
+            "  peak %M KiB",
+            command,
+            "load",
+            folder / f"{name}.h5",
+            *views,
+            "-o",
+        ]
         fresh(" ".join([name, *views]), "binsparse", line, ours)
     os.remove(ours)
-    for arguments in (["--version"], ["validate", "fixtures/descriptor.json"], ["validate", "fixtures/bsr_11x37.bsp.h5"]):
-        report(" ".join(arguments), "binsparse", partial(subprocess.run, [command, *arguments], check=True, capture_output=True), runs=200)
+    for arguments in (
+        ["--version"],
+        ["validate", "fixtures/descriptor.json"],
+        ["validate", "fixtures/bsr_11x37.bsp.h5"],
+    ):
+        report(
+            " ".join(arguments),
+            "binsparse",
+            partial(subprocess.run, [command, *arguments], check=True, capture_output=True),
+            runs=200,
+        )
 
 
 if __name__ == "__main__":

@@ -37,7 +37,11 @@ def report(job: str, peer: str, run: Callable[[], object], queued: int = 20) -> 
 def logical_coordinates(tensor: Sparse) -> list[torch.Tensor]:
     """The entries' coordinates after the split and the transpose."""
     split = tensor.keys.get("split_dims", [[extent] for extent in tensor.stored_shape])
-    columns = [c for flat, group in zip(tensor.coordinates, split) for c in torch.unravel_index(flat, group)]
+    columns = [
+        c
+        for flat, group in zip(tensor.coordinates, split)
+        for c in torch.unravel_index(flat, group)
+    ]
     order = tensor.keys.get("transpose", list(range(len(columns))))
     return [columns[order.index(axis)] for axis in range(len(columns))]
 
@@ -50,10 +54,14 @@ def block_peers(tensor: Sparse) -> Iterator[Peer]:
 
     def put() -> torch.Tensor:
         dense = torch.zeros(padded, dtype=tensor.values.dtype, device="cuda")
-        dense.view(grid_rows, rows, grid_columns, columns).transpose(1, 2).index_put_(blocks, tensor.values)
+        dense.view(grid_rows, rows, grid_columns, columns).transpose(1, 2).index_put_(
+            blocks, tensor.values
+        )
         return dense[cut]
 
-    matrix = torch.sparse_bsr_tensor(arrays["pointers_to_1"], arrays["indices_1"], tensor.values, padded)
+    matrix = torch.sparse_bsr_tensor(
+        arrays["pointers_to_1"], arrays["indices_1"], tensor.values, padded
+    )
     yield "zeros, index_put_", put
     yield "to_dense", lambda: matrix.to_dense()[cut]
 
@@ -69,7 +77,12 @@ def entry_peers(tensor: Sparse) -> Iterator[Peer]:
     if "structure" in tensor.keys:
         return
     if tensor.levels != COMPRESSED:
-        yield "to_dense", torch.sparse_coo_tensor(torch.stack(coordinates), values, tensor.shape, is_coalesced=True).to_dense
+        yield (
+            "to_dense",
+            torch.sparse_coo_tensor(
+                torch.stack(coordinates), values, tensor.shape, is_coalesced=True
+            ).to_dense,
+        )
         return
     order = tensor.keys.get("transpose", [0, 1])
     inverse = [order.index(axis) for axis in range(len(order))]
@@ -81,7 +94,9 @@ def entry_peers(tensor: Sparse) -> Iterator[Peer]:
     matrix = torch.sparse_csr_tensor(*parts, tensor.stored_shape)
     yield "to_dense", lambda: logical(matrix.to_dense())
     if values.dtype in (torch.float32, torch.float64):
-        rows = sparse.csr_matrix(tuple(cupy.from_dlpack(part) for part in parts[::-1]), shape=tuple(tensor.stored_shape))
+        rows = sparse.csr_matrix(
+            tuple(cupy.from_dlpack(part) for part in parts[::-1]), shape=tuple(tensor.stored_shape)
+        )
         rows.has_canonical_format = True
         # cuSPARSE writes column-major results, so it gets the transpose of what is wanted.
         source = rows if order == [1, 0] else rows.T
@@ -95,7 +110,9 @@ def quantize(values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """q4s in blocks of 32 along the last axis: bytes of two codes, and scales."""
     blocks = values.view(*values.shape[:-1], -1, 32)
     scales = blocks.abs().amax(-1, keepdim=True) / 7
-    codes = (blocks / scales.clamp_min(1e-38)).round().clamp(-7, 7).to(torch.int8).view(torch.uint8) & 15
+    codes = (blocks / scales.clamp_min(1e-38)).round().clamp(-7, 7).to(torch.int8).view(
+        torch.uint8
+    ) & 15
     return (codes[..., 0::2] | codes[..., 1::2] << 4).flatten(-2), scales.squeeze(-1)
 
 
@@ -110,7 +127,9 @@ def time_quantizing(name: str, tensor: Sparse) -> None:
     def stored_only() -> list[torch.Tensor]:
         results = []
         for part in compiled(tensor.values):
-            dense = torch.zeros((grid_rows, rows, grid_columns, part.shape[-1]), dtype=part.dtype, device="cuda")
+            dense = torch.zeros(
+                (grid_rows, rows, grid_columns, part.shape[-1]), dtype=part.dtype, device="cuda"
+            )
             dense.transpose(1, 2).index_put_(blocks, part)
             results.append(dense)
         return results
@@ -122,13 +141,20 @@ def time_quantizing(name: str, tensor: Sparse) -> None:
 def transpose_nibbles(packed: torch.Tensor) -> torch.Tensor:
     """Each result byte takes one code from an even row and one from the odd row below it."""
     even, odd = packed[0::2].T, packed[1::2].T
-    return torch.stack([even & 15 | odd << 4, even >> 4 | odd & 240], 1).reshape(N, N // 2).contiguous()
+    return (
+        torch.stack([even & 15 | odd << 4, even >> 4 | odd & 240], 1)
+        .reshape(N, N // 2)
+        .contiguous()
+    )
 
 
 def load(path: Path) -> torch.Tensor:
     """The obvious road from a BSR file to a dense tensor."""
     with h5py.File(path) as file:
-        pointers, indices, values = (torch.from_numpy(file[name][:]).cuda() for name in ["pointers_to_1", "indices_1", "values"])
+        pointers, indices, values = (
+            torch.from_numpy(file[name][:]).cuda()
+            for name in ["pointers_to_1", "indices_1", "values"]
+        )
     return torch.sparse_bsr_tensor(pointers, indices, values.view(-1, 16, 16), (N, N)).to_dense()
 
 
