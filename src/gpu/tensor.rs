@@ -133,6 +133,30 @@ impl GpuTensor {
         Ok(Self::single(gpu, Plane::rows(handle.offset_end(spare as u64), dtype, shape), None))
     }
 
+    /// Wraps the caller's buffer of elements at any strides: the inverse of [`Shard::strided`].
+    ///
+    /// ```
+    /// use binsparse::{DType, Gpu, GpuTensor, Strided};
+    ///
+    /// let gpu = Gpu::new()?;
+    /// let handle = gpu.client().create_from_slice(&[0, 0, 1, 0, 2, 0, 3, 0]);
+    /// let wrap = |offset| {
+    ///     let at = Strided { shape: vec![2], strides: vec![-2], offset };
+    ///     GpuTensor::from_strided(&gpu, handle.clone(), DType::U16, &at)
+    /// };
+    /// assert_eq!(*wrap(3)?.to_dense()?.values, [3, 0, 1, 0]);
+    /// assert!(wrap(4).is_err() && wrap(1).is_err()); // past either end
+    /// # Ok::<(), binsparse::Error>(())
+    /// ```
+    pub fn from_strided(gpu: &Gpu, handle: Handle, dtype: DType, at: &Strided) -> Result<Self> {
+        gpu.check(&handle)?;
+        let held = handle.size_in_used() / 4 * 32 / dtype.bits() as u64;
+        // With one byte standing for each element, a packing counts elements.
+        let bytes = Packing::new(DType::U8, Unit::U8, at.shape.clone());
+        let layout = Packing { offset: at.offset, ..bytes.with_strides(at.strides.clone()) };
+        Ok(Self::single(gpu, Plane::new(handle, dtype, layout.layout(held)?), None))
+    }
+
     /// Wraps the caller's packed buffer, and its scales, without a copy.
     pub fn from_packed(
         gpu: &Gpu,
