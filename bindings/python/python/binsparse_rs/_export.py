@@ -1,0 +1,126 @@
+"""From the core to the sparse arrays of SciPy and PyData/Sparse."""
+
+import json
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ._core import Handle
+from ._errors import RequestError
+
+
+@dataclass(frozen=True)
+class _Layout:
+    """A layout that one of the libraries has. CSR and CSC are GCXS of rank 2."""
+
+    kind: Literal["coo", "gcxs", "bsr"]
+    numbers: tuple[int, ...] = ()
+    """The compressed axes, or the block's height and width."""
+
+    @classmethod
+    def nearest(cls, handle: Handle) -> "_Layout":
+        stored, rank = json.loads(handle.layout), len(handle.shape)
+        levels, split, combine = stored["levels"], stored["split_dims"], stored["combine_dims"]
+        order = stored["transpose"] or list(range(rank))
+        rows, blocks = levels[:2] == ["Dense(1)", "Sparse(1)"], levels[2:]
+        dense_blocks = blocks in (["Dense(2)"], ["Dense(1)", "Dense(1)"])
+        if rows and dense_blocks and not split and combine == [[0, 2], [1, 3]]:
+            return cls("bsr", tuple(max(stored["storage_shape"][2 + k], 1) for k in order))
+        if rows and not blocks and not combine:
+            return cls("gcxs", tuple(sorted(order[: len(split[0]) if split else 1])))
+        return cls("coo")
+
+    def __str__(self) -> str:
+        numbers = ("x" if self.kind == "bsr" else ",").join(map(str, self.numbers))
+        return f"{self.kind}:{numbers}" if numbers else self.kind
+
+
+def _encoded(handle: Handle, format: str | None) -> tuple[Handle, _Layout]:
+    """The tensor with its view applied, and values of a type that NumPy has."""
+    if handle.dtype == "float16":
+        raise RequestError('SciPy and PyData/Sparse lack float16; use `astype("float32")` first')
+    handle = handle.astype(handle.dtype).encode(format and format.upper())
+    return handle, _Layout.nearest(handle)
+
+
+def _arrays(
+    handle: Handle, layout: _Layout, copy: bool
+) -> tuple[list[NDArray[Any]], NDArray[Any], NDArray[Any]]:
+    """The signed pointers and indices, the values and the fill, with nothing left implied."""
+    if "structure" in json.loads(handle.descriptor)["binsparse"]:
+        # A view that passes through another rank is stored with both its triangles.
+        for shape in ([1, *handle.shape], handle.shape):
+            handle = handle.view(json.dumps({"reshape": shape}))
+    handle = handle.encode(str(layout))
+    count = json.loads(handle.descriptor)["binsparse"]["number_of_stored_values"]
+    # SciPy copies a view whose base has many more elements, as an array of bytes would.
+    arrays = {name: np.frombuffer(data.data, dtype) for name, dtype, data in handle.arrays()}
+    values, fill = arrays.pop("values"), arrays.pop("fill_value", np.zeros(1))
+    if values.dtype == bool:  # In a file, any byte but 0 is true.
+        values = values.view(np.uint8) != 0
+    if len(values) != count:
+        values = np.repeat(values, count)
+    elif copy:
+        values = values.copy()
+    largest = max([count, *json.loads(handle.layout)["storage_shape"], *handle.shape])
+    wide = largest >= 2**31 or any(array.itemsize == 8 for array in arrays.values())
+    signed = np.dtype(np.int64 if wide else np.int32)
+    indices = [
+        array.view(signed)
+        if not copy and array.itemsize == signed.itemsize
+        else array.astype(signed)
+        for array in arrays.values()
+    ]
+    return indices, values, fill.astype(values.dtype)[0]
+
+
+def to_scipy(handle: Handle, format: str | None, copy: bool) -> Any:
+    """See `Tensor.to_scipy`."""
+    import scipy.sparse
+
+    shape = tuple(handle.shape)
+    if not shape:
+        raise RequestError("SciPy has no sparse array of rank 0")
+    handle, layout = _encoded(handle, format)
+    if len(shape) != 2:
+        layout = _Layout("coo")
+    if layout.kind == "bsr" and any(
+        n % side for n, side in zip(shape, layout.numbers, strict=True)
+    ):
+        raise RequestError(
+            f"SciPy's BSR cannot hold the shape {shape} in blocks of {layout.numbers}, which "
+            'overhang it; use `to_scipy("csr")`'
+        )
+    indices, values, fill = _arrays(handle, layout, copy)
+    if any(fill.tobytes()):
+        raise RequestError(f"SciPy cannot hold the fill {fill}; use `to_sparse()`")
+    if layout.kind == "coo":
+        array = scipy.sparse.coo_array((values, tuple(indices)), shape=shape)
+    elif layout.kind == "bsr":
+        blocks = values.reshape(-1, *layout.numbers)
+        array = scipy.sparse.bsr_array((blocks, indices[1], indices[0]), shape=shape)
+    else:
+        kind = scipy.sparse.csr_array if layout.numbers == (0,) else scipy.sparse.csc_array
+        array = kind((values, indices[1], indices[0]), shape=shape)
+    array.has_canonical_format = True
+    return array
+
+
+def to_sparse(handle: Handle, format: str | None, copy: bool) -> Any:
+    """See `Tensor.to_sparse`."""
+    import sparse
+
+    shape = tuple(handle.shape)
+    handle, layout = _encoded(handle, format)
+    if layout.kind == "bsr":
+        layout = _Layout("gcxs", (0,))
+    indices, values, fill = _arrays(handle, layout, copy)
+    if not shape:
+        return sparse.COO.from_numpy(values.reshape(()), fill_value=fill)
+    if layout.kind == "coo":
+        coords = np.stack(indices)
+        return sparse.COO(coords, values, shape, has_duplicates=False, sorted=True, fill_value=fill)
+    parts = values, indices[1], indices[0]
+    return sparse.GCXS(parts, shape, compressed_axes=layout.numbers, fill_value=fill)
