@@ -2,7 +2,7 @@
 
 use crate::{
     DType, Descriptor, Error, Result,
-    layout::{Layout, Step, count, row_major, whole},
+    layout::{Layout, Step, count, grid_shape, row_major, whole},
 };
 
 /// What a packed buffer's physical shape counts.
@@ -220,10 +220,6 @@ pub struct ScaleGrid<B> {
     pub dtype: DType,
     /// The scales.
     pub data: B,
-}
-
-pub(crate) fn grid_shape(shape: &[u64], block: &[u64]) -> Vec<u64> {
-    shape.iter().zip(block).map(|(extent, &block)| extent.div_ceil(block)).collect()
 }
 
 impl<B> ScaleGrid<B> {

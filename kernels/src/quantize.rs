@@ -146,10 +146,10 @@ pub fn finish_scales(
     }
 }
 
-/// Sets every vector to zero.
+/// Sets every word to `value`.
 #[cube(launch_unchecked)]
-pub fn clear(vectors: &mut [Vector<u32, Const<4>>]) {
+pub fn clear(vectors: &mut [Vector<u32, Const<4>>], value: u32) {
     if ABSOLUTE_POS < vectors.len() {
-        vectors[ABSOLUTE_POS] = Vector::new(0u32);
+        vectors[ABSOLUTE_POS] = Vector::new(value);
     }
 }

@@ -75,6 +75,7 @@ pub(super) fn no_descriptor(group: &[&str], tensors: &[String]) -> Error {
     let fault = Diagnostic::error("container-descriptor", format!("there is no tensor {place}"));
     match tensors {
         [] => fault.help("no group has the attribute \"binsparse\""),
+        [root] if root == "/" => fault.help("the only tensor is at the root: leave out --group"),
         _ => fault.help(format!("pick one of the groups {} with --group", quoted(tensors))),
     }
     .into()

@@ -96,7 +96,8 @@ impl Kind {
             Some("json") => Self::Json,
             _ => {
                 return refuse(
-                    "a container's extension is .h5, .hdf5, .npz, .zarr, .bspnpy or .json",
+                    "a container's extension is .h5, .hdf5, .npz, .zarr, .bspnpy or .json; \
+                     `load` also writes .npy and .safetensors, and `convert` .mtx and .mtx.gz",
                 );
             }
         };

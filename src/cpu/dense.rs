@@ -5,7 +5,7 @@ use rayon::prelude::*;
 use super::{ACROSS_BAND_BITS, Output};
 use crate::{
     Result,
-    layout::{Layout, Region, bands, count, row_major},
+    layout::{Layout, Region, bands, corner, count, position},
     plan::Gather,
 };
 
@@ -13,8 +13,9 @@ const PART_BITS: u64 = 8 << 20;
 
 pub(super) fn gather(gather: &Gather, output: &Output) -> Result<()> {
     let (shape, bits) = (gather.shape(), gather.dtype().bits() as u64);
-    let band =
-        |band: &Region| copy_window(&gather.window(band), first_position(band, &shape), output);
+    let band = |band: &Region| {
+        copy_window(&gather.window(band), position(corner(band), &shape) as usize, output)
+    };
     match gather.follows_stored_order(PART_BITS / bits) {
         true => for_each(bands(&shape, PART_BITS / bits, &[]).collect(), band),
         false => bands(&shape, ACROSS_BAND_BITS / bits, &[]).try_for_each(|region| band(&region)),
@@ -32,17 +33,12 @@ fn for_each(
     }
 }
 
-fn first_position(region: &Region, shape: &[u64]) -> usize {
-    region.iter().zip(row_major(shape)).map(|(range, stride)| range.start * stride).sum::<u64>()
-        as usize
-}
-
 fn copy_window(window: &Gather, start: usize, output: &Output) -> Result<()> {
     let (shape, bits) = (window.shape(), window.dtype().bits() as u64);
     for layer in window.layers() {
         let (values, positions) = (layer.chain()?.read()?, layer.layout.positions_in_bounds());
         for_each(bands(&shape, PART_BITS / bits, &[]).collect(), |part| {
-            let start = start + first_position(part, &shape);
+            let start = start + position(corner(part), &shape) as usize;
             match window.triangle().filter(|_| !layer.mirrored) {
                 Some(triangle) => copy_triangle(
                     &values,
@@ -87,7 +83,8 @@ fn copy_runs(values: &[u8], positions: Layout, start: usize, output: &Output) {
                 let (from, run) = program.run(coordinates, &mut registers);
                 let (from, to) = (from as usize, start + row + coordinates[last] as usize);
                 let run = run.min(right - coordinates[last]) as usize;
-                output.copy_strided(values, from, stride, to, run);
+                // SAFETY: each thread has its own band of the output.
+                unsafe { output.copy_strided(values, from, stride, to, run) };
                 coordinates[last] += run as u64;
             }
         });

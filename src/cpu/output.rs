@@ -2,41 +2,59 @@
 
 use std::{
     marker::PhantomData,
-    sync::atomic::{AtomicU8, Ordering::Relaxed},
+    sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering::Relaxed},
 };
 
 use crate::bits;
 
-/// The executors give each element to one thread at a time: a layout gives each output element one
-/// stored coordinate, and a checked walk visits each stored coordinate once. Elements that share a
-/// byte are written with atomics.
+/// Stored indices decide where [`copy_runs`](Self::copy_runs) writes. In a broken file two batches
+/// can meet before a third finds the fault, so it uses relaxed atomics, which are plain moves.
 pub(super) struct Output<'a> {
     start: *mut u8,
     len: usize,
     bits: usize,
+    /// The bytes of an atomic store: they divide the address of every element.
+    unit: usize,
     borrow: PhantomData<&'a mut [u8]>,
 }
 
-// SAFETY: threads write disjoint bytes, or share a byte through atomics, as said above.
+// SAFETY: bytes that threads can share are written with atomics, all of one size.
 unsafe impl Sync for Output<'_> {}
 
 impl<'a> Output<'a> {
     pub fn new(bytes: &'a mut [u8], bits: usize) -> Self {
-        Self { start: bytes.as_mut_ptr(), len: bytes.len(), bits, borrow: PhantomData }
+        let unit = 1 << (bits.div_ceil(8) | bytes.as_ptr().addr() | 8).trailing_zeros();
+        Self { start: bytes.as_mut_ptr(), len: bytes.len(), bits, unit, borrow: PhantomData }
     }
 
     #[inline(always)]
-    fn write(&self, at: usize, bytes: &[u8]) {
-        assert!(at <= self.len && bytes.len() <= self.len - at);
-        // SAFETY: the range is inside the borrowed buffer, and no other thread has these elements.
-        unsafe { self.start.add(at).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) }
+    fn place(&self, at: usize, len: usize) -> *mut u8 {
+        assert!(at <= self.len && len <= self.len - at);
+        self.start.wrapping_add(at)
+    }
+
+    /// `UNIT` is `self.unit`, and `at` the start of an element.
+    #[inline(always)]
+    fn write<const UNIT: usize>(&self, at: usize, bytes: &[u8]) {
+        let place = self.place(at, bytes.len());
+        for (index, unit) in bytes.as_chunks::<UNIT>().0.iter().enumerate() {
+            let (place, value) = (place.wrapping_add(index * UNIT), bits::get(unit, 8 * UNIT, 0));
+            // SAFETY: the place is inside the borrowed buffer, and aligned to the unit.
+            unsafe {
+                match UNIT {
+                    1 => AtomicU8::from_ptr(place).store(value as u8, Relaxed),
+                    2 => AtomicU16::from_ptr(place.cast()).store(value as u16, Relaxed),
+                    4 => AtomicU32::from_ptr(place.cast()).store(value as u32, Relaxed),
+                    _ => AtomicU64::from_ptr(place.cast()).store(value as u64, Relaxed),
+                }
+            }
+        }
     }
 
     fn write_packed(&self, index: usize, value: u128) {
-        let (at, shift) = (index * self.bits / 8, index * self.bits % 8);
-        assert!(at < self.len);
-        // SAFETY: the byte is inside the borrowed buffer, and threads that share it all come here.
-        let byte = unsafe { AtomicU8::from_ptr(self.start.add(at)) };
+        let shift = index * self.bits % 8;
+        // SAFETY: the byte is inside the borrowed buffer.
+        let byte = unsafe { AtomicU8::from_ptr(self.place(index * self.bits / 8, 1)) };
         byte.fetch_and(!(((1 << self.bits) - 1) << shift), Relaxed);
         byte.fetch_or((value as u8) << shift, Relaxed);
     }
@@ -45,39 +63,61 @@ impl<'a> Output<'a> {
     #[inline(always)]
     pub fn copy_runs(&self, source: &[u8], len: usize, runs: impl Iterator<Item = (usize, usize)>) {
         let size = self.bits / 8;
-        // A length that is known at compile time makes each copy a move or two.
-        macro_rules! by_length {
-            ($($bytes:literal)*) => {
-                match len * size {
-                    0 => runs.for_each(|(from, to)| self.copy_packed(source, from, to, len)),
-                    $($bytes => runs.for_each(|(from, to)| self.write(to * size, &source[from * size..][..$bytes])),)*
-                    bytes => runs.for_each(|(from, to)| self.write(to * size, &source[from * size..][..bytes])),
+        // A length that is known at compile time makes each copy a move or a few.
+        macro_rules! by_unit {
+            ($($unit:literal)*) => {
+                match (self.unit, len * size / self.unit) {
+                    $(($unit, 1) => runs.for_each(|(from, to)| self.write::<$unit>(to * size, &source[from * size..][..$unit])),
+                    ($unit, 4) => runs.for_each(|(from, to)| self.write::<$unit>(to * size, &source[from * size..][..4 * $unit])),
+                    ($unit, 2..) => runs.for_each(|(from, to)| self.write::<$unit>(to * size, &source[from * size..][..len * size])),)*
+                    _ => runs.for_each(|(from, to)| self.copy_packed(source, from, to, len)),
                 }
             };
         }
-        by_length!(1 2 4 8 12 16 32 64)
+        by_unit!(1 2 4 8)
     }
 
     /// Copies `len` elements that lie `stride` apart in the source to neighbouring places.
+    ///
+    /// # Safety
+    ///
+    /// No other thread writes these elements meanwhile.
     #[inline(always)]
-    pub fn copy_strided(&self, source: &[u8], from: usize, stride: isize, to: usize, len: usize) {
+    pub unsafe fn copy_strided(
+        &self,
+        source: &[u8],
+        from: usize,
+        stride: isize,
+        to: usize,
+        len: usize,
+    ) {
         const PART: usize = 256;
-        let place = |k: usize| from.wrapping_add_signed(k as isize * stride);
-        if stride == 1 {
-            return self.copy_runs(source, len, std::iter::once((from, to)));
-        }
-        if self.bits >= 8 {
-            return self.copy_runs(source, 1, (0..len).map(|k| (place(k), to + k)));
-        }
-        // Whole bytes need no atomics, so packed elements are first brought together.
-        let (width, mask) = (self.bits, (1 << self.bits) - 1);
-        for first in (0..len).step_by(PART) {
-            let (mut together, count) = ([0_u8; PART / 2], PART.min(len - first));
-            for k in 0..count {
-                let bit = place(first + k) * width;
-                together[k * width / 8] |= (source[bit / 8] >> (bit % 8) & mask) << (k * width % 8);
+        let (size, place) =
+            (self.bits / 8, |k: usize| from.wrapping_add_signed(k as isize * stride));
+        match (size, stride) {
+            (0, 1) => self.copy_packed(source, from, to, len),
+            (0, _) => {
+                // Whole bytes need no locked instruction, so packed elements are first brought together.
+                let (width, mask) = (self.bits, (1 << self.bits) - 1);
+                for first in (0..len).step_by(PART) {
+                    let (mut together, count) = ([0_u8; PART / 2], PART.min(len - first));
+                    for k in 0..count {
+                        let bit = place(first + k) * width;
+                        together[k * width / 8] |=
+                            (source[bit / 8] >> (bit % 8) & mask) << (k * width % 8);
+                    }
+                    self.copy_packed(&together, 0, to + first, count);
+                }
             }
-            self.copy_packed(&together, 0, to + first, count);
+            (_, 1) => {
+                let bytes = &source[from * size..][..len * size];
+                // SAFETY: the range is inside the borrowed buffer, and the caller has it to itself.
+                unsafe {
+                    self.place(to * size, bytes.len())
+                        .copy_from_nonoverlapping(bytes.as_ptr(), bytes.len())
+                }
+            }
+            _ => self.copy_runs(source, 1, (0..len).map(|k| (place(k), to + k))),
         }
     }
 
@@ -94,11 +134,11 @@ impl<'a> Output<'a> {
                 continue;
             }
             if starts_byte(from) {
-                self.write(to >> shift, &source[from >> shift..][..bytes]);
+                self.write::<1>(to >> shift, &source[from >> shift..][..bytes]);
             } else {
                 let mut aligned = [0; 256];
                 bits::copy(source, from, &mut aligned, 0, bytes << shift, self.bits);
-                self.write(to >> shift, &aligned[..bytes]);
+                self.write::<1>(to >> shift, &aligned[..bytes]);
             }
             done += bytes << shift;
         }

@@ -7,22 +7,23 @@ use rayon::prelude::*;
 use super::{BAND_BITS, Output, to_buffer};
 use crate::{
     Buffer, Number, Result, Scheme, bits,
-    layout::{Layout, Region, bands, count, row_major},
+    layout::{Layout, Region, bands, corner, count, grid_shape, position},
     memory,
     plan::Gather,
     scalar::Minifloat,
     scheme::{not_finite, scale_out_of_range},
 };
 
-/// The codes and the scales of a view of `float32` values.
+/// The codes and the scales of a view of `float32` values. Each block's largest magnitude counts as
+/// `least` or more.
 pub(crate) fn quantize(
     gather: &Gather,
     scheme: &Scheme,
     block: &[u64],
+    least: f32,
 ) -> Result<(Buffer, Buffer)> {
     let (shape, dtype) = (gather.shape(), scheme.codes.dtype());
-    let grid: Vec<u64> =
-        shape.iter().zip(block).map(|(extent, &block)| extent.div_ceil(block)).collect();
+    let grid = grid_shape(&shape, block);
     memory::reserve(
         count(&shape).saturating_mul(dtype.bits() as u128) / 8 + count(&grid).saturating_mul(8),
         "the quantized tensor",
@@ -34,7 +35,8 @@ pub(crate) fn quantize(
         super::ACROSS_BAND_BITS / 32
     };
     let regions: Vec<Region> = bands(&shape, band, &[]).collect();
-    let largest: Vec<AtomicU32> = (0..count(&grid)).map(|_| AtomicU32::new(0)).collect();
+    let largest: Vec<AtomicU32> =
+        (0..count(&grid)).map(|_| AtomicU32::new(least.to_bits())).collect();
     let mut only = None;
     for region in &regions {
         let values = to_buffer(&gather.window(region))?;
@@ -62,11 +64,7 @@ pub(crate) fn quantize(
     let codes = Buffer::build(dtype.bytes(count(&shape) as usize) as u64, "the codes", |out| {
         let output = Output::new(out, dtype.bits());
         for region in &regions {
-            let start: u64 = region
-                .iter()
-                .zip(row_major(&shape))
-                .map(|(range, stride)| range.start * stride)
-                .sum();
+            let start = position(corner(region), &shape);
             let values = only.take().map_or_else(|| to_buffer(&gather.window(region)), Ok)?;
             for_each_run(&values, &places.window(region), |first, run, place| {
                 if divisors[place] != 0.0 {

@@ -3,16 +3,16 @@
 use super::Output;
 use crate::{
     Result,
-    layout::{Axis, Preimages, Stage, extents, row_major},
+    layout::{Axis, Preimages, Stage, extents, position, row_major},
     plan::{Gather, Layer, Window},
     storage::Batch,
 };
 
 /// Places the stored elements in an output that already holds the fill.
 pub(super) fn scatter(gather: &Gather, output: &Output) -> Result<()> {
-    let strides = row_major(&gather.shape());
+    let (shape, strides) = (gather.shape(), row_major(&gather.shape()));
     for Window { corner, gather } in gather.invertible_windows()? {
-        let start: u64 = corner.iter().zip(&strides).map(|(corner, stride)| corner * stride).sum();
+        let start = position(corner, &shape);
         for layer in gather.layers() {
             let runs = BlockRuns::new(layer, &strides);
             layer.walk(|batch| {
@@ -40,6 +40,8 @@ pub(super) fn scatter(gather: &Gather, output: &Output) -> Result<()> {
     }
     Ok(())
 }
+
+const MOST_RUNS: u64 = 1 << 16;
 
 /// The runs that every block has, when a block lies in the output as one strided box.
 struct BlockRuns<'a> {
@@ -74,6 +76,9 @@ impl<'a> BlockRuns<'a> {
                 if (from, to) == (len as isize, len) {
                     len *= digit.extent as usize;
                     continue;
+                }
+                if starts.len() as u64 * digit.extent > MOST_RUNS {
+                    return None;
                 }
                 let shifted = |k: usize| {
                     starts

@@ -5,8 +5,7 @@ use num_integer::gcd;
 use super::{Encoded, blocks::Blocks, entries::Entry, format, is_uniform};
 use crate::{
     Buffer, DType, Dense, Descriptor, Device, Error, Number, Result, Scheme, Tensor, bits,
-    layout::{Layout, Preimages, count, extents, row_major, whole},
-    packing::grid_shape,
+    layout::{Layout, Preimages, count, extents, grid_shape, row_major, whole},
     plan::Layer,
     storage::Batch,
 };

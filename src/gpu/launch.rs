@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     DType,
-    layout::{Layout, Program, count, row_major, whole},
+    layout::{Layout, Program, count, position, whole},
     plan::{Job, Kernel, Scatter, TILE_WORDS, TileAxis, Transpose, alignment, size},
 };
 
@@ -35,8 +35,7 @@ impl Placement {
 
     /// For the window at `corner` of `shape`, in a row-major buffer of shape `padded`.
     pub fn new(corner: &[u64], shape: &[u64], padded: &[u64], words: u64) -> Self {
-        let start: u64 =
-            corner.iter().zip(row_major(padded)).map(|(corner, stride)| corner * stride).sum();
+        let start = position(corner.iter().copied(), padded);
         Self { start: start * words, pitch: padded.last().copied().filter(|_| padded != shape) }
     }
 }

@@ -1,6 +1,7 @@
 //! Runs gathers on a CubeCL device, and keeps their results there.
 
 mod arguments;
+mod copy;
 mod device;
 mod inputs;
 mod launch;
@@ -9,6 +10,7 @@ mod quantize;
 mod resident;
 mod staging;
 mod tensor;
+mod wrap;
 
 pub use device::Gpu;
 pub use resident::Resident;

@@ -17,8 +17,8 @@ pub(super) struct Plane {
     pub dtype: DType,
     /// From a coordinate to an element of the buffer.
     pub layout: Layout,
-    /// Whether the rest of each packed row's last word is known to be zero.
-    pub zero_padded: bool,
+    /// Whether the layout is `rows` and has the buffer to itself, so that all else in it is zero padding.
+    pub is_whole: bool,
 }
 
 /// `shape` with its rows padded to whole words, if elements of `dtype` are packed.
@@ -36,7 +36,7 @@ pub(super) fn bytes(shape: &[u64], dtype: DType) -> u128 {
 
 impl Plane {
     pub fn new(handle: Handle, dtype: DType, layout: Layout) -> Self {
-        Self { handle, dtype, layout, zero_padded: false }
+        Self { handle, dtype, layout, is_whole: false }
     }
 
     /// Row-major elements, with packed rows padded: the form of every result.
@@ -46,13 +46,13 @@ impl Plane {
 
     pub fn allocate(gpu: &Gpu, dtype: DType, shape: &[u64]) -> Self {
         let handle = gpu.allocate(bytes(&padded(shape, dtype), dtype) as u64);
-        Self { zero_padded: true, ..Self::rows(handle, dtype, shape) }
+        Self { is_whole: true, ..Self::rows(handle, dtype, shape) }
     }
 
     /// Scales on a row-major grid, seen from the elements of `shape`.
     pub fn grid(handle: Handle, dtype: DType, shape: &[u64], block: &[u64]) -> Self {
         let layout =
-            Layout::blocks(shape, block).positions_in(&crate::packing::grid_shape(shape, block));
+            Layout::blocks(shape, block).positions_in(&crate::layout::grid_shape(shape, block));
         Self::new(handle, dtype, layout)
     }
 
@@ -61,9 +61,19 @@ impl Plane {
     }
 
     pub fn then(&self, step: &Step) -> Self {
-        let layout = self.layout.clone().then(step);
-        let same_rows = layout.shape().last() == self.layout.shape().last();
-        Self { layout, zero_padded: self.zero_padded && same_rows, ..self.clone() }
+        Self::new(self.handle.clone(), self.dtype, self.layout.clone().then(step))
+    }
+
+    /// The buffer for a kernel to write `rows` to: no more of it than it may overwrite.
+    pub fn output(&self) -> Option<Handle> {
+        if self.is_whole {
+            return Some(self.handle.clone());
+        }
+        let shape = self.layout.shape();
+        let size = bytes(&shape, self.dtype) as u64;
+        let whole_words = size.is_multiple_of(4) && padded(&shape, self.dtype) == shape;
+        (whole_words && self.is_rows())
+            .then(|| self.handle.clone().offset_end(self.handle.size_in_used() - size))
     }
 
     /// The part of the buffer that the layout reaches, as a kernel's input; `None` if that is more

@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     DType, Result, Scheme,
-    layout::{Layout, Stage, count, row_major, split},
+    layout::{self, Layout, Stage, count, row_major, split},
     plan::{Gather, Job, Kernel, LAUNCH_LIMIT, Nesting},
 };
 
@@ -27,6 +27,8 @@ const SCRATCH_ELEMENTS: u64 = 1 << 24;
 pub(super) struct Grid {
     pub scheme: Scheme,
     pub block: Vec<u64>,
+    /// Each block's largest magnitude counts as this or more.
+    pub least: f32,
     /// The part's extents, in elements and in blocks.
     pub extents: Vec<u64>,
     pub shape: Vec<u64>,
@@ -59,7 +61,7 @@ impl Grid {
                 return Ok(false);
             }
             let Some(inputs) = Inputs::upload(gpu, &window)? else { return Ok(false) };
-            let local: Vec<u64> = region.iter().map(|range| range.start).collect();
+            let local = layout::corner(region);
             let corner: Vec<u64> =
                 origin.iter().zip(&local).map(|(origin, local)| origin + local).collect();
             let placement = Placement::new(&local, &shape, &padded(&shape, dtype), 1);
@@ -94,7 +96,7 @@ impl Grid {
                 corner[axis].is_multiple_of(block)
                     && (end.is_multiple_of(block) || end == self.extents[axis])
             });
-            let nesting = kernel.nesting(&self.block).filter(|_| whole_blocks);
+            let nesting = kernel.nesting(&self.block).filter(|_| whole_blocks && self.least == 0.0);
             let launch =
                 Launch::of(gpu, Kernel::Scatter(kernel), inputs, placement, dtype.bits() as u64)
                     .fed_by(feeders);
@@ -175,6 +177,7 @@ impl Grid {
                     units(blocks.div_ceil(4)),
                     cube(),
                     buffer(&divisors, 4),
+                    self.least.to_bits(),
                 )
             };
             for (encoding, _) in encodings() {

@@ -11,9 +11,8 @@ use super::{
 };
 use crate::{
     Buffer, DType, Result, Scheme, bits,
-    layout::{Layout, Region, Step, bands, count, extents, split},
+    layout::{self, Layout, Region, Step, bands, count, extents, grid_shape, split},
     memory,
-    packing::grid_shape,
     plan::{Gather, LAUNCH_LIMIT},
 };
 
@@ -69,7 +68,7 @@ impl Gpu {
                 return Ok(false);
             }
             let Some(inputs) = Inputs::upload(self, &window)? else { return Ok(false) };
-            let corner: Vec<u64> = region.iter().map(|range| range.start).collect();
+            let corner = layout::corner(region);
             launches.push(Launch::new(
                 self,
                 inputs,
@@ -137,6 +136,7 @@ impl Gpu {
         gather: &Gather,
         scheme: &Scheme,
         block: &[u64],
+        least: f32,
     ) -> Result<Resident> {
         let (shape, dtype) = (gather.shape(), scheme.codes.dtype());
         self.reserve(bytes(&padded(&shape, dtype), dtype))?;
@@ -154,6 +154,7 @@ impl Gpu {
                 gather.window(&region),
                 Grid {
                     scheme: scheme.clone(),
+                    least,
                     block: block.to_vec(),
                     extents: extents(&region),
                     shape: extents(&blocks),
@@ -161,7 +162,7 @@ impl Gpu {
             );
             let mut shards = Vec::new();
             for shard in self.shards(&part.shape(), dtype, dtype.bits())? {
-                let origin: Vec<u64> = shard.iter().map(|range| range.start).collect();
+                let origin = layout::corner(&shard);
                 let placed = shard
                     .iter()
                     .zip(&region)
@@ -194,10 +195,11 @@ impl Gpu {
         let band = self.limit.min(if in_order { BAND_BYTES } else { 2 * BAND_BYTES });
         for region in bands(&gather.shape(), band * 8 / dtype.bits() as u64, &[]) {
             let flat = [count(extents(&region)) as u64];
-            let mut band = GpuTensor::single(self, Plane::allocate(self, dtype, &flat), None);
-            band.run(0, &self.launches(&gather.window(&region), &extents(&region))?);
+            let plane = Plane::allocate(self, dtype, &flat);
+            let mut band = GpuTensor::single(self, plane.clone(), None);
+            band.run(&plane.handle, &self.launches(&gather.window(&region), &extents(&region))?);
             band.wait()?;
-            sink(&self.download(band.shards[0].handle())?, flat[0] as usize)?;
+            sink(&self.download(&plane.handle)?, flat[0] as usize)?;
         }
         Ok(())
     }
@@ -253,13 +255,13 @@ impl Resident {
     /// Like [`materialize_into`](Self::materialize_into), but only queues the work. Its errors come
     /// from [`GpuTensor::wait`].
     pub fn enqueue_into(&self, target: &mut GpuTensor) -> Result<()> {
-        target.expect(self.dtype, &self.shape, &self.regions)?;
+        let outputs = target.outputs(self.dtype, &self.shape, &self.regions)?;
         target.block_across_shards = self.scale_block.clone();
         let mut next = 0;
         for part in &self.parts {
             match part {
                 Part::Moved(launches, scales) => {
-                    target.run(next, launches);
+                    target.run(&outputs[next], launches);
                     target.shards[next].scales = scales.clone();
                     next += 1;
                 }
@@ -268,8 +270,8 @@ impl Resident {
                     let shards: &mut [Shard] = &mut target.shards[next..][..encodings.len()];
                     let work: Vec<_> = encodings
                         .iter()
-                        .zip(&*shards)
-                        .map(|((_, encodings), shard)| (&encodings[..], shard.handle()))
+                        .zip(&outputs[next..])
+                        .map(|((_, encodings), output)| (&encodings[..], output))
                         .collect();
                     let scales = Plane::grid(
                         grid.run(&self.gpu, &work, &faults),

@@ -1,6 +1,6 @@
 //! Layouts applied to many coordinates at once, in either direction.
 
-use std::ops::Range;
+use std::{mem::take, ops::Range};
 
 use strength_reduce::StrengthReducedU64 as Divisor;
 
@@ -99,7 +99,7 @@ impl Layout {
                 transform(&mut column, 1, axis.offset);
                 for (place, digit) in axis.digits.iter().enumerate().rev() {
                     let digits = match place {
-                        0 => std::mem::take(&mut column),
+                        0 => take(&mut column),
                         _ => take_digit(&mut column, digit.extent).collect(),
                     };
                     if digit.stride != 0 {
@@ -114,8 +114,8 @@ impl Layout {
         columns
     }
 
-    /// Calls `visit` with the elements that `stored` gives, once for each repeat of a broadcast,
-    /// for as long as it returns true. Returns whether it always did.
+    /// Calls `visit` with the elements that `stored` gives, in batches if a broadcast repeats
+    /// them, for as long as it returns true. Returns whether it always did.
     pub fn preimages(&self, stored: Preimages, visit: &mut dyn FnMut(Preimages) -> bool) -> bool {
         self.is_empty() || climb(&self.stages, stored, visit)
     }
@@ -143,28 +143,35 @@ fn climb(stages: &[Stage], stored: Preimages, visit: &mut dyn FnMut(Preimages) -
         })
         .filter(|(_, digit, _)| digit.stride == 0)
         .collect();
-    let mut finish = |mut found: Preimages, repeat: u128| {
-        let mut shifts: Vec<u64> =
-            stage.axes.iter().map(|axis| axis.offset.wrapping_neg()).collect();
-        broadcasts.iter().fold(repeat, |rest, &(axis, digit, weight)| {
-            let value = (rest % u128::from(digit.extent)) as u64;
-            shifts[axis] = shifts[axis].wrapping_add(value * weight);
-            rest / u128::from(digit.extent)
-        });
-        for (index, axis) in stage.axes.iter().enumerate() {
-            transform(&mut found.columns[index], 1, shifts[index]);
-            if !axis.is_uncut() {
-                found.retain(
-                    &found.columns[index].iter().map(|&x| x < axis.extent).collect::<Vec<_>>(),
-                );
+    let mut found = stage.uncut_preimages(stored);
+    let len = found.sources.len();
+    let repeats = count(broadcasts.iter().map(|(_, digit, _)| digit.extent));
+    let (repeats, together) =
+        (u64::try_from(repeats).unwrap_or(u64::MAX), (1 << 13) / len.max(1) + 1);
+    (0..repeats).step_by(together).take_while(|_| len > 0).all(|first| {
+        let times = (repeats - first).min(together as u64) as usize;
+        let mut batch = match repeats {
+            1 => Preimages { columns: take(&mut found.columns), sources: take(&mut found.sources) },
+            _ => {
+                let columns = found.columns.iter().map(|column| column.repeat(times)).collect();
+                Preimages { columns, sources: found.sources.repeat(times) }
+            }
+        };
+        let mut rest: Vec<u64> = (first..).take(times).collect();
+        for &(axis, digit, weight) in &broadcasts {
+            for (copy, value) in
+                batch.columns[axis].chunks_mut(len).zip(take_digit(&mut rest, digit.extent))
+            {
+                transform(copy, 1, value * weight);
             }
         }
-        found.sources.is_empty() || climb(above, found, visit)
-    };
-    let found = stage.uncut_preimages(stored);
-    let repeats = count(broadcasts.iter().map(|(_, digit, _)| digit.extent));
-    found.sources.is_empty()
-        || (1..repeats).all(|repeat| finish(found.clone(), repeat)) && finish(found, 0)
+        for (index, axis) in stage.axes.iter().enumerate().filter(|(_, axis)| !axis.is_uncut()) {
+            transform(&mut batch.columns[index], 1, axis.offset.wrapping_neg());
+            batch
+                .retain(&batch.columns[index].iter().map(|&x| x < axis.extent).collect::<Vec<_>>());
+        }
+        batch.sources.is_empty() || climb(above, batch, visit)
+    })
 }
 
 impl Stage {
@@ -184,7 +191,7 @@ impl Stage {
             digits.sort_by_key(|(_, digit, _)| std::cmp::Reverse(digit.stride.unsigned_abs()));
             transform(&mut rest, 1, bounds.start.wrapping_neg());
             for (axis, digit, weight) in digits {
-                let mut values = std::mem::take(&mut rest);
+                let mut values = take(&mut rest);
                 if digit.stride.abs() > 1 {
                     rest = take_digit(&mut values, digit.stride.unsigned_abs()).collect();
                 }

@@ -5,6 +5,7 @@
 mod axis;
 mod columns;
 mod grain;
+mod nesting;
 mod program;
 mod region;
 mod stage;
@@ -15,7 +16,9 @@ use std::ops::Range;
 pub(crate) use axis::{Axis, Digit};
 pub(crate) use columns::{Columns, Preimages};
 pub(crate) use program::{Edge, Program};
-pub(crate) use region::{Region, bands, count, extents, row_major, split, whole};
+pub(crate) use region::{
+    Region, bands, corner, count, extents, grid_shape, position, row_major, split, whole,
+};
 pub(crate) use stage::{Group, Stage};
 pub use view::{Span, ViewOp};
 pub(crate) use view::{Step, view_methods};

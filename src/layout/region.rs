@@ -27,6 +27,20 @@ pub(crate) fn row_major(shape: &[u64]) -> Vec<u64> {
     strides
 }
 
+/// The row-major position of `corner` in `shape`.
+pub(crate) fn position(corner: impl IntoIterator<Item = u64>, shape: &[u64]) -> u64 {
+    corner.into_iter().zip(row_major(shape)).map(|(coordinate, stride)| coordinate * stride).sum()
+}
+
+pub(crate) fn corner(region: &[Range<u64>]) -> Vec<u64> {
+    region.iter().map(|range| range.start).collect()
+}
+
+/// The blocks along each axis.
+pub(crate) fn grid_shape(shape: &[u64], block: &[u64]) -> Vec<u64> {
+    shape.iter().zip(block).map(|(extent, &block)| extent.div_ceil(block)).collect()
+}
+
 /// Offers all of `shape` to `take`, and then the halves of whatever it declines, in row-major order.
 /// It must take a single element.
 pub(crate) fn split(

@@ -4,7 +4,7 @@ use std::{ops::Range, sync::Arc};
 
 use crate::{
     Buffer, DType, Result,
-    layout::{Layout, Preimages, Region, Step, bands, count, extents, split, whole},
+    layout::{Layout, Preimages, Region, Step, bands, corner, count, extents, split, whole},
     storage::{Batch, Storage},
 };
 
@@ -76,6 +76,23 @@ impl Gather {
         self.clone().then(&Step::Slice(region.to_vec()))
     }
 
+    /// The same view of a dense storage in the shape that suits it. After a reshape, the box around a
+    /// few columns of the view could otherwise be the whole storage.
+    pub fn tightened(self) -> Self {
+        let storage = &self.storage;
+        if storage.is_sparse()
+            || storage.scales.is_some()
+            || self.mirror.is_some()
+            || self.layout.is_empty()
+        {
+            return self;
+        }
+        let (first, shape, layout) = self.layout.positions_in(&storage.shape).nested();
+        let mut storage = Storage::clone(storage);
+        (storage.first, storage.shape) = (storage.first + first, shape);
+        Self { storage: Arc::new(storage), layout, ..self }
+    }
+
     pub fn cast(mut self, dtype: DType) -> Self {
         self.casts.extend((dtype != self.dtype()).then_some(dtype));
         self
@@ -118,10 +135,7 @@ impl Gather {
             let gather = self.window(region);
             let most = gather.count().saturating_mul(4).max(64);
             let cheap = gather.layers().iter().all(|layer| layer.layout.repeats() <= most);
-            windows.extend(cheap.then(|| Window {
-                corner: region.iter().map(|range| range.start).collect(),
-                gather,
-            }));
+            windows.extend(cheap.then(|| Window { corner: corner(region), gather }));
             Ok(cheap)
         })?;
         Ok(windows)

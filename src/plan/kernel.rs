@@ -223,6 +223,10 @@ impl Job {
             return None;
         }
         let within = boundary.map_or(0, |boundary| boundary | axes[0].take | axes[0].offset);
+        // A digit without small factors can leave a tile with next to nothing.
+        if 16 * count(&takes) < count(stages[0].shape()).min(capacity.into()) {
+            return None;
+        }
         let source = |stage: &&Stage| {
             let mut source = TileSource::new(stage, &takes)?;
             let run = source.take_runs(if self.bits < 8 { 8 } else { 4 }, within);

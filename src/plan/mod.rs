@@ -58,7 +58,12 @@ impl Gather {
             () if self.dequantizes => "codes are multiplied by their scales",
             () if !self.casts.is_empty() => "the values change type",
             () => match self.layout.positions_in(&self.storage.shape).strided_view() {
-                Some(view) => return Plan::View { offset: view.offset, strides: view.strides },
+                Some(view) => {
+                    return Plan::View {
+                        offset: self.storage.first + view.offset,
+                        strides: view.strides,
+                    };
+                }
                 None => "no strides describe this order",
             },
         };

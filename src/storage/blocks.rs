@@ -19,9 +19,11 @@ impl Storage {
     fn ranges<'a>(&self, batch: &'a Batch) -> Box<dyn Iterator<Item = Range<u64>> + 'a> {
         let shape = &self.shape[self.tail..];
         let (size, strides, taken) = (count(shape) as u64, row_major(shape), extents(&batch.tail));
-        let positions = batch.positions.iter().cloned();
+        let (positions, first) = (batch.positions.iter().cloned(), self.first);
         let Some(cut) = (0..shape.len()).rfind(|&dim| taken[dim] != shape[dim]) else {
-            return Box::new(positions.map(move |blocks| blocks.start * size..blocks.end * size));
+            return Box::new(
+                positions.map(move |blocks| first + blocks.start * size..first + blocks.end * size),
+            );
         };
         let corner: u64 =
             batch.tail.iter().zip(&strides).map(|(range, stride)| range.start * stride).sum();
@@ -29,7 +31,7 @@ impl Storage {
         let runs =
             positions.flatten().flat_map(move |block| (0..runs).map(move |run| (block, run)));
         Box::new(runs.map(move |(block, mut run)| {
-            let mut start = block * size + corner;
+            let mut start = first + block * size + corner;
             for dim in (0..cut).rev() {
                 start += run % taken[dim] * strides[dim];
                 run /= taken[dim];

@@ -12,8 +12,11 @@ pub(crate) use chain::{Chain, Piece};
 pub(crate) use walk::{Batch, gather_faults};
 
 use crate::{
-    DType, Diagnostic, Level, Number, Result, Structure, Symmetry, array::Array, bits,
-    container::Contents, layout::Layout,
+    DType, Diagnostic, Level, Number, Result, Structure, Symmetry,
+    array::Array,
+    bits,
+    container::Contents,
+    layout::{Layout, grid_shape},
 };
 use indices::IndexArray;
 
@@ -27,6 +30,8 @@ pub(crate) struct Storage {
     /// The levels above the tail.
     levels: Vec<StoredLevel>,
     values: Arc<dyn Array>,
+    /// The position in `values` of the first block.
+    pub first: u64,
     pub dtype: DType,
     /// Whether `values` is one element for all blocks.
     pub iso: bool,
@@ -65,9 +70,7 @@ impl Storage {
         let one_per_block: Vec<u64> = (stored_shape.iter().enumerate())
             .map(|(dim, &extent)| if dim < tail { 1 } else { extent.max(1) })
             .collect();
-        let grid = |block: &[u64]| -> Vec<u64> {
-            stored_shape.iter().zip(block).map(|(extent, &block)| extent.div_ceil(block)).collect()
-        };
+        let grid = |block: &[u64]| grid_shape(stored_shape, block);
         let mut storage =
             Self::dense(stored_shape.clone(), descriptor.value_type, arrays["values"].clone());
         (storage.tail, storage.levels) = (tail, levels(contents)?);
@@ -101,6 +104,7 @@ impl Storage {
             tail: 0,
             levels,
             values,
+            first: 0,
             dtype,
             iso: false,
             fill: 0,

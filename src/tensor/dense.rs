@@ -7,9 +7,8 @@ use ndarray::{ArrayD, ArrayViewD, Axis, IxDyn, ShapeBuilder};
 use super::{Quantized, Tensor};
 use crate::{
     Buffer, Dense, Element, Error, Plan, Result, ScaleGrid, Strided, cpu,
-    layout::{Layout, count, extents},
+    layout::{Layout, count, extents, grid_shape},
     memory,
-    packing::grid_shape,
     plan::Gather,
 };
 
@@ -49,15 +48,15 @@ impl Device {
 }
 
 impl Quantized {
-    /// Quantizes a region that starts at the corner of a block.
-    pub fn run(&self, region: &[Range<u64>], device: &Device) -> Result<Dense> {
+    /// Quantizes a region of whole blocks, or a part of one block whose largest magnitude is `least`.
+    pub fn run(&self, region: &[Range<u64>], least: f32, device: &Device) -> Result<Dense> {
         let (gather, shape) = (self.input.values(device)?.window(region), extents(region));
         let (values, data) = match device {
-            Device::Cpu => cpu::quantize(&gather, &self.scheme, &self.block)?,
+            Device::Cpu => cpu::quantize(&gather, &self.scheme, &self.block, least)?,
             #[cfg(feature = "gpu")]
             Device::Gpu(gpu) => {
                 return gpu
-                    .upload_quantized(&gather, &self.scheme, &self.block)?
+                    .upload_quantized(&gather, &self.scheme, &self.block, least)?
                     .materialize()?
                     .to_dense();
             }

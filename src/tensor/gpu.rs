@@ -51,6 +51,7 @@ impl Quantized {
             &self.input.values(&Device::Gpu(gpu.clone()))?,
             &self.scheme,
             &self.block,
+            0.0,
         )
     }
 }

@@ -7,8 +7,7 @@ use crate::{
     Descriptor, Plan, Result, ViewOp,
     container::Opened,
     human_size, import,
-    layout::{Step, count},
-    packing::grid_shape,
+    layout::{Step, count, grid_shape},
 };
 
 /// The shape after one key of the descriptor or one view operation.

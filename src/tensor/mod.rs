@@ -235,7 +235,8 @@ impl Tensor {
     /// The same tensor, with any pending quantization done on `device`.
     pub(crate) fn settled(&self, device: &Device) -> Result<Self> {
         let Origin::Quantized(quantized) = &*self.origin else { return Ok(self.clone()) };
-        let compute = || Self::from_dense(quantized.run(&whole(quantized.input.shape()), device)?);
+        let compute =
+            || Self::from_dense(quantized.run(&whole(quantized.input.shape()), 0.0, device)?);
         let settled = match (device, quantized.on_cpu.get()) {
             (Device::Cpu, Some(settled)) => settled.clone(),
             (Device::Cpu, None) => {
@@ -267,7 +268,7 @@ impl Tensor {
         {
             stored.storage.check_levels()?;
         }
-        Ok(settled.viewed(stored, dequantizes))
+        Ok(settled.viewed(stored, dequantizes).tightened())
     }
 
     /// The gather of each element's scale, for a quantized tensor that is settled.

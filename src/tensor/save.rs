@@ -7,9 +7,8 @@ use crate::{
     Codes, DType, Error, Format, Result, WriteOptions, bits,
     container::{self, Outgoing},
     cpu,
-    layout::{Step, bands, count},
+    layout::{Step, bands, count, grid_shape},
     memory,
-    packing::grid_shape,
     plan::Gather,
 };
 
@@ -37,6 +36,13 @@ impl Tensor {
             && (self.quantization().is_some() || self.dtype() != self.dtype().numpy())
         {
             return self.astype(self.dtype().numpy())?.save_dense(path, options);
+        }
+        if (extension == "npy" || extension == "safetensors")
+            && options.container != WriteOptions::default()
+        {
+            return Err(Error::request(format!(
+                "cannot write {path:?}: only a container has groups or compression"
+            )));
         }
         let quantization = self.scale_block()?.zip(self.quantization());
         let dtype = quantization.as_ref().map_or(self.dtype(), |(_, (codes, _))| *codes);
@@ -101,16 +107,36 @@ impl Tensor {
         };
         match &*self.origin {
             Origin::Quantized(pending) if self.steps.is_empty() => {
-                bands(&self.shape, QUANTIZED_BAND, &pending.block).try_for_each(|band| {
-                    write(Self {
-                        casts: self.casts.clone(),
-                        ..Self::from_dense(pending.run(&band, device)?)?
-                    })
-                })?
+                // One scale for more than a band takes a pass of its own.
+                let measured = total > QUANTIZED_BAND && pending.block == self.shape;
+                let least = if measured { pending.input.largest_magnitude(device)? } else { 0.0 };
+                for band in
+                    bands(&self.shape, QUANTIZED_BAND, if measured { &[] } else { &pending.block })
+                {
+                    let part = Self::from_dense(pending.run(&band, least, device)?)?;
+                    write(Self { casts: self.casts.clone(), ..part })?;
+                }
+                if let Some((_, scale_type)) = self.quantization().filter(|_| measured) {
+                    scales.truncate(scale_type.bytes(1));
+                }
             }
             _ => write(self.settled(device)?)?,
         }
         writer.finish()
+    }
+
+    fn largest_magnitude(&self, device: &Device) -> Result<f32> {
+        let mut largest = 0;
+        device.stream(&self.values(device)?, &mut |bytes, len| {
+            let magnitudes = bytes[..4 * len]
+                .as_chunks()
+                .0
+                .iter()
+                .map(|&value| u32::from_le_bytes(value) << 1 >> 1);
+            largest = magnitudes.fold(largest, u32::max);
+            Ok(())
+        })?;
+        Ok(f32::from_bits(largest))
     }
 
     /// The gather of the elements. Across the stored order each band would scan all the indices, so

@@ -189,3 +189,14 @@ fn without_an_adapter_only_the_gpu_is_refused() {
 fn completions_name_the_commands() {
     assert!(said(0, "completions bash").contains("conformance"));
 }
+
+#[test]
+fn a_mistyped_group_never_picks_another_tensor() {
+    let folder = tempfile::tempdir().unwrap();
+    let (both, out) = (folder.path().join("both.h5"), folder.path().join("out.h5"));
+    said(0, &format!("convert {BSR} {both:?}"));
+    said(0, &format!("convert {BSR} {both:?} --group weights"));
+    assert!(said(1, &format!("convert {both:?} {out:?} --group wieghts")).contains("\"weights\""));
+    said(0, &format!("load {BSR} -o {both:?} --out-group dense"));
+    said(0, &format!("validate {both:?} --group weights"));
+}

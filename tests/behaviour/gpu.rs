@@ -151,3 +151,34 @@ fn each_strategy_at_full_tile_size() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn a_view_as_the_target_leaves_its_neighbours_alone() -> Result<()> {
+    let ones = Tensor::from_ndarray(ndarray::Array2::from_elem((11, 37), 1.0_f32))?;
+    let (whole, source) = (bsr().to_gpu(&gpu())?, ones.slice([..3])?.to_gpu(&gpu())?);
+    source.enqueue_into(&mut whole.slice([..3])?)?;
+    assert_holds(&whole.slice([..3])?, &ones.slice([..3])?);
+    assert_holds(&whole.slice([3..])?, &bsr().slice([3..])?);
+
+    let refusal = |source: &GpuTensor, mut target: GpuTensor| {
+        source.enqueue_into(&mut target).unwrap_err().to_string()
+    };
+    assert!(refusal(&whole.flip([0])?, whole.clone()).contains("shares its buffer"));
+    let codes = || ones.astype(DType::U4)?.slice([0..2, 0..8])?.to_gpu(&gpu())?.slice([0..2, 0..5]);
+    assert!(refusal(&codes()?, codes()?).contains("inside a word"));
+    Ok(())
+}
+
+#[test]
+fn a_fault_follows_the_bad_data_until_it_is_overwritten() -> Result<()> {
+    let resident = |value: f32| {
+        Tensor::from_ndarray(ndarray::arr1(&[value]))?
+            .quantize(Scheme::new(Codes::Q8S))?
+            .upload(&gpu())
+    };
+    let mut target = resident(1.0)?.materialize()?;
+    resident(f32::NAN)?.enqueue_into(&mut target)?;
+    assert!(target.dequantize(DType::F32).is_err() && target.shard(0).unwrap().to_dense().is_err());
+    resident(2.0)?.enqueue_into(&mut target)?;
+    target.wait()
+}

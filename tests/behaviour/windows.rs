@@ -192,3 +192,39 @@ fn bands_join_without_a_seam() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn a_column_of_a_reshaped_file_reads_only_its_neighbourhood() -> Result<()> {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("counting.npy");
+    Tensor::from_ndarray(ndarray::Array1::from_iter(0..1 << 20))?
+        .save_dense(&path, &Default::default())?;
+    let column = binsparse::open(&path)?
+        .slice([5..])?
+        .slice([..4 * 250_000])?
+        .reshape([4, -1])?
+        .slice([0..4, 1..2])?;
+    assert_eq!(values(&column), [6, 250_006, 500_006, 750_006]);
+    assert_eq!(column.to_view::<i32>()?.view().strides()[0], 1, "only the column is held");
+    Ok(())
+}
+
+/// More elements than are quantized at once.
+#[test]
+fn one_scale_covers_every_band_of_a_file() -> Result<()> {
+    let (folder, last) = (tempfile::tempdir().unwrap(), 1_u64 << 26);
+    let vector = Tensor::from_coo(&[last + 1], [vec![0, last]], vec![2.0_f32, -14.0], None)?;
+    for device in devices() {
+        let (path, options) = (
+            folder.path().join("codes.h5"),
+            binsparse::SaveOptions { device, ..Default::default() },
+        );
+        vector
+            .quantize(binsparse::Scheme::new(binsparse::Codes::Q4S))?
+            .save_dense(&path, &options)?;
+        let dense = binsparse::open(&path)?.to_dense(&Default::default())?;
+        assert_eq!((dense.values[0], dense.values[last as usize / 2]), (1, 9));
+        assert_eq!(dense.scales.unwrap().data[..], 2.0_f32.to_le_bytes());
+    }
+    Ok(())
+}

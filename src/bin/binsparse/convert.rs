@@ -112,7 +112,7 @@ impl Convert {
         })
     }
 
-    /// A group that serves the output need not exist in an input whose tensor is at the root.
+    /// A group that serves the output need not exist in an input whose only tensor is at the root.
     fn open(&self, group_serves_output: bool) -> Result<Tensor> {
         let opened = binsparse::open_group(&self.input, self.group.as_deref());
         match &opened {
@@ -120,7 +120,10 @@ impl Convert {
             // Only HDF5 and Zarr have groups.
             Err(Error::Request(_)) => binsparse::open(&self.input),
             Err(Error::Invalid(faults))
-                if faults.iter().all(|fault| fault.rule == "container-descriptor")
+                if faults
+                    .iter()
+                    .filter_map(|fault| fault.mend())
+                    .any(|mend| mend.starts_with("the only tensor is at the root"))
                     && let Ok(root) = binsparse::open(&self.input) =>
             {
                 terminal::message("note: the input has no tensor in that group; taking its root's");

@@ -1,6 +1,6 @@
 use std::path::PathBuf;
 
-use binsparse::{Dense, Result, SaveOptions, human_size};
+use binsparse::{Dense, Result, SaveOptions, WriteOptions, human_size};
 
 use crate::{
     options::{DeviceChoice, Input, Values, Views, device_name},
@@ -20,6 +20,9 @@ pub struct Load {
     /// .npy for plain values; .safetensors or a container to keep codes packed [default: print a summary]
     #[arg(short, long, value_name = "OUT")]
     output: Option<PathBuf>,
+    /// The group of an HDF5 or Zarr output; other groups are kept, and / is the root
+    #[arg(long, value_name = "NAME", requires = "output")]
+    out_group: Option<String>,
     /// Where the work is done
     #[arg(long, value_enum, default_value_t)]
     device: DeviceChoice,
@@ -43,7 +46,11 @@ impl Load {
             return terminal::with_progress("loading", |progress| {
                 tensor.save_dense(
                     path,
-                    &SaveOptions { device, progress: Some(progress), ..Default::default() },
+                    &SaveOptions {
+                        device,
+                        container: WriteOptions { group: self.out_group.clone(), compress: None },
+                        progress: Some(progress),
+                    },
                 )
             });
         }

@@ -89,7 +89,7 @@ fn replaced(
         return members::keep_others(path, &others, "choose another group").map(|()| own);
     }
     others.extend(file.check(group.attr_names())?.into_iter().filter(|name| name != DESCRIPTOR));
-    let mend = "write to a new file, or keep them with --group (the root is --group /)";
+    let mend = "write to a new file, or keep them with --out-group (the root is --out-group /)";
     members::keep_others(path, &others, mend).map(|()| Vec::new())
 }
 

@@ -1,0 +1,76 @@
+//! Tensors over the caller's buffers.
+
+use cubecl::server::Handle;
+
+use super::{
+    Gpu, GpuTensor,
+    plane::{Plane, bytes, padded},
+};
+use crate::{DType, Error, Packing, Result, ScaleGrid, Strided, Unit};
+
+impl GpuTensor {
+    /// Wraps the caller's buffer of row-major elements. It is whole words, and so is each row of a
+    /// packed type, padded with zeros.
+    pub fn from_handle(gpu: &Gpu, handle: Handle, dtype: DType, shape: &[u64]) -> Result<Self> {
+        let too_long = shape.len() > crate::Descriptor::MAX_RANK
+            || shape.iter().any(|&extent| extent >= 1 << 62);
+        let needed = if too_long {
+            u128::MAX
+        } else {
+            bytes(&padded(shape, dtype), dtype).max(1).div_ceil(4).saturating_mul(4)
+        };
+        let Some(spare) = u128::from(handle.size_in_used()).checked_sub(needed) else {
+            let held = handle.size_in_used();
+            return Err(Error::request(format!(
+                "{dtype} of shape {shape:?} needs {needed} bytes, and the buffer has {held}"
+            )));
+        };
+        gpu.check(&handle)?;
+        Ok(Self::single(
+            gpu,
+            Plane { is_whole: true, ..Plane::rows(handle.offset_end(spare as u64), dtype, shape) },
+            None,
+        ))
+    }
+
+    /// Wraps the caller's buffer of elements at any strides: the inverse of [`Shard::strided`].
+    ///
+    /// ```
+    /// use binsparse::{DType, Gpu, GpuTensor, Strided};
+    ///
+    /// let gpu = Gpu::new()?;
+    /// let handle = gpu.client().create_from_slice(&[0, 0, 1, 0, 2, 0, 3, 0]);
+    /// let wrap = |offset| {
+    ///     let at = Strided { shape: vec![2], strides: vec![-2], offset };
+    ///     GpuTensor::from_strided(&gpu, handle.clone(), DType::U16, &at)
+    /// };
+    /// assert_eq!(*wrap(3)?.to_dense()?.values, [3, 0, 1, 0]);
+    /// assert!(wrap(4).is_err() && wrap(1).is_err()); // past either end
+    /// # Ok::<(), binsparse::Error>(())
+    /// ```
+    pub fn from_strided(gpu: &Gpu, handle: Handle, dtype: DType, at: &Strided) -> Result<Self> {
+        gpu.check(&handle)?;
+        let held = handle.size_in_used() / 4 * 32 / dtype.bits() as u64;
+        // With one byte standing for each element, a packing counts elements.
+        let bytes = Packing::new(DType::U8, Unit::U8, at.shape.clone());
+        let layout = Packing { offset: at.offset, ..bytes.with_strides(at.strides.clone()) };
+        Ok(Self::single(gpu, Plane::new(handle, dtype, layout.layout(held)?), None))
+    }
+
+    /// Wraps the caller's packed buffer, and its scales, without a copy.
+    pub fn from_packed(
+        gpu: &Gpu,
+        handle: Handle,
+        packing: &Packing,
+        scales: Option<ScaleGrid<Handle>>,
+    ) -> Result<Self> {
+        let words = |handle: &Handle| gpu.check(handle).map(|()| handle.size_in_used() / 4 * 4);
+        let layout = packing.layout(words(&handle)?)?;
+        let scales = scales.map(|grid| {
+            grid.check(packing.dtype, &layout.shape(), words(&grid.data)?)?;
+            Ok::<_, Error>(Plane::grid(grid.data, grid.dtype, &layout.shape(), &grid.block))
+        });
+        let scales = scales.transpose()?;
+        Ok(Self::single(gpu, Plane::new(handle, packing.dtype, layout), scales))
+    }
+}
