@@ -2,7 +2,7 @@
 
 use num_integer::gcd;
 
-use super::{Axis, Digit, Layout, Stage, count};
+use super::{Axis, Digit, Layout, Stage};
 
 impl Layout {
     /// A block extent for each axis such that all elements of a block map to one stored coordinate.
@@ -29,8 +29,11 @@ impl Layout {
     }
 
     /// The number of blocks of its grain.
+    #[cfg(feature = "gpu")]
     pub fn grid_size(&self) -> u128 {
-        count(self.shape().iter().zip(self.grain()).map(|(extent, block)| extent.div_ceil(block)))
+        super::count(
+            self.shape().iter().zip(self.grain()).map(|(extent, block)| extent.div_ceil(block)),
+        )
     }
 }
 

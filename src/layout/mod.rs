@@ -15,6 +15,7 @@ use std::ops::Range;
 
 pub(crate) use axis::{Axis, Digit};
 pub(crate) use columns::{Columns, Preimages};
+#[cfg(feature = "gpu")]
 pub(crate) use program::{Edge, Program};
 pub(crate) use region::{
     Region, bands, corner, count, extents, grid_shape, position, row_major, split, whole,
@@ -290,6 +291,7 @@ impl Layout {
 
     /// A layout to one number as one to a key and an offset, with the same sign in 32 bits.
     /// An element of several `words` becomes an innermost axis.
+    #[cfg(feature = "gpu")]
     pub fn as_sign(&self, words: u64) -> Self {
         let mut sign = if words > 1 { self.clone().with_inner_axis(words) } else { self.clone() };
         let bottom = &mut sign.stages[0];
