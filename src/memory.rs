@@ -6,23 +6,37 @@ use bytemuck::Zeroable;
 
 use crate::{Error, Result};
 
-/// The memory that this process may use: the machine's, or its control group's if that is less.
+/// The memory that this process may use: the least of the machine's, its control group's and
+/// its address space's.
 static LIMIT: LazyLock<u64> = LazyLock::new(|| {
     let mut system = sysinfo::System::new();
     system.refresh_memory();
     let total = system.cgroup_limits().map_or(system.total_memory(), |group| group.total_memory);
-    if total == 0 { u64::MAX } else { total }
+    address_space().min(if total == 0 { u64::MAX } else { total })
 });
+
+/// What `ulimit -v` allows.
+fn address_space() -> u64 {
+    #[cfg(any(target_os = "linux", target_vendor = "apple"))]
+    {
+        let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+        // SAFETY: the call writes only `limit`.
+        if unsafe { libc::getrlimit(libc::RLIMIT_AS, &mut limit) } == 0 {
+            return limit.rlim_cur as _;
+        }
+    }
+    u64::MAX
+}
 
 /// Asking the system costs more than a small job does.
 const ALWAYS_FITS: u128 = 64 << 20;
 
-/// Refuses to go on if `what` needs more bytes than the machine has.
+/// Refuses to go on if `what` needs more bytes than this process may use.
 pub(crate) fn reserve(bytes: u128, what: &str) -> Result<()> {
     if bytes > ALWAYS_FITS && bytes > u128::from(*LIMIT) {
         let (needed, limit) = (human_size(bytes), human_size(u128::from(*LIMIT)));
         return Err(Error::TooLarge(format!(
-            "{what} needs {needed} of memory, and this machine has {limit}"
+            "{what} needs {needed} of memory, and this process may use {limit}"
         )));
     }
     Ok(())

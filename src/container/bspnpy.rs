@@ -17,10 +17,15 @@ pub(crate) fn open(path: &Path) -> Result<Contents> {
     let text = directory::text(path, DESCRIPTOR)?.unwrap_or_default();
     let files = directory::names(path)?;
     let names = files.iter().filter_map(|file| file.strip_suffix(".npy")).map(String::from);
-    members::assemble(&text, names, |name| {
-        let file = directory::file(path, &[&format!("{name}.npy")])?;
-        Npy::open(file.ok_or_else(|| bad_array(name, "is missing"))?)?.vector()
-    })
+    members::assemble(
+        &text,
+        names,
+        |enough| directory::size(path, enough),
+        |name| {
+            let file = directory::file(path, &[&format!("{name}.npy")])?;
+            Npy::open(file.ok_or_else(|| bad_array(name, "is missing"))?)?.vector()
+        },
+    )
 }
 
 pub(super) fn write(path: &Path, descriptor: &str, arrays: Vec<Outgoing>) -> Result<()> {

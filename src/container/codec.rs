@@ -16,6 +16,10 @@ pub(super) enum Codec {
 impl Codec {
     /// Fills `out` exactly, or says what is wrong with `stored`.
     pub(super) fn decompress(self, stored: &[u8], out: &mut [u8]) -> Result<(), String> {
+        // Or else many small chunks could each make us read the same large stretch of a file.
+        if stored.len() > 2 * out.len() + 4096 {
+            return Err(format!("it takes {} bytes to store {}", stored.len(), out.len()));
+        }
         let inflate = match self {
             Self::Deflate => Decompressor::deflate_decompress,
             Self::Zlib => Decompressor::zlib_decompress,

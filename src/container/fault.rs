@@ -25,13 +25,13 @@ pub(super) fn least_stored(declared: u128) -> u128 {
     declared.saturating_sub(ALWAYS_PLAUSIBLE).div_ceil(MAX_EXPANSION)
 }
 
-/// Refuses an array that is out of all proportion to the `stored` bytes of its container.
-pub(super) fn check_expansion(name: &str, declared: u128, stored: u64) -> Result<()> {
+/// Refuses data that is out of all proportion to the `stored` bytes of its container.
+pub(super) fn check_expansion(what: impl Display, declared: u128, stored: u64) -> Result<()> {
     if u128::from(stored) >= least_stored(declared) {
         return Ok(());
     }
     let (declared, stored) = (human_size(declared), human_size(stored.into()));
-    let message = format!("{name:?} declares {declared}, in a container of only {stored}");
+    let message = format!("{what} declares {declared}, in a container of only {stored}");
     let allowed = human_size(ALWAYS_PLAUSIBLE);
     let limit = format!("at most {allowed} plus {MAX_EXPANSION} times the container's size");
     Err(Diagnostic::error("limit", message).expected(limit, declared).into())

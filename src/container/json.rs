@@ -137,7 +137,7 @@ fn expected(dtype: DType) -> String {
     }
     let least = if signed { -1i128 << (bits - 1) } else { 0 };
     let meaning = if carrier == dtype { String::new() } else { format!(" (the bits of {dtype})") };
-    format!("a whole number from {least} to {}{meaning}", least + (1 << bits) - 1)
+    format!("a whole number from {least} to {}{meaning}, with no point", least + (1 << bits) - 1)
 }
 
 /// The bits of the JSON value `text` in the carrier of `dtype`.

@@ -4,7 +4,10 @@ use std::{path::Path, sync::Arc};
 
 use serde_json::Value;
 
-use super::Contents;
+use super::{
+    Contents,
+    fault::{check_expansion, least_stored},
+};
 use crate::{
     Descriptor, Diagnostic, Error, Result,
     array::{Array, Arrays},
@@ -29,10 +32,11 @@ pub(super) fn listed(text: &str) -> Vec<String> {
 }
 
 /// Checks a descriptor against the members of its container. A member that cannot be opened is a
-/// fault only if the descriptor lists it.
+/// fault only if the descriptor lists it. `size` counts the container's bytes until they are enough.
 pub(super) fn assemble(
     text: &str,
     members: impl IntoIterator<Item = String>,
+    size: impl FnOnce(u128) -> u64,
     mut open: impl FnMut(&str) -> Result<Arc<dyn Array>>,
 ) -> Result<Contents> {
     let (mut arrays, mut faults) = (Arrays::new(), Vec::new());
@@ -50,6 +54,9 @@ pub(super) fn assemble(
     let (descriptor, warnings) = Descriptor::parse(text, Origin::Written, Some(&arrays))?;
     let implied = descriptor.array_types();
     arrays.retain(|name, _| implied.iter().any(|(needed, _)| needed == name));
+    let bytes = |array: &Arc<dyn Array>| u128::from(array.len()) * array.dtype().bytes(1) as u128;
+    let total = arrays.values().map(bytes).sum();
+    check_expansion("the tensor", total, size(least_stored(total)))?;
     Ok(Contents { descriptor, arrays, warnings })
 }
 

@@ -11,7 +11,7 @@ use rayon::prelude::*;
 use serde_json::{Map, Value};
 
 use super::{Contents, codec, fault::at, replace_file};
-use crate::{Buffer, DType, Descriptor, Error, Level, Number, Result, Symmetry, bits};
+use crate::{Buffer, DType, Descriptor, Error, Level, Number, Result, Symmetry, bits, memory};
 
 /// The user's key that holds a file's comment lines, each with its `%`, as in the C reference.
 pub(crate) const COMMENT: &str = "comment";
@@ -45,14 +45,18 @@ pub(crate) fn mirror(value: Number, symmetry: Symmetry) -> Number {
 /// Writes a checked `COOR` or `DMATC` matrix, with gzip if `path` ends in `.gz`.
 pub(crate) fn write(path: &Path, contents: &Contents) -> Result<()> {
     let matrix = Matrix::new(contents)?;
-    let encode = |text: String| match ends_with(path, ".gz") {
+    // One `iso` value can stand for any number of lines. Each takes two bytes or more, a triangle
+    // halves them, and deflate shrinks them about a thousand times at best.
+    let (gzip, count) = (ends_with(path, ".gz"), contents.descriptor.stored_values);
+    memory::reserve_disk((if gzip { count >> 10 } else { count }).into(), path)?;
+    let encode = |text: String| match gzip {
         // Gzip members can follow one another, so each core makes its own.
         true => codec::deflate(text.as_bytes(), 0, 6, true).map_err(at(path)),
         false => Ok(text.into_bytes()),
     };
     replace_file(path, |file| {
         file.write_all(&encode(matrix.header())?).map_err(at(path))?;
-        let (count, tasks) = (contents.descriptor.stored_values, 2 * rayon::current_num_threads());
+        let tasks = 2 * rayon::current_num_threads();
         for start in (0..count).step_by(BATCH as usize * tasks) {
             let starts: Vec<_> = (start..count).step_by(BATCH as usize).take(tasks).collect();
             let print = |&start: &u64| encode(matrix.lines(start..count.min(start + BATCH))?);

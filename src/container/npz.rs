@@ -95,7 +95,7 @@ impl Npz {
             if member.start.checked_add(member.stored).is_none_or(|end| end > source.len) {
                 return Err(member.damaged("it lies past the end of the file"));
             }
-            check_expansion(name, len.into(), source.len)?;
+            check_expansion(format_args!("{name:?}"), len.into(), source.len)?;
             match raw.compression() {
                 _ if raw.encrypted() => Err(bad_array(name, "is encrypted")),
                 CompressionMethod::Stored if len == member.stored => {
@@ -117,7 +117,8 @@ impl Npz {
     pub(crate) fn tensor(mut self) -> Result<Contents> {
         let text = self.member(DESCRIPTOR)?.text()?;
         let names: Vec<_> = self.members.keys().cloned().collect();
-        members::assemble(&text, names, |name| self.member(name)?.vector())
+        let size = self.source.len;
+        members::assemble(&text, names, |_| size, |name| self.member(name)?.vector())
     }
 
     /// The members that are no part of the archive's tensor.

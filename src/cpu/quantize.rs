@@ -24,10 +24,9 @@ pub(crate) fn quantize(
 ) -> Result<(Buffer, Buffer)> {
     let (shape, dtype) = (gather.shape(), scheme.codes.dtype());
     let grid = grid_shape(&shape, block);
-    memory::reserve(
-        count(&shape).saturating_mul(dtype.bits() as u128) / 8 + count(&grid).saturating_mul(8),
-        "the quantized tensor",
-    )?;
+    let code_bytes = count(&shape).saturating_mul(dtype.bits() as u128) / 8;
+    let scale_bytes = count(&grid).saturating_mul(8);
+    memory::reserve(code_bytes.saturating_add(scale_bytes), "the quantized tensor")?;
     let places = Layout::blocks(&shape, block).positions_in(&grid);
     let band = if gather.follows_stored_order(BAND_BITS / 32) {
         BAND_BITS / 32

@@ -3,7 +3,7 @@
 use super::Output;
 use crate::{
     Result,
-    layout::{Axis, Preimages, Stage, extents, position, row_major},
+    layout::{Axis, Preimages, Stage, count, extents, position, row_major},
     plan::{Gather, Layer, Window},
     storage::Batch,
 };
@@ -63,6 +63,13 @@ impl<'a> BlockRuns<'a> {
             && !layer.layout.is_empty();
         let stage = layer.layout.single_stage().filter(|_| simple)?;
         let (tail, bounds) = (layer.gather.storage.tail, stage.bounds());
+        // Such blocks are all cut. With none stored, they can be of any size.
+        let in_block = stage.digits().filter(|digit| digit.dim >= tail);
+        if count(in_block.map(|digit| digit.extent)) > layer.gather.count()
+            || count(extents(&bounds[tail..])) >= 1 << 63
+        {
+            return None;
+        }
         let block_strides = row_major(&extents(&bounds[tail..]));
         let first = (tail..bounds.len())
             .map(|dim| (stage.base[dim] as u64 - bounds[dim].start) * block_strides[dim - tail]);

@@ -17,7 +17,7 @@ use std::{collections::BTreeMap, ops::Range};
 
 use serde_json::Value;
 
-use crate::{DType, Diagnostics, Error, Result, array::Arrays};
+use crate::{DType, Diagnostic, Diagnostics, Error, Result, array::Arrays};
 use draft::Draft;
 use report::Report;
 use source::Source;
@@ -164,12 +164,37 @@ impl Descriptor {
 
     /// Makes the checks of [`parse`](Self::parse) on a descriptor that was built in code.
     pub(crate) fn check(&self, arrays: &Arrays) -> Result<(), Diagnostics> {
+        if let Some(fault) = self.unwritten_fault() {
+            return Err(vec![fault].into());
+        }
         let mut report = Report::default();
         let wrapper = serde_json::json!({"binsparse": self.binsparse_object()});
         match Draft::check(&wrapper, true, Some(arrays), &mut report) {
             Some(_) => Ok(()),
             None => Err(report.finish(None)),
         }
+    }
+
+    /// A fault of the fields that their JSON would hide, or that keeps it from being built.
+    fn unwritten_fault(&self) -> Option<Diagnostic> {
+        if self.levels.len().max(total_rank(&self.levels)) > Self::MAX_RANK {
+            let message = format!("the levels have more than {} dimensions", Self::MAX_RANK);
+            return Some(Diagnostic::error("limit", message));
+        }
+        let fits = |format: &names::Format| {
+            format.levels == self.levels
+                && format.transpose().is_none_or(|order| Some(order) == self.transpose)
+        };
+        if let Some(name) = self.format.filter(|name| !names::Format::find(name).is_some_and(fits))
+        {
+            let message =
+                format!("the levels and `transpose` are not those of the format {name:?}");
+            return Some(Diagnostic::error("format-custom", message).help("set `format` to None"));
+        }
+        let types = self.array_types();
+        let repeated = (1..types.len()).find(|&k| types[..k].iter().any(|t| t.0 == types[k].0))?;
+        let message = format!("{:?} has more than one type", types[repeated].0);
+        Some(Diagnostic::error("data-types", message))
     }
 
     /// The name and declared type, without `iso`, of each array: pointers and indices in level
@@ -240,7 +265,8 @@ fn index_names(levels: &[Level]) -> Vec<String> {
         let pointers = (dims.start > 0).then(|| format!("pointers_to_{}", dims.start));
         pointers.into_iter().chain(dims.map(|dim| format!("indices_{dim}")))
     });
-    names.collect()
+    // Levels that imply more are refused, but not before `Descriptor::new` has come here.
+    names.take(2 * Descriptor::MAX_RANK).collect()
 }
 
 /// The product if it is below 2^63, as it is with a factor of 0 however large the others are.

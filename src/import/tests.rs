@@ -270,6 +270,7 @@ fn market_faults_name_their_line() {
     refused(integer(&format!("2 2 1\n{}", "\n".repeat(1 << 20))), "error[limit]");
     refused(integer(&"%\n".repeat(2 << 20)), "error[limit]");
     refused(market("array real symmetric", "2 3\n"), "square");
+    refused(integer("2 2 1\r1 1 1\r"), "carriage return");
     refused(market("coordinate real", "1 1 0\n"), "line 1");
 }
 

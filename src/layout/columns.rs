@@ -175,6 +175,37 @@ fn climb(stages: &[Stage], stored: Preimages, visit: &mut dyn FnMut(Preimages) -
 }
 
 impl Stage {
+    /// For each of `stored` that gives any element, the one that is last along the axes in `last`
+    /// and first along the others. Dimensions that `stored` lacks take all their values. The stage
+    /// has no flip. Unlike a visit to each element, this is quick for a vast block or broadcast.
+    pub fn corner_preimages(&self, stored: Preimages, last: &[bool]) -> Preimages {
+        let given = stored.columns.len();
+        let mut found = self.uncut_preimages(stored);
+        let mut keep = vec![true; found.sources.len()];
+        for ((axis, column), &last) in self.axes.iter().zip(&mut found.columns).zip(last) {
+            let free = axis.weighted().filter(|(digit, _)| digit.stride == 0 || digit.dim >= given);
+            let free: Vec<_> = free.map(|(digit, weight)| (digit.extent - 1, weight)).collect();
+            let reach: u64 = free.iter().map(|(most, weight)| most * weight).sum();
+            // As far as the free digits can move a coordinate within `room`.
+            let travel = |room: u64| {
+                free.iter().rfold(0, |gone, &(most, weight)| {
+                    gone + most.min((room - gone) / weight) * weight
+                })
+            };
+            let end = axis.offset + axis.extent;
+            for (x, keep) in column.iter_mut().zip(&mut keep) {
+                let corner = match last {
+                    true => *x + travel((end - 1).saturating_sub(*x)),
+                    false => *x + reach - travel((*x + reach).saturating_sub(axis.offset)),
+                };
+                *x = corner.wrapping_sub(axis.offset);
+                *keep &= *x < axis.extent;
+            }
+        }
+        found.retain(&keep);
+        found
+    }
+
     /// Solves for the digits that step along the dimensions in `stored`, and spells each axis from
     /// them: before its offset and its cut, and with all other digits at 0.
     pub fn uncut_preimages(&self, stored: Preimages) -> Preimages {

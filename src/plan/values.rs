@@ -5,7 +5,8 @@ use std::ops::Range;
 use super::{Gather, Layer};
 use crate::{
     Buffer, DType, Diagnostic, Error, Number, Result, Symmetry, bits,
-    layout::Layout,
+    layout::{Layout, Preimages},
+    memory,
     storage::{Batch, Chain, Piece, Scales, Storage},
 };
 
@@ -29,6 +30,7 @@ impl Gather {
         if !self.storage.is_sparse() {
             return Ok(false);
         }
+        memory::reserve(self.repeated()?.saturating_mul(size_of::<u128>() as u128), "the entries")?;
         let counts = self.entries(|found, _| Ok(found.sources.len() as u128))?;
         Ok(counts.into_iter().sum::<u128>() < self.count())
     }
@@ -85,8 +87,8 @@ impl Layer<'_> {
         if self.symmetry() != Symmetry::Symmetric {
             let symmetry = self.symmetry();
             let (mirrored, failed) =
-                map(&values, len, dtype, dtype, |bits| symmetry.mirror(dtype, bits));
-            if let Some(index) = self.first_shown(batch, failed) {
+                map_by_table(&values, len, dtype, dtype, |bits| symmetry.mirror(dtype, bits));
+            if let Some(index) = self.first_shown(batch, failed)? {
                 let number = Number::decode(dtype, bits::get(&values, dtype.bits(), index));
                 let fault = Diagnostic::error(
                     "structure-negation",
@@ -102,7 +104,7 @@ impl Layer<'_> {
         }
         for &to in &self.gather.casts {
             let (converted, failed) = cast(&values, len, dtype, to);
-            if let Some(index) = self.first_shown(batch, failed) {
+            if let Some(index) = self.first_shown(batch, failed)? {
                 let number = Number::decode(dtype, bits::get(&values, dtype.bits(), index));
                 return Err(out_of_range("the value", number, to));
             }
@@ -111,15 +113,34 @@ impl Layer<'_> {
         Ok(values)
     }
 
-    fn first_shown(&self, batch: &Batch, elements: Vec<usize>) -> Option<usize> {
-        let mut shown = None;
-        if !elements.is_empty() {
-            self.locate(batch, elements.into_iter(), &mut |found| {
-                shown = found.sources.first().copied();
-                false
-            });
+    fn first_shown(&self, batch: &Batch, elements: Vec<usize>) -> Result<Option<usize>> {
+        if elements.is_empty() {
+            return Ok(None);
         }
-        shown
+        // The mirror of a whole `iso` matrix may repeat one value too often to visit each place.
+        if let (true, Some(mirror), Some((structure, _)), Some(stage)) = (
+            self.mirrored,
+            &self.gather.mirror,
+            &self.gather.storage.structure,
+            self.layout.single_stage(),
+        ) && mirror.matrix == Layout::identity(&self.layout.shape())
+        {
+            let stored = Preimages::of_blocks(&batch.columns, &batch.tail, elements);
+            let Preimages { columns, sources } =
+                stage.corner_preimages(stored, &structure.deepest().map(|last| !last));
+            let mirrored = |&k: &usize| !structure.stores(columns[0][k], columns[1][k]);
+            return Ok((0..sources.len()).find(mirrored).map(|k| sources[k]));
+        }
+        let mut shown = None;
+        for window in self.gather.invertible_windows()? {
+            for layer in window.gather.layers().iter().filter(|one| one.mirrored == self.mirrored) {
+                layer.locate(batch, elements.iter().copied(), &mut |found| {
+                    shown = shown.or(found.sources.first().copied());
+                    false
+                });
+            }
+        }
+        Ok(shown)
     }
 }
 
@@ -158,12 +179,23 @@ fn map(
     (Buffer::from(words).slice(0..to.bytes(len)), failed)
 }
 
-fn cast(values: &[u8], len: usize, from: DType, to: DType) -> (Buffer, Vec<usize>) {
-    if from.bits() <= 8 {
-        let convert = |bits| Number::decode(from, bits).encode(to);
-        let table: Vec<_> = (0..1 << from.bits()).map(convert).collect();
-        return map(values, len, from, to, |bits| table[bits as usize]);
+/// [`map`], which converts each bit pattern of a narrow type only once.
+#[inline(always)]
+fn map_by_table(
+    values: &[u8],
+    len: usize,
+    from: DType,
+    to: DType,
+    convert: impl Fn(u128) -> Option<u128>,
+) -> (Buffer, Vec<usize>) {
+    if from.bits() > 8 {
+        return map(values, len, from, to, convert);
     }
+    let table: Vec<_> = (0..1 << from.bits()).map(convert).collect();
+    map(values, len, from, to, |bits| table[bits as usize])
+}
+
+fn cast(values: &[u8], len: usize, from: DType, to: DType) -> (Buffer, Vec<usize>) {
     // The common pairs get loops with their types compiled in.
     macro_rules! specialized {
         ($($from:ident $to:ident),*) => {
@@ -171,7 +203,7 @@ fn cast(values: &[u8], len: usize, from: DType, to: DType) -> (Buffer, Vec<usize
                 $((DType::$from, DType::$to) => map(values, len, DType::$from, DType::$to, |bits| {
                     Number::decode(DType::$from, bits).encode(DType::$to)
                 }),)*
-                _ => map(values, len, from, to, |bits| Number::decode(from, bits).encode(to)),
+                _ => map_by_table(values, len, from, to, |bits| Number::decode(from, bits).encode(to)),
             }
         };
     }

@@ -1,10 +1,7 @@
 //! The rule that a matrix with a structure stores only one triangle.
 
 use super::{Storage, StoredLevel};
-use crate::{
-    Diagnostic, Result,
-    layout::{Preimages, count, whole},
-};
+use crate::{Diagnostic, Result, layout::Preimages};
 
 impl Storage {
     /// Checks that no block lies wholly in the other triangle. The first is at position `start`.
@@ -14,27 +11,14 @@ impl Storage {
         else {
             return Ok(());
         };
-        let tail = whole(&self.shape[self.tail..]);
-        let (size, len) = (count(&self.shape[self.tail..]) as usize, blocks[0].len());
-        let (mut reaches, mut strays) = (vec![false; len], vec![false; len]);
-        let mut undecided = len;
-        const PIECE: usize = 1 << 16;
-        for first in (0..len * size).step_by(PIECE) {
-            let elements =
-                Preimages::of_blocks(blocks, &tail, (first..len * size).take(PIECE).collect());
-            matrix.preimages(elements, &mut |found| {
-                let pairs = found.columns[0].iter().zip(&found.columns[1]);
-                for ((&row, &column), source) in pairs.zip(found.sources) {
-                    let block = if size == 1 { source } else { source / size };
-                    let stored = structure.stores(row, column);
-                    undecided -= usize::from(stored && !reaches[block]);
-                    reaches[block] |= stored;
-                    strays[block] |= !stored;
-                }
-                undecided > 0
-            });
+        if matrix.is_empty() {
+            return Ok(());
         }
-        let Some(block) = (0..len).find(|&block| strays[block] && !reaches[block]) else {
+        let stage = matrix.single_stage().expect("a descriptor's keys need one stage");
+        let all = Preimages { columns: blocks.to_vec(), sources: (0..blocks[0].len()).collect() };
+        let Preimages { columns, sources } = stage.corner_preimages(all, &structure.deepest());
+        let stray = (0..sources.len()).find(|&k| !structure.stores(columns[0][k], columns[1][k]));
+        let Some(block) = stray.map(|k| sources[k]) else {
             return Ok(());
         };
         let (stored, other) = if structure.lower { ("lower", "upper") } else { ("upper", "lower") };
@@ -54,5 +38,10 @@ impl crate::Structure {
     /// Whether this element is in the stored triangle, which includes the diagonal.
     pub(crate) fn stores(self, row: u64, column: u64) -> bool {
         if self.lower { row >= column } else { row <= column }
+    }
+
+    /// Whether the last row, and the last column, of a block are deepest in the stored triangle.
+    pub(crate) fn deepest(self) -> [bool; 2] {
+        [self.lower, !self.lower]
     }
 }

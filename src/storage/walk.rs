@@ -77,6 +77,18 @@ impl Storage {
         gather_faults(parts.par_iter().map(batch).collect())
     }
 
+    /// Whether nothing is stored under these `parents` of the dense level at `depth` and `dim`.
+    fn has_no_entries(&self, depth: usize, dim: usize, parents: Range<u64>) -> Result<bool> {
+        for level in &self.levels[depth..] {
+            if let StoredLevel::Sparse { dim: sparse, pointers: Some(pointers), .. } = level {
+                let each = count(&self.shape[dim..*sparse]) as u64;
+                let at = |k: u64| pointers.read(k..k + 1).map(|pointer| pointer.widen(0));
+                return Ok(at(parents.start * each)? == at(parents.end * each)?);
+            }
+        }
+        Ok(false)
+    }
+
     /// Checks all pointers, and then all indices.
     pub fn check_levels(&self) -> Result<()> {
         let pointer_checks = self.levels.iter().map(|level| match level {
@@ -117,6 +129,10 @@ impl<T: Send> Walk<'_, T> {
         let (StoredLevel::Dense { dim } | StoredLevel::Sparse { dim, .. }) = *level;
         let (wanted, extent) = (&self.region[dim], self.storage.shape[dim]);
         let StoredLevel::Sparse { pointers, indices, allows_empty, .. } = level else {
+            // A check has seen all pointers, and need not visit the many positions above no entry.
+            if self.visit.is_none() && self.storage.has_no_entries(depth, dim, first..end)? {
+                return Ok(Vec::new());
+            }
             let starts: Vec<u64> = (first..=end).map(|parent| parent * extent).collect();
             let children = first * extent + wanted.start..(end - 1) * extent + wanted.end;
             return in_chunks(children, BATCH_POSITIONS, |positions| {

@@ -47,14 +47,18 @@ impl Tensor {
         let quantization = self.scale_block()?.zip(self.quantization());
         let dtype = quantization.as_ref().map_or(self.dtype(), |(_, (codes, _))| *codes);
         let grid = quantization.map(|(block, (_, scale_type))| (block, scale_type));
+        let held_scales = grid.as_ref().map_or(0, |(block, scale_type)| {
+            count(grid_shape(&self.shape, block)).saturating_mul(scale_type.bytes(1) as u128)
+        });
         if options.container.compress.is_none_or(|level| level == 0) {
-            memory::reserve_disk(
-                count(&self.shape).saturating_mul(dtype.bits() as u128) / 8,
-                path,
-            )?;
+            let values = count(&self.shape).saturating_mul(dtype.bits() as u128) / 8;
+            memory::reserve_disk(values.saturating_add(held_scales), path)?;
         }
         let mut descriptor = dense_descriptor(&self.shape, dtype, grid.clone())?;
-        let scale_bytes = RefCell::new(Vec::new());
+        // The scales wait in memory until all codes are written.
+        let scale_bytes =
+            RefCell::new(memory::zeroed(held_scales.try_into().unwrap_or(u64::MAX), "the scales")?);
+        scale_bytes.borrow_mut().clear();
         let write = Box::new(|sink: &mut dyn Write| {
             self.write_elements(sink, &mut scale_bytes.borrow_mut(), options)
         });

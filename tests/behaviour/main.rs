@@ -2,8 +2,11 @@
 
 mod command;
 mod convert;
+mod damage;
 #[cfg(feature = "gpu")]
 mod gpu;
+#[cfg(unix)]
+mod limits;
 mod manual;
 mod oracle;
 mod packed;

@@ -9,7 +9,7 @@ mod options;
 mod terminal;
 mod validate;
 
-use std::{io::ErrorKind, process::ExitCode};
+use std::process::ExitCode;
 
 use binsparse::{Error, Result};
 use clap::{CommandFactory, Parser};
@@ -83,12 +83,9 @@ fn main() -> ExitCode {
         // SAFETY: no other thread has started yet.
         unsafe { std::env::set_var("NODEVICE_SELECT", "1") };
     }
-    let status = run(Command::parse()).unwrap_or_else(|error| match error {
-        Error::Io { source, .. } if source.kind() == ErrorKind::BrokenPipe => Status::Fine,
-        error => {
-            terminal::report(&error);
-            Status::from(&error)
-        }
+    let status = run(Command::parse()).unwrap_or_else(|error| {
+        terminal::report(&error);
+        Status::from(&error)
     });
     ExitCode::from(status as u8)
 }

@@ -2,7 +2,7 @@
 
 use std::{
     fmt::Display,
-    io::{IsTerminal, Write},
+    io::{ErrorKind, IsTerminal, Write},
     sync::mpsc::{RecvTimeoutError, channel},
     time::Duration,
 };
@@ -10,14 +10,25 @@ use std::{
 use binsparse::{Error, Result};
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 
-/// Unlike `println!`, gives an error if the pipe is closed.
+/// Unlike `println!`, takes a closed pipe quietly: the exit status still tells the outcome.
 pub fn print(line: impl Display) -> Result<()> {
-    writeln!(std::io::stdout(), "{line}")
-        .map_err(|source| Error::Io { path: "standard output".into(), source })
+    match writeln!(std::io::stdout(), "{line}") {
+        Err(source) if source.kind() != ErrorKind::BrokenPipe => {
+            Err(Error::Io { path: "standard output".into(), source })
+        }
+        _ => Ok(()),
+    }
 }
 
 pub fn print_json(value: &impl serde::Serialize) -> Result<()> {
-    print(serde_json::to_string_pretty(value).map_err(|error| Error::Request(error.to_string()))?)
+    let json = serde_json::to_string_pretty(value);
+    // JSON itself escapes only some of what a terminal obeys.
+    let escape = |c: char| match c {
+        '\n' | ' '..='~' => c.to_string(),
+        _ => c.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")).collect(),
+    };
+    let json = json.map_err(|error| Error::Request(error.to_string()))?;
+    print(json.chars().map(escape).collect::<String>())
 }
 
 pub fn message(line: impl Display) {

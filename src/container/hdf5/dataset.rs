@@ -41,12 +41,12 @@ pub(super) fn open(source: &Arc<Source>, name: &str, data: H5Dataset) -> Result<
     let dataset = Dataset { source: source.clone(), name: name.into(), data, dtype };
     let bytes: Arc<dyn Bytes> = match dataset.data.chunk_dims().as_deref() {
         None => {
-            check_expansion(name, total, source.len)?;
+            check_expansion(format_args!("{name:?}"), total, source.len)?;
             Arc::new(dataset)
         }
         Some(&[extent]) if extent > 0 => {
             let chunk = u128::from(extent) * size;
-            check_expansion(name, chunks::cost(total, chunk), source.len)?;
+            check_expansion(format_args!("{name:?}"), chunks::cost(total, chunk), source.len)?;
             let pipeline = FilterPipeline { filters: dataset.data.filters().map_err(&fail)? };
             let filtered = Filtered { dataset, pipeline, chunk: chunk as u64, big_endian };
             Arc::new(Chunked::new(filtered, total as u64, chunk as u64))

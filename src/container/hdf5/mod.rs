@@ -36,14 +36,19 @@ pub(crate) fn open(source: Source, group: Option<&str>) -> Result<Contents> {
             None => Err(members::no_descriptor(&steps, &file.tensors())),
         }
     })?;
-    members::assemble(&text, names, |name| {
-        guard(&source.path, || {
-            let place = file.resolve(&[&steps[..], &[name]].concat())?;
-            let place =
-                place.ok_or_else(|| damaged(format_args!("{name:?}"), "its link dangles"))?;
-            dataset::open(&source, name, file.check(file.file.dataset(&place))?)
-        })
-    })
+    members::assemble(
+        &text,
+        names,
+        |_| source.len,
+        |name| {
+            guard(&source.path, || {
+                let place = file.resolve(&[&steps[..], &[name]].concat())?;
+                let place =
+                    place.ok_or_else(|| damaged(format_args!("{name:?}"), "its link dangles"))?;
+                dataset::open(&source, name, file.check(file.file.dataset(&place))?)
+            })
+        },
+    )
 }
 
 /// An open file, in which no link to another file is followed.

@@ -27,7 +27,7 @@ pub(super) fn open(group: &Path, name: &str) -> Result<Arc<dyn Array>> {
     let (dtype, len, big_endian) = (layout.dtype, layout.len, layout.encoding.big_endian);
     let [total, chunk] = [len, layout.chunk].map(|n| u128::from(n) * dtype.bytes(1) as u128);
     let cost = chunks::cost(total, chunk);
-    check_expansion(name, cost, directory::size(group, least_stored(cost)))?;
+    check_expansion(format_args!("{name:?}"), cost, directory::size(group, least_stored(cost)))?;
     let files = Files {
         stamp: Stamp::of(&place.join(layout.file)),
         name: name.into(),

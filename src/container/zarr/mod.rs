@@ -23,7 +23,12 @@ pub(crate) fn open(path: &Path, group: Option<&str>) -> Result<Contents> {
         && let Some(text) = Group::read(&place)?.and_then(|group| group.descriptor())
     {
         let names = directory::names(&place)?;
-        return members::assemble(&text, names, |name| array::open(&place, name));
+        return members::assemble(
+            &text,
+            names,
+            |enough| directory::size(&place, enough),
+            |name| array::open(&place, name),
+        );
     }
     Err(members::no_descriptor(&steps, &tensors(&root)))
 }

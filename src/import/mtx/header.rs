@@ -35,10 +35,15 @@ pub(super) struct Header {
 
 /// A line of the file is not as expected.
 pub(super) fn line_fault(number: u64, expected: &str, line: &[u8]) -> Error {
-    let found = format!("{:?}", shortened(String::from_utf8_lossy(line).trim()));
-    Diagnostic::error("import-invalid", format!("line {number} is not valid Matrix Market"))
-        .expected(expected, found)
-        .into()
+    let line = String::from_utf8_lossy(line);
+    let fault =
+        Diagnostic::error("import-invalid", format!("line {number} is not valid Matrix Market"))
+            .expected(expected, format!("{:?}", shortened(line.trim())));
+    match line.trim().contains('\r') {
+        true => fault.help("a carriage return alone ends no line; save the file with LF or CRLF"),
+        false => fault,
+    }
+    .into()
 }
 
 impl Header {
