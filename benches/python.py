@@ -33,18 +33,14 @@ class Job:
 def random_csr(side: int, density: float) -> Any:
     """A square matrix with a uniformly random pattern."""
     shape = (side, side)
-    return scipy.sparse.random_array(
-        shape, density=density, format="csr", dtype="f4", rng=0
-    )
+    return scipy.sparse.random_array(shape, density=density, format="csr", dtype="f4", rng=0)
 
 
 def random_bsr(side: int, block: int, density: float) -> Any:
     """A square matrix with a uniformly random pattern of full blocks."""
     pattern = random_csr(side // block, density)
     values = np.random.default_rng(0).random((pattern.nnz, block, block), np.float32)
-    return scipy.sparse.bsr_array(
-        (values, pattern.indices, pattern.indptr), shape=(side, side)
-    )
+    return scipy.sparse.bsr_array((values, pattern.indices, pattern.indptr), shape=(side, side))
 
 
 def jobs(side: int, folder: Path) -> Iterator[Job]:
@@ -97,24 +93,14 @@ def main() -> None:
     parser.add_argument("--side", type=int, default=16384, help="a multiple of 32")
     parser.add_argument("--runs", type=int, default=7)
     options = parser.parse_args()
-    print(
-        "| Job, peer | Ours, ms | Peer, ms | Ratio | Target |\n| --- | --- | --- | --- | --- |"
-    )
+    print("| Job, peer | Ours, ms | Peer, ms | Ratio | Target |\n| --- | --- | --- | --- | --- |")
     with tempfile.TemporaryDirectory() as folder:
         for job in jobs(options.side, Path(folder)):
-            if not all(
-                np.array_equal(*pair)
-                for pair in zip(job.ours(), job.peer(), strict=True)
-            ):
+            if not all(np.array_equal(*pair) for pair in zip(job.ours(), job.peer(), strict=True)):
                 raise SystemExit(f"{job.name}: the results differ")
-            times = [
-                (milliseconds(job.ours), milliseconds(job.peer))
-                for _ in range(options.runs)
-            ]
+            times = [(milliseconds(job.ours), milliseconds(job.peer)) for _ in range(options.runs)]
             ours, peer = np.min(times, axis=0)
-            print(
-                f"| {job.name} | {ours:.1f} | {peer:.1f} | {peer / ours:.2f}x | {job.target}x |"
-            )
+            print(f"| {job.name} | {ours:.1f} | {peer:.1f} | {peer / ours:.2f}x | {job.target}x |")
 
 
 if __name__ == "__main__":

@@ -28,6 +28,8 @@ mod import;
 mod layout;
 mod memory;
 mod packing;
+// Without a device, a plan is still chosen and printed, but nothing reads its details.
+#[cfg_attr(not(feature = "gpu"), expect(dead_code, unused_imports))]
 mod plan;
 mod scalar;
 mod scheme;

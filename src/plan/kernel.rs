@@ -160,11 +160,12 @@ impl Job {
         }
         let few =
             self.stored.is_some_and(|stored| u128::from(stored) * 50 <= count(stages[0].shape()));
-        let mut scatter = match self.bits == 32 && !self.scaled && few {
-            true => self
-                .scatter_in(self.tile_words, &stages, None, 256)
-                .map(|tiles| Scatter { overwrites: true, ..tiles }),
-            false => self.scatter(&stages, None).filter(|_| self.sparse || self.bits == 32),
+        let direct = (few && self.bits == 32 && !self.scaled)
+            .then(|| self.scatter_in(self.tile_words, &stages, None, 256));
+        let direct = direct.flatten().filter(|tiles| self.keeps_lines_whole(tiles));
+        let mut scatter = match direct {
+            Some(tiles) => Some(Scatter { overwrites: true, ..tiles }),
+            None => self.scatter(&stages, None).filter(|_| self.sparse || self.bits == 32),
         };
         scatter.iter_mut().for_each(|scatter| join_rows(&mut scatter.axes));
         scatter.map_or(Kernel::Gather, Kernel::Scatter)
@@ -184,14 +185,17 @@ impl Job {
     /// Tiles for these stages, whose runs cross no multiple of `boundary` along the last axis.
     /// Small tiles hide latency best, unless they need many segments or cut many memory lines.
     pub fn scatter(&self, stages: &[&Stage], boundary: Option<u64>) -> Option<Scatter> {
-        let wastes_little = |Scatter { axes, .. }: &Scatter| {
-            let mut rows = axes.clone();
-            join_rows(&mut rows);
-            rows[0].take * self.bits >= 2 * LINE_BITS || alignment(&rows, 0, self.bits) >= LINE_BITS
-        };
-        let small =
-            self.scatter_in(self.tile_words / 4, stages, boundary, 512).filter(wastes_little);
+        let small = self
+            .scatter_in(self.tile_words / 4, stages, boundary, 512)
+            .filter(|tiles| self.keeps_lines_whole(tiles));
         small.or_else(|| self.scatter_in(self.tile_words, stages, boundary, 256))
+    }
+
+    /// Whether the tiles write few memory lines in part.
+    fn keeps_lines_whole(&self, tiles: &Scatter) -> bool {
+        let mut rows = tiles.axes.clone();
+        join_rows(&mut rows);
+        rows[0].take * self.bits > 2 * LINE_BITS || alignment(&rows, 0, self.bits) >= LINE_BITS
     }
 
     /// Tiles of `words`, if each segment has at least `segment_bits` of the output.
@@ -203,14 +207,7 @@ impl Job {
         segment_bits: u64,
     ) -> Option<Scatter> {
         let capacity = words * 32 / self.bits;
-        let mut row = (1 << (capacity.ilog2() / 2)).max(LINE_BITS / self.bits);
-        // Rows that start inside a line write two of them in part, so they are made longer.
-        let pitch = self.output_strides(stages[0]).into_iter().rfind(|&stride| stride >= row);
-        if pitch.is_some_and(|pitch| !(pitch * self.bits).is_multiple_of(LINE_BITS / 4))
-            && self.bits == 32
-        {
-            row *= 2;
-        }
+        let row = (1 << (capacity.ilog2() / 2)).max(LINE_BITS / self.bits);
         let takes = choose_takes(stages, row, capacity);
         let axes = tile_axes(stages[0], &takes, &self.output_strides(stages[0]));
         let volume = count(axes.iter().map(|axis| axis.tiles * axis.take));
