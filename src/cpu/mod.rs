@@ -28,6 +28,9 @@ pub(crate) fn materialize(gather: &Gather, out: &mut [u8], zeroed: bool) -> Resu
         let fill = gather.fill()?;
         if fill != 0 || !zeroed {
             out.par_chunks_mut(1 << 20).for_each(|part| bits::fill(part, fill, width));
+        } else if touches_every_page_early(gather, out.len()) {
+            // Threads that fault on the same huge page would each clear one.
+            out.par_chunks_mut(2 << 20).for_each(|part| *std::hint::black_box(&mut part[0]) = 0);
         }
         scatter::scatter(gather, &Output::new(out, width))?;
     } else if gather.is_whole_box() && !gather.layers()[0].converts() {
@@ -39,6 +42,13 @@ pub(crate) fn materialize(gather: &Gather, out: &mut [u8], zeroed: bool) -> Resu
         *last &= (1 << used_bits) - 1;
     }
     Ok(())
+}
+
+/// Whether each thread's entries are spread over all of a large output, and many enough to fill it.
+fn touches_every_page_early(gather: &Gather, bytes: usize) -> bool {
+    let band = BAND_BITS / gather.dtype().bits() as u64;
+    let many = gather.storage.values().len() >= bytes as u64 >> 16;
+    many && gather.count() > band.into() && !gather.follows_stored_order(band)
 }
 
 pub(crate) fn to_buffer(gather: &Gather) -> Result<Buffer> {
