@@ -1,13 +1,13 @@
 //! What the manual and the changelog promise. The Rust examples run as doc tests.
 
-use std::path::Path;
-
 use binsparse::DType;
 
 /// The commands in a page's `sh` blocks run in order, in a folder that has the fixtures.
 #[cfg(all(unix, feature = "gpu"))]
 #[test]
 fn the_commands_of_each_page_run() {
+    use std::path::Path;
+
     let pages = Path::new("docs").read_dir().unwrap().map(|entry| entry.unwrap().path());
     let mut commands = 0;
     for page in pages.chain(["README.md".into()]) {
