@@ -20,7 +20,9 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     for (name, weight) in [("dense", dense), ("4-bit", packed)] {
         // Burn's layers take inputs by outputs. Transposing codes rounds nothing.
         let weight = weight.permute([1, 0])?;
-        let y = linear(x.clone(), binsparse_burn::load(&weight, &device)?, None);
+        let loaded: Tensor<2> = binsparse_burn::load(&weight, &device)?;
+        // Without `autotune`, Burn's own 4-bit matmul needs more shared memory than some GPUs have.
+        let y = linear(x.clone(), loaded.dequantize(), None);
         let y: Vec<f32> = y.into_data().try_into_vec()?;
 
         let expected = input.dot(&weight.to_ndarray::<f32>()?.into_dimensionality::<Ix2>()?);
