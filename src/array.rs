@@ -8,6 +8,7 @@ use std::{
 };
 
 use bytemuck::NoUninit;
+use rayon::prelude::*;
 
 use crate::{DType, Result, memory};
 
@@ -35,6 +36,25 @@ pub(crate) trait Array: Send + Sync {
         }
         let bytes = (range.end - range.start).saturating_mul(size as u64);
         Buffer::build(bytes, "an array", |out| self.read_into(range.start, out))
+    }
+}
+
+impl dyn Array + '_ {
+    /// Like [`read_into`](Array::read_into), on all cores.
+    pub fn read_in_parallel(&self, start: u64, out: &mut [u8]) -> Result<()> {
+        const PIECE: usize = 1 << 20;
+        let size = self.dtype().bytes(1);
+        let read = |(k, out)| self.read_into(start + (k * PIECE / size) as u64, out);
+        out.par_chunks_mut(PIECE).enumerate().try_for_each(read)
+    }
+
+    /// All the elements, without a copy if they are in memory.
+    pub fn read_all(&self) -> Result<Buffer> {
+        if let Some(whole) = self.in_memory() {
+            return Ok(whole.clone());
+        }
+        let bytes = self.dtype().checked_bytes(self.len()).unwrap_or(u64::MAX);
+        Buffer::build(bytes, "an array", |out| self.read_in_parallel(0, out))
     }
 }
 

@@ -105,3 +105,8 @@ pub(crate) fn fill(bytes: &mut [u8], value: u128, bits: usize) {
     whole.fill(pattern);
     rest.copy_from_slice(&pattern[..rest.len()]);
 }
+
+/// The bits that tell `count` things apart.
+pub(crate) fn to_count(count: u64) -> u32 {
+    u64::BITS - count.saturating_sub(1).leading_zeros()
+}

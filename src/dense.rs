@@ -1,6 +1,9 @@
 //! A dense tensor in memory.
 
-use crate::{Buffer, DType, Error, Number, Packing, Result, ScaleGrid, Unit, bits, layout::count};
+use crate::{
+    Buffer, DType, Error, Number, Packing, Result, ScaleGrid, Unit, bits,
+    layout::{bytes, count},
+};
 
 /// A dense tensor in memory, of any type. Packed and quantized values are kept as they are.
 #[derive(Clone, Debug)]
@@ -45,9 +48,7 @@ impl Dense {
 
     /// The values with each row padded by zeros to whole units, and their description.
     pub fn to_packed(&self, unit: Unit) -> Result<(Buffer, Packing)> {
-        if count(&self.shape).saturating_mul(self.dtype.bits() as u128)
-            > self.values.len() as u128 * 8
-        {
+        if bytes(&self.shape, self.dtype) > self.values.len() as u128 {
             return Err(Error::request(format!(
                 "{} bytes are too few for the shape {:?}",
                 self.values.len(),

@@ -50,6 +50,8 @@ struct Details {
     mismatch: Option<Mismatch>,
     #[serde(skip_serializing_if = "Option::is_none")]
     help: Option<String>,
+    #[serde(skip)]
+    groups: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -117,6 +119,11 @@ impl Diagnostic {
         self
     }
 
+    pub(crate) fn with_groups(mut self, groups: &[String]) -> Self {
+        self.details.groups = groups.into();
+        self
+    }
+
     /// Whether the input is refused for this.
     pub fn severity(&self) -> Severity {
         self.details.severity
@@ -150,6 +157,11 @@ impl Diagnostic {
     /// How to mend the input.
     pub fn mend(&self) -> Option<&str> {
         self.details.help.as_deref()
+    }
+
+    /// If the chosen group holds no tensor, those that do. The root is `/`.
+    pub fn groups(&self) -> &[String] {
+        &self.details.groups
     }
 
     fn place(&self) -> Vec<String> {

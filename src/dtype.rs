@@ -2,7 +2,7 @@
 
 use std::{fmt, str::FromStr};
 
-use crate::Error;
+use crate::{Error, Number};
 
 macro_rules! dtypes {
     ($($(#[$doc:meta])* $variant:ident $name:literal $bits:literal,)*) => {
@@ -109,6 +109,11 @@ impl DType {
             Self::BF16 | Self::F8E4M3 | Self::F8E5M2 | Self::F8E8M0 | Self::F4E2M1 => Self::F32,
             _ => self,
         }
+    }
+
+    /// The bits of 1, which every type has.
+    pub(crate) fn one(self) -> u128 {
+        Number::Real(1.0).encode(self).expect("every type holds 1")
     }
 
     /// The bytes that `count` elements take, or `None` past 64 bits.

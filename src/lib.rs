@@ -25,9 +25,12 @@ mod error;
 #[cfg(feature = "gpu")]
 mod gpu;
 mod import;
+mod indices;
+mod json;
 mod layout;
 mod memory;
 mod packing;
+mod panics;
 // Without a device, a plan is still chosen and printed, but nothing reads its details.
 #[cfg_attr(not(feature = "gpu"), expect(dead_code, unused_imports))]
 mod plan;
@@ -46,7 +49,7 @@ pub use descriptor::{Descriptor, Level, Quantization, Structure, Symmetry};
 pub use diagnostic::{Diagnostic, Diagnostics, Severity};
 pub use dtype::DType;
 pub use element::Element;
-pub use encode::{EncodeOptions, Format, Stamp, StoreOptions, StoredArray};
+pub use encode::{EncodeOptions, Format};
 pub use error::{Error, Result};
 #[cfg(feature = "gpu")]
 pub use gpu::{Gpu, GpuTensor, Resident, Shard};
@@ -58,8 +61,8 @@ pub use plan::{Plan, Strategy};
 pub use scalar::Number;
 pub use scheme::{Codes, Scheme};
 pub use tensor::{
-    Device, HostView, Inspection, SaveOptions, ShapeStep, Tensor, Validation, open, open_group,
-    validate,
+    Device, HostView, Inspection, SaveOptions, ShapeStep, Stamp, StoreOptions, StoredArray, Tensor,
+    Validation, open, open_group, validate,
 };
 
 /// Runs the examples of the manual.

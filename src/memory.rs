@@ -29,7 +29,7 @@ fn address_space() -> u64 {
 }
 
 /// Asking the system costs more than a small job does.
-const ALWAYS_FITS: u128 = 64 << 20;
+pub(crate) const ALWAYS_FITS: u128 = 64 << 20;
 
 /// Refuses to go on if `what` needs more bytes than this process may use.
 pub(crate) fn reserve(bytes: u128, what: &str) -> Result<()> {
@@ -76,19 +76,5 @@ pub fn human_size(bytes: u128) -> String {
     match (bytes.max(1).ilog2() as usize / 10).min(UNITS.len() - 1) {
         0 => format!("{bytes} B"),
         unit => format!("{:.1} {}", bytes as f64 / 1024f64.powi(unit as i32), UNITS[unit]),
-    }
-}
-
-/// Refuses to go on if a file of `bytes` has no room at `path`.
-pub(crate) fn reserve_disk(bytes: u128, path: &std::path::Path) -> Result<()> {
-    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty());
-    // A folder that cannot be asked cannot be written either, and the writer says why.
-    match fs4::available_space(folder.unwrap_or(".".as_ref())) {
-        Ok(free) if bytes > ALWAYS_FITS && bytes > free.into() => Err(Error::TooLarge(format!(
-            "{path:?} needs {}, and its disk has {} free",
-            human_size(bytes),
-            human_size(free.into())
-        ))),
-        _ => Ok(()),
     }
 }

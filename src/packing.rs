@@ -2,7 +2,7 @@
 
 use crate::{
     DType, Descriptor, Error, Result,
-    layout::{Layout, Step, count, grid_shape, row_major, whole},
+    layout::{self, Layout, Step, count, grid_shape, row_major, whole},
 };
 
 /// What a packed buffer's physical shape counts.
@@ -226,7 +226,7 @@ impl<B> ScaleGrid<B> {
     /// Checks that these scales, in a buffer of `bytes`, suit codes of this type and shape.
     pub(crate) fn check(&self, codes: DType, shape: &[u64], bytes: u64) -> Result<()> {
         let Self { block, dtype, .. } = self;
-        let needed = count(&self.shape).saturating_mul(dtype.bits() as u128) / 8;
+        let needed = layout::bytes(&self.shape, *dtype);
         Err(Error::request(match () {
             () if !DType::CODES.contains(&codes) => format!("{codes} is not a type of codes"),
             () if !DType::SCALES.contains(dtype) => format!("{dtype} is not a type of scales"),

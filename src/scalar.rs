@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::DType;
+use crate::{DType, Symmetry};
 
 /// The number that an element's bits mean. Every type's values fit exactly.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -70,6 +70,22 @@ impl Number {
                 (None, _) => None,
             },
         }
+    }
+
+    /// The entry across the diagonal.
+    pub(crate) fn mirrored(self, symmetry: Symmetry) -> Self {
+        match (symmetry, self) {
+            (Symmetry::Skew, Self::Integer(n)) => Self::Integer(-n),
+            (Symmetry::Skew, Self::Real(x)) => Self::Real(-x),
+            (Symmetry::Skew, Self::Complex(x, y)) => Self::Complex(-x, -y),
+            (Symmetry::Hermitian, Self::Complex(x, y)) => Self::Complex(x, -y),
+            _ => self,
+        }
+    }
+
+    /// Whether code 0 times this scale is 0, and not -0 or NaN.
+    pub(crate) fn keeps_zero(self) -> bool {
+        self.real().is_finite() && self.real().is_sign_positive()
     }
 
     /// Converts only if no part of the number changes.

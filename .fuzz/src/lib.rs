@@ -139,14 +139,16 @@ fn encode(rng: &mut Rng, tensor: &Tensor, valid: bool, quick: bool) {
     let coordinates =
         Descriptor::new(shape.into(), vec![Level::Sparse(shape.len())], DType::F32, 0);
     let formats = ["CSR", "DCSC", "DMATC", "bsr:2x3", "gcxs:0"];
+    // A layout that is kept keeps its padding, which can be far larger than the tensor.
+    let source = tensor.descriptor();
     let format = match rng.u8(..3) {
-        0 if small => None,
+        0 if small && is_quick(count(&source.storage_shape[source.tail_start()..])) => None,
         1 if small => formats[rng.usize(..formats.len())].parse().ok(),
         _ if small || quick => Some(Format::Like(coordinates.into())),
         _ => return,
     };
     let quantize = (rng.u8(..8) == 0).then(|| scheme(rng));
-    let (source, drop_zeros) = (tensor.descriptor(), rng.bool());
+    let drop_zeros = rng.bool();
     // A zero that is left out takes its mirror, -0, with it.
     let keeps_mirrors = source.structure.is_none() || !drop_zeros && source.tail_start() > 0;
     let rounds = quantize.is_some() || tensor.quantization().is_some();

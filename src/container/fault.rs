@@ -1,15 +1,8 @@
 //! The errors and limits that all containers share.
 
-use std::{
-    cell::Cell,
-    fmt::Display,
-    io,
-    panic::{self, AssertUnwindSafe},
-    path::Path,
-    sync::Once,
-};
+use std::{cell::Cell, fmt::Display, io, path::Path, sync::Once};
 
-use crate::{Descriptor, Diagnostic, Error, Result, diagnostic::shortened, human_size};
+use crate::{Descriptor, Diagnostic, Error, Result, diagnostic::shortened, human_size, panics};
 
 /// The most text that is read for a descriptor or a container's own metadata.
 const MAX_METADATA: u64 = 2 * Descriptor::MAX_BYTES as u64;
@@ -56,7 +49,7 @@ pub(crate) fn damaged(what: impl Display, cause: impl Display) -> Error {
 }
 
 pub(super) fn bad_array(name: &str, fault: impl Display) -> Error {
-    broken("container-array", format!("the array {name:?} {}", fault))
+    broken("container-array", format!("the array {name:?} {fault}"))
 }
 
 pub(super) fn external(name: &str, what: &str) -> Error {
@@ -84,19 +77,10 @@ thread_local! {
 
 /// Runs another crate's parser, and reports its panic as damage in `path`, without a backtrace.
 pub(super) fn guard<T>(path: &Path, parse: impl FnOnce() -> Result<T>) -> Result<T> {
-    static QUIET_HOOK: Once = Once::new();
-    if !std::thread::panicking() {
-        QUIET_HOOK.call_once(|| {
-            let report = panic::take_hook();
-            panic::set_hook(Box::new(move |info| {
-                if !GUARDED.get() {
-                    report(info);
-                }
-            }));
-        });
-    }
+    static SILENCED: Once = Once::new();
+    SILENCED.call_once(|| panics::silence(|_| GUARDED.get()));
     let outer = GUARDED.replace(true);
-    let outcome = panic::catch_unwind(AssertUnwindSafe(parse));
+    let outcome = panics::catch(parse);
     GUARDED.set(outer);
     outcome.unwrap_or_else(|_| Err(damaged(format_args!("{path:?}"), "it cannot be decoded")))
 }

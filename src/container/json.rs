@@ -6,7 +6,7 @@ use std::{
     path::Path,
 };
 
-use serde::de::{Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
+use serde::de::{Deserializer, SeqAccess, Visitor};
 use serde_json::{Value, value::RawValue};
 
 use super::{Contents, Opened, Outgoing, fault::at, replace_file};
@@ -14,40 +14,16 @@ use crate::{
     Buffer, DType, Descriptor, Diagnostic, Error, Number, Result,
     array::{Arrays, MemoryArray},
     bits,
-    descriptor::Origin,
+    descriptor::Provenance,
     diagnostic::shortened,
+    json::{Member, members},
 };
 
 const ARRAYS: &str = "arrays";
 
-/// The members of an object as they are written, repeated ones too.
-struct Members<'a>(Vec<(String, &'a RawValue)>);
-
-impl<'a> Deserialize<'a> for Members<'a> {
-    fn deserialize<D: Deserializer<'a>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_map(Self(Vec::new()))
-    }
-}
-
-impl<'a> Visitor<'a> for Members<'a> {
-    type Value = Self;
-
-    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("an object")
-    }
-
-    fn visit_map<A: MapAccess<'a>>(mut self, mut map: A) -> Result<Self, A::Error> {
-        while let Some(member) = map.next_entry()? {
-            self.0.push(member);
-        }
-        Ok(self)
-    }
-}
-
-impl<'a> Members<'a> {
-    fn all(&self, name: &str) -> impl Iterator<Item = &'a str> {
-        self.0.iter().filter(move |(key, _)| key == name).map(|(_, value)| value.get())
-    }
+/// The text of each value under `name`.
+fn values_of<'a>(members: &[Member<'a>], name: &str) -> Vec<&'a str> {
+    members.iter().filter(|member| member.name == name).map(|member| member.value).collect()
 }
 
 /// Visits the text of each entry of a list.
@@ -70,20 +46,18 @@ impl<'a, F: FnMut(&str)> Visitor<'a> for Entries<F> {
 
 /// Checks the text of a `.json` file.
 pub(crate) fn parse(text: &str) -> Result<Opened> {
-    // What is wrong with text that is no JSON object is for the descriptor's parser to say.
-    let top = serde_json::from_str::<Members>(text.trim_start_matches('\u{feff}'));
-    let Some(listed) = top.ok().and_then(|top| top.all(ARRAYS).next()) else {
-        let (descriptor, warnings) = Descriptor::parse(text, Origin::Typed, None)?;
-        return Ok(Opened::DescriptorOnly(descriptor, warnings));
+    let (declared, warnings) = Descriptor::parse(text, Provenance::Typed, None)?;
+    let top = members(text.trim_start_matches('\u{feff}')).unwrap_or_default();
+    let Some(&listed) = values_of(&top, ARRAYS).first() else {
+        return Ok(Opened::DescriptorOnly(declared, warnings));
     };
-    let (declared, _) = Descriptor::parse(text, Origin::Typed, None)?;
-    let listed: Members = serde_json::from_str(listed).map_err(|_| {
+    let listed = members(listed).map_err(|_| {
         Diagnostic::error("json-arrays", "\"arrays\" is not an object")
             .help("write it as {\"values\": [...], ...}; a key of your own needs another name")
     })?;
     let (mut arrays, mut faults) = (Arrays::new(), Vec::new());
     for (name, dtype) in declared.array_types() {
-        match listed.all(&name).collect::<Vec<_>>()[..] {
+        match values_of(&listed, &name)[..] {
             [] => {}
             [list] => match parse_array(&name, list, dtype)? {
                 Ok(bytes) => drop(arrays.insert(name, MemoryArray::shared(dtype, bytes))),
@@ -95,7 +69,7 @@ pub(crate) fn parse(text: &str) -> Result<Opened> {
     if !faults.is_empty() {
         return Err(Error::Invalid(faults.into()));
     }
-    let (descriptor, warnings) = Descriptor::parse(text, Origin::Typed, Some(&arrays))?;
+    let (descriptor, warnings) = Descriptor::parse(text, Provenance::Typed, Some(&arrays))?;
     Ok(Opened::Tensor(Contents { descriptor, arrays, warnings }))
 }
 
@@ -171,8 +145,8 @@ fn write_element(sink: &mut impl Write, carrier: DType, bits: u128) -> io::Resul
 }
 
 pub(super) fn write(path: &Path, descriptor: &str, arrays: Vec<Outgoing>) -> Result<()> {
-    let top: Members = serde_json::from_str(descriptor).map_err(|e| at(path)(e.into()))?;
-    if top.all(ARRAYS).next().is_some() {
+    let top = members(descriptor).map_err(|e| at(path)(e.into()))?;
+    if !values_of(&top, ARRAYS).is_empty() {
         return Err(Error::request(format!(
             "cannot write {path:?}: the tensor has a key \"arrays\", where a .json file holds the \
              arrays; choose another container"
@@ -180,8 +154,8 @@ pub(super) fn write(path: &Path, descriptor: &str, arrays: Vec<Outgoing>) -> Res
     }
     replace_file(path, |file| {
         let mut sink = BufWriter::new(file);
-        let line = |(key, value): &(String, _)| format!("  {}: {value},\n", Value::from(&**key));
-        let keys: String = top.0.iter().map(line).collect();
+        let line = |member: &Member| format!("  {}: {},\n", member.key, member.value);
+        let keys: String = top.iter().map(line).collect();
         write!(sink, "{{\n{keys}  \"{ARRAYS}\": {{").map_err(at(path))?;
         for (k, array) in arrays.into_iter().enumerate() {
             let (carrier, comma) = (array.dtype.carrier(), if k == 0 { "" } else { "," });

@@ -11,7 +11,7 @@ use super::{
 use crate::{
     Descriptor, Diagnostic, Error, Result,
     array::{Array, Arrays},
-    descriptor::Origin,
+    descriptor::Provenance,
 };
 
 /// The name of the attribute or member that holds the descriptor.
@@ -51,7 +51,7 @@ pub(super) fn assemble(
     if !faults.is_empty() {
         return Err(Error::Invalid(faults.into()));
     }
-    let (descriptor, warnings) = Descriptor::parse(text, Origin::Written, Some(&arrays))?;
+    let (descriptor, warnings) = Descriptor::parse(text, Provenance::Written, Some(&arrays))?;
     let implied = descriptor.array_types();
     arrays.retain(|name, _| implied.iter().any(|(needed, _)| needed == name));
     let bytes = |array: &Arc<dyn Array>| u128::from(array.len()) * array.dtype().bytes(1) as u128;
@@ -85,6 +85,7 @@ pub(super) fn no_descriptor(group: &[&str], tensors: &[String]) -> Error {
         [root] if root == "/" => fault.help("the only tensor is at the root: leave out --group"),
         _ => fault.help(format!("pick one of the groups {} with --group", quoted(tensors))),
     }
+    .with_groups(tensors)
     .into()
 }
 

@@ -25,7 +25,7 @@ use std::{fmt::Display, path::Path};
 
 pub(crate) use identify::{Found, identify};
 pub(crate) use outgoing::Outgoing;
-pub(crate) use replace::replace_file;
+pub(crate) use replace::{replace_file, reserve_disk};
 
 use crate::{Descriptor, Diagnostics, Error, Result, array::Arrays};
 

@@ -10,8 +10,8 @@ use std::{
 use rayon::prelude::*;
 use serde_json::{Map, Value};
 
-use super::{Contents, codec, fault::at, replace_file};
-use crate::{Buffer, DType, Descriptor, Error, Level, Number, Result, Symmetry, bits, memory};
+use super::{Contents, codec, fault::at, replace_file, reserve_disk};
+use crate::{Buffer, DType, Descriptor, Error, Level, Number, Result, Symmetry, bits};
 
 /// The user's key that holds a file's comment lines, each with its `%`, as in the C reference.
 pub(crate) const COMMENT: &str = "comment";
@@ -31,24 +31,13 @@ fn ends_with(path: &Path, end: &str) -> bool {
     path.as_os_str().to_ascii_lowercase().as_encoded_bytes().ends_with(end.as_bytes())
 }
 
-/// The entry across the diagonal from `value`.
-pub(crate) fn mirror(value: Number, symmetry: Symmetry) -> Number {
-    match (symmetry, value) {
-        (Symmetry::Skew, Number::Integer(n)) => Number::Integer(-n),
-        (Symmetry::Skew, Number::Real(x)) => Number::Real(-x),
-        (Symmetry::Skew, Number::Complex(x, y)) => Number::Complex(-x, -y),
-        (Symmetry::Hermitian, Number::Complex(x, y)) => Number::Complex(x, -y),
-        _ => value,
-    }
-}
-
 /// Writes a checked `COOR` or `DMATC` matrix, with gzip if `path` ends in `.gz`.
 pub(crate) fn write(path: &Path, contents: &Contents) -> Result<()> {
     let matrix = Matrix::new(contents)?;
     // One `iso` value can stand for any number of lines. Each takes two bytes or more, a triangle
     // halves them, and deflate shrinks them about a thousand times at best.
     let (gzip, count) = (ends_with(path, ".gz"), contents.descriptor.stored_values);
-    memory::reserve_disk((if gzip { count >> 10 } else { count }).into(), path)?;
+    reserve_disk((if gzip { count >> 10 } else { count }).into(), path)?;
     let encode = |text: String| match gzip {
         // Gzip members can follow one another, so each core makes its own.
         true => codec::deflate(text.as_bytes(), 0, 6, true).map_err(at(path)),
@@ -191,11 +180,11 @@ impl<'a> Matrix<'a> {
             let number = match descriptor.structure {
                 Some(structure) if self.coordinate && row < column => {
                     (row, column) = (column, row);
-                    mirror(value(position), structure.symmetry)
+                    value(position).mirrored(structure.symmetry)
                 }
                 Some(_) if !self.coordinate && !self.lists(row, column) => continue,
                 Some(structure) if row != column && structure.lower != (row > column) => {
-                    mirror(value(row * rows + column), structure.symmetry)
+                    value(row * rows + column).mirrored(structure.symmetry)
                 }
                 _ => value(position),
             };

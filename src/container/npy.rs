@@ -10,7 +10,7 @@ use super::{
     Outgoing,
     fault::{at, bad_array, check_metadata_size, damaged, guard, reading},
     replace_file,
-    source::{Bytes, Source, Stored},
+    source::{Bytes, FileArray, Source},
 };
 use crate::{DType, Error, Result, array::Array, memory};
 
@@ -112,19 +112,22 @@ impl Npy {
         })
     }
 
-    fn stored(&self) -> Result<Stored> {
+    fn stored(&self) -> Result<FileArray> {
         let dtype = parse_type(&self.descr).ok_or_else(|| {
             bad_array(&self.name, format_args!("has the type {}, which no tensor has", self.descr))
         })?;
         let (len, big_endian) = (self.count(dtype.bytes(1) as u64)?, self.descr.starts_with('>'));
-        Ok(Stored { bytes: self.bytes.clone(), offset: self.offset, dtype, len, big_endian })
+        Ok(FileArray { bytes: self.bytes.clone(), offset: self.offset, dtype, len, big_endian })
     }
 
     /// The elements' type, and the elements as they lie, in an array of its carrier type.
     pub(crate) fn flat(&self) -> Result<(DType, Arc<dyn Array>)> {
         let stored = self.stored()?;
         let (dtype, parts) = (stored.dtype, 1 + u64::from(stored.dtype.is_complex()));
-        Ok((dtype, Arc::new(Stored { dtype: dtype.carrier(), len: stored.len * parts, ..stored })))
+        Ok((
+            dtype,
+            Arc::new(FileArray { dtype: dtype.carrier(), len: stored.len * parts, ..stored }),
+        ))
     }
 
     /// One of a binsparse tensor's arrays.

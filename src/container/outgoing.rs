@@ -6,8 +6,6 @@ use std::{
     sync::Arc,
 };
 
-use rayon::prelude::*;
-
 use super::fault::at;
 use crate::{DType, Error, Result, array::Array};
 
@@ -90,8 +88,7 @@ fn copy(array: &dyn Array, sink: &mut dyn Write) -> Result<()> {
     let mut buffer = vec![0; size * array.len().min(batch as u64) as usize];
     for start in (0..array.len()).step_by(batch) {
         let bytes = &mut buffer[..size * (array.len() - start).min(batch as u64) as usize];
-        let read = |(k, out)| array.read_into(start + (k * PIECE / size) as u64, out);
-        bytes.par_chunks_mut(PIECE).enumerate().try_for_each(read)?;
+        array.read_in_parallel(start, bytes)?;
         sink.write_all(bytes).map_err(&unplaced)?;
     }
     Ok(())

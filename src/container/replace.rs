@@ -10,16 +10,29 @@ use std::{
 use tempfile::{Builder, NamedTempFile};
 
 use super::fault::at;
-use crate::Result;
+use crate::{Error, Result, human_size, memory::ALWAYS_FITS};
 
 /// Tells one version of a file from the next.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) struct Stamp(Option<(u64, Option<SystemTime>, Option<SystemTime>)>);
+pub(super) struct Revision(Option<(u64, Option<SystemTime>, Option<SystemTime>)>);
 
-impl Stamp {
+impl Revision {
     pub(super) fn of(path: &Path) -> Self {
         let found = fs::metadata(path).ok();
         Self(found.map(|file| (file.len(), file.modified().ok(), file.created().ok())))
+    }
+}
+
+/// Refuses to go on if a file of `bytes` has no room at `path`.
+pub(crate) fn reserve_disk(bytes: u128, path: &Path) -> Result<()> {
+    // A folder that cannot be asked cannot be written either, and the writer says why.
+    match fs4::available_space(parent(path)) {
+        Ok(free) if bytes > ALWAYS_FITS && bytes > free.into() => Err(Error::TooLarge(format!(
+            "{path:?} needs {}, and its disk has {} free",
+            human_size(bytes),
+            human_size(free.into())
+        ))),
+        _ => Ok(()),
     }
 }
 

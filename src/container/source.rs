@@ -80,7 +80,7 @@ impl Bytes for Source {
 
 /// An array that lies in `bytes` from `offset` on.
 #[derive(Clone)]
-pub(super) struct Stored {
+pub(super) struct FileArray {
     pub bytes: Arc<dyn Bytes>,
     pub offset: u64,
     pub dtype: DType,
@@ -88,7 +88,7 @@ pub(super) struct Stored {
     pub big_endian: bool,
 }
 
-impl Array for Stored {
+impl Array for FileArray {
     fn dtype(&self) -> DType {
         self.dtype
     }

@@ -10,7 +10,12 @@ use rayon::prelude::*;
 use output::Output;
 pub(crate) use quantize::quantize;
 
-use crate::{Buffer, Result, bits, layout::bands, memory, plan::Gather};
+use crate::{
+    Buffer, Result, bits,
+    layout::{bands, bytes},
+    memory,
+    plan::Gather,
+};
 
 /// A band that stays in the cache between being built and being written.
 const BAND_BITS: u64 = 8 * (4 << 20);
@@ -52,7 +57,7 @@ fn touches_every_page_early(gather: &Gather, bytes: usize) -> bool {
 }
 
 pub(crate) fn to_buffer(gather: &Gather) -> Result<Buffer> {
-    let bytes = gather.count().saturating_mul(gather.dtype().bits() as u128).div_ceil(8);
+    let bytes = bytes(&gather.shape(), gather.dtype());
     memory::reserve(bytes, "the dense tensor")?;
     Buffer::build(bytes as u64, "the dense tensor", |out| materialize(gather, out, true))
 }

@@ -7,7 +7,7 @@ use rayon::prelude::*;
 use super::{BAND_BITS, Output, to_buffer};
 use crate::{
     Buffer, Number, Result, Scheme, bits,
-    layout::{Layout, Region, bands, corner, count, grid_shape, position},
+    layout::{Layout, Region, bands, bytes, corner, count, grid_shape, position},
     memory,
     plan::Gather,
     scalar::Minifloat,
@@ -24,7 +24,7 @@ pub(crate) fn quantize(
 ) -> Result<(Buffer, Buffer)> {
     let (shape, dtype) = (gather.shape(), scheme.codes.dtype());
     let grid = grid_shape(&shape, block);
-    let code_bytes = count(&shape).saturating_mul(dtype.bits() as u128) / 8;
+    let code_bytes = bytes(&shape, dtype);
     let scale_bytes = count(&grid).saturating_mul(8);
     memory::reserve(code_bytes.saturating_add(scale_bytes), "the quantized tensor")?;
     let places = Layout::blocks(&shape, block).positions_in(&grid);

@@ -3,9 +3,9 @@
 use serde_json::{Map, Value, json};
 
 use super::{
-    Level, Origin,
+    Level, Provenance,
     draft::{levels_of, typed},
-    names::Format,
+    names::NamedFormat,
     report::{Path, Place, Report},
     reshape::is_permutation,
     schema,
@@ -30,11 +30,12 @@ pub(super) const ANNOTATIONS: [&str; 2] = ["attrs", "attributes"];
 /// values is a stand-in for one that the arrays must give.
 pub(super) fn normalize(
     wrapper: &mut Value,
-    origin: Origin,
+    provenance: Provenance,
     has_arrays: bool,
     report: &mut Report,
 ) -> bool {
-    let severity = if origin == Origin::Typed { Severity::Error } else { Severity::Warning };
+    let severity =
+        if provenance == Provenance::Typed { Severity::Error } else { Severity::Warning };
     let mut dialect = Dialect { severity, report };
     let Some(wrapper) = wrapper.as_object_mut() else { return true };
     dialect.wrap(wrapper);
@@ -50,7 +51,7 @@ pub(super) fn normalize(
     }
     dialect.version(&mut keys);
     dialect.format(&mut keys);
-    let infer_count = origin == Origin::Written && has_arrays && !keys.contains_key(COUNT);
+    let infer_count = provenance == Provenance::Written && has_arrays && !keys.contains_key(COUNT);
     if infer_count {
         dialect.supply(&mut keys, COUNT, 0.into(), format!("add \"{COUNT}\""));
     }
@@ -187,7 +188,7 @@ impl Dialect<'_> {
                 r#"add "format": "custom""#.into(),
             );
         };
-        let Some(format) = name.as_str().and_then(Format::find) else { return };
+        let Some(format) = name.as_str().and_then(NamedFormat::find) else { return };
         let place = Place::Key(Path::of("custom"));
         if agree(format, custom) {
             let message = format!("`custom` repeats what the format {name} says");
@@ -215,7 +216,7 @@ fn rename_key(keys: &mut Object, (old, new, _): (&str, &str, &str)) -> bool {
 }
 
 /// Whether `custom` says what the name does, and nothing more.
-fn agree(format: &Format, custom: &Value) -> bool {
+fn agree(format: &NamedFormat, custom: &Value) -> bool {
     let levels = match levels_of(&custom["level"]) {
         Some(levels) if levels == [Level::Dense(2)] => vec![Level::Dense(1); 2],
         Some(levels) => levels,

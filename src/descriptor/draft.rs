@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use super::{
     Descriptor, Level, Quantization, Structure, arrays,
-    names::Format,
+    names::NamedFormat,
     report::{Path, Place, Report},
     reshape::{self, Reshaping},
     schema, total_rank, types,
@@ -43,7 +43,7 @@ impl<T> From<Option<T>> for Key<T> {
 
 /// The keys in their Rust types. `None` stands for one that is missing or at fault.
 pub(super) struct Draft {
-    pub format: Option<&'static Format>,
+    pub format: Option<&'static NamedFormat>,
     pub levels: Option<Vec<Level>>,
     pub shape: Option<Vec<u64>>,
     pub storage_shape: Key<Vec<u64>>,
@@ -113,7 +113,7 @@ struct Reader<'a> {
 impl Reader<'_> {
     fn draft(&mut self) -> Draft {
         let name = self.key::<String>("format").into_option();
-        let format = name.as_deref().and_then(Format::find);
+        let format = name.as_deref().and_then(NamedFormat::find);
         let (level, inner) =
             (Path::of("custom").join("level"), Path::of("custom").join("transpose"));
         let levels = match format {

@@ -3,13 +3,15 @@
 mod arrays;
 mod dialect;
 mod draft;
+mod layouts;
 mod names;
 mod report;
 mod reshape;
 mod schema;
-mod source;
 #[cfg(test)]
 mod tests;
+mod text;
+mod tree;
 mod types;
 mod write;
 
@@ -17,14 +19,14 @@ use std::{collections::BTreeMap, ops::Range};
 
 use serde_json::Value;
 
-use crate::{DType, Diagnostic, Diagnostics, Error, Result, array::Arrays};
+use crate::{DType, Diagnostic, Diagnostics, Result, array::Arrays};
 use draft::Draft;
 use report::Report;
-use source::Source;
+use text::Text;
 
 /// Where a descriptor's text comes from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Origin {
+pub(crate) enum Provenance {
     /// A `.json` file, which people type: dialects are errors, and `arrays` is not a user's key.
     Typed,
     /// Any other container: dialects are warnings.
@@ -104,28 +106,6 @@ impl Descriptor {
         }
     }
 
-    /// Like [`new`](Self::new), for a named format such as `CSC` and a logical shape.
-    pub fn named(
-        name: &str,
-        shape: Vec<u64>,
-        value_type: DType,
-        stored_values: u64,
-    ) -> Result<Self> {
-        let format = names::Format::find(name).ok_or_else(|| names::unknown_format(name))?;
-        let rank = total_rank(format.levels);
-        if shape.len() != rank {
-            let message = format!("{name} holds a tensor of rank {rank}, not of shape {shape:?}");
-            return Err(Error::request(message));
-        }
-        let transpose = format.transpose();
-        Ok(Self {
-            format: Some(format.name),
-            storage_shape: reshape::stored_order(&shape, transpose.as_deref()),
-            transpose,
-            ..Self::new(shape, format.levels.to_vec(), value_type, stored_values)
-        })
-    }
-
     /// Reads and checks a descriptor alone, as in a `.json` file. Gives the warnings too.
     ///
     /// ```
@@ -138,21 +118,21 @@ impl Descriptor {
     /// # Ok::<(), binsparse::Error>(())
     /// ```
     pub fn from_json(text: &str) -> Result<(Self, Diagnostics)> {
-        Ok(Self::parse(text, Origin::Typed, None)?)
+        Ok(Self::parse(text, Provenance::Typed, None)?)
     }
 
     /// Makes all checks that need no array data: with `arrays`, also that each implied array is
     /// there with the right type and length. Gives the warnings, or all independent faults.
     pub(crate) fn parse(
         text: &str,
-        origin: Origin,
+        provenance: Provenance,
         arrays: Option<&Arrays>,
     ) -> Result<(Self, Diagnostics), Diagnostics> {
         let mut report = Report::default();
-        let (source, mut wrapper) = Source::read(text, origin, &mut report)?;
-        let counted = dialect::normalize(&mut wrapper, origin, arrays.is_some(), &mut report);
+        let (source, mut wrapper) = Text::read(text, provenance, &mut report)?;
+        let counted = dialect::normalize(&mut wrapper, provenance, arrays.is_some(), &mut report);
         let descriptor = Draft::check(&wrapper, counted, arrays, &mut report);
-        let diagnostics = report.finish(Some(&source));
+        let diagnostics = report.finish(|fault, path, at_key| source.point(fault, path, at_key));
         let (Some(mut descriptor), Value::Object(mut user_keys)) = (descriptor, wrapper) else {
             return Err(diagnostics);
         };
@@ -171,7 +151,7 @@ impl Descriptor {
         let wrapper = serde_json::json!({"binsparse": self.binsparse_object()});
         match Draft::check(&wrapper, true, Some(arrays), &mut report) {
             Some(_) => Ok(()),
-            None => Err(report.finish(None)),
+            None => Err(report.finish(|fault, _, _| fault)),
         }
     }
 
@@ -181,11 +161,12 @@ impl Descriptor {
             let message = format!("the levels have more than {} dimensions", Self::MAX_RANK);
             return Some(Diagnostic::error("limit", message));
         }
-        let fits = |format: &names::Format| {
+        let fits = |format: &names::NamedFormat| {
             format.levels == self.levels
                 && format.transpose().is_none_or(|order| Some(order) == self.transpose)
         };
-        if let Some(name) = self.format.filter(|name| !names::Format::find(name).is_some_and(fits))
+        if let Some(name) =
+            self.format.filter(|name| !names::NamedFormat::find(name).is_some_and(fits))
         {
             let message =
                 format!("the levels and `transpose` are not those of the format {name:?}");

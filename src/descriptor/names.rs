@@ -9,26 +9,26 @@ use super::{
 use crate::Error;
 
 /// A named format.
-pub(super) struct Format {
+pub(super) struct NamedFormat {
     pub name: &'static str,
     pub levels: &'static [Level],
     by_column: bool,
 }
 
-const FORMATS: &[Format] = &[
-    Format { name: "DVEC", levels: &[Dense(1)], by_column: false },
-    Format { name: "CVEC", levels: &[Sparse(1)], by_column: false },
-    Format { name: "DMATR", levels: &[Dense(1), Dense(1)], by_column: false },
-    Format { name: "DMATC", levels: &[Dense(1), Dense(1)], by_column: true },
-    Format { name: "CSR", levels: &[Dense(1), Sparse(1)], by_column: false },
-    Format { name: "CSC", levels: &[Dense(1), Sparse(1)], by_column: true },
-    Format { name: "DCSR", levels: &[Sparse(1), Sparse(1)], by_column: false },
-    Format { name: "DCSC", levels: &[Sparse(1), Sparse(1)], by_column: true },
-    Format { name: "COOR", levels: &[Sparse(2)], by_column: false },
-    Format { name: "COOC", levels: &[Sparse(2)], by_column: true },
+const FORMATS: &[NamedFormat] = &[
+    NamedFormat { name: "DVEC", levels: &[Dense(1)], by_column: false },
+    NamedFormat { name: "CVEC", levels: &[Sparse(1)], by_column: false },
+    NamedFormat { name: "DMATR", levels: &[Dense(1), Dense(1)], by_column: false },
+    NamedFormat { name: "DMATC", levels: &[Dense(1), Dense(1)], by_column: true },
+    NamedFormat { name: "CSR", levels: &[Dense(1), Sparse(1)], by_column: false },
+    NamedFormat { name: "CSC", levels: &[Dense(1), Sparse(1)], by_column: true },
+    NamedFormat { name: "DCSR", levels: &[Sparse(1), Sparse(1)], by_column: false },
+    NamedFormat { name: "DCSC", levels: &[Sparse(1), Sparse(1)], by_column: true },
+    NamedFormat { name: "COOR", levels: &[Sparse(2)], by_column: false },
+    NamedFormat { name: "COOC", levels: &[Sparse(2)], by_column: true },
 ];
 
-impl Format {
+impl NamedFormat {
     pub fn find(name: &str) -> Option<&'static Self> {
         let name = match name {
             "DMAT" => "DMATR",

@@ -1,6 +1,5 @@
 //! Collects the faults in one descriptor.
 
-use super::source::Source;
 use crate::{Diagnostic, Diagnostics, Severity, diagnostic::shortened};
 
 /// More faults than anyone reads. Each costs a search of the text.
@@ -94,18 +93,15 @@ impl Report {
         self.failed
     }
 
-    /// Errors in the order found, then warnings, each with its place in the text.
-    pub fn finish(mut self, source: Option<&Source>) -> Diagnostics {
+    /// Errors in the order found, then warnings. `point` finds a fault's key or value in the text.
+    pub fn finish(mut self, point: impl Fn(Diagnostic, &Path, bool) -> Diagnostic) -> Diagnostics {
         self.faults.sort_by_key(|(_, fault)| fault.severity() == Severity::Warning);
         let placed = self.faults.into_iter().map(|(place, mut fault)| {
             let (Place::Key(path) | Place::Value(path)) = &place else { return fault };
             if !path.0.is_empty() {
                 fault = fault.at_key(path.name());
             }
-            match source {
-                Some(source) => source.point(fault, path, matches!(place, Place::Key(_))),
-                None => fault,
-            }
+            point(fault, path, matches!(place, Place::Key(_)))
         });
         let mut list: Vec<_> = placed.collect();
         if self.left_out > 0 {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::{Map, Value, json};
 
-use super::{Descriptor, Level, names::Format, reshape::stored_order};
+use super::{Descriptor, Level, names::NamedFormat, reshape::stored_order};
 use crate::DType;
 
 impl Descriptor {
@@ -37,7 +37,7 @@ impl Descriptor {
         let extended = reshapes
             || self.quantization.is_some()
             || [self.value_type].into_iter().chain(self.fill).any(is_narrow);
-        let format = self.format.and_then(Format::find).filter(|format| {
+        let format = self.format.and_then(NamedFormat::find).filter(|format| {
             !extended && format.levels == self.levels && format.transpose() == self.transpose
         });
         let custom = || without_nulls(json!({"transpose": self.transpose, "level": self.chain()}));

@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use rayon::prelude::*;
 
 use super::{
-    entries::{Entry, Source},
+    entries::{Elements, Entry},
     keys::Keys,
     sort::cut,
 };
@@ -83,7 +83,7 @@ impl<'a, E: Entry> Blocks<'a, E> {
     }
 
     /// The array `values`: entries, the fill between them, and zeros as padding.
-    pub fn values(&self, source: &Source, target: &Descriptor) -> Result<Buffer> {
+    pub fn values(&self, source: &Elements, target: &Descriptor) -> Result<Buffer> {
         let (dtype, len) = (target.value_type, self.positions());
         // Threads cannot share a byte, so packed values get one each at first.
         let width = dtype.bits().max(8);
@@ -111,7 +111,7 @@ impl<'a, E: Entry> Blocks<'a, E> {
         })
     }
 
-    fn fill_around_padding(&self, out: &mut [u8], width: usize, from: &Source, to: &Descriptor) {
+    fn fill_around_padding(&self, out: &mut [u8], width: usize, from: &Elements, to: &Descriptor) {
         let column =
             |dim| self.heads.iter().map(|head| self.coding.coordinate(head.key(), dim)).collect();
         let blocks: Vec<Vec<u64>> = (0..to.tail_start()).map(column).collect();

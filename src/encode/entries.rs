@@ -59,7 +59,7 @@ where
 }
 
 /// The elements that the target stores.
-pub(super) struct Source<'a> {
+pub(super) struct Elements<'a> {
     pub tensor: &'a Tensor,
     pub gather: &'a Gather,
     /// From logical coordinates to the target's stored ones.
@@ -71,7 +71,7 @@ pub(super) struct Source<'a> {
     structure: Option<Structure>,
 }
 
-impl<'a> Source<'a> {
+impl<'a> Elements<'a> {
     pub fn new(
         tensor: &'a Tensor,
         gather: &'a Gather,

@@ -3,11 +3,11 @@
 use std::{path::Path, str::FromStr};
 
 use crate::{
-    DType, Descriptor, Error, Level, Result, Tensor,
+    DType, Descriptor, Error, Result, Tensor,
     container::Opened,
-    descriptor::Origin,
-    import::{self, parts},
-    layout::{Step, count},
+    descriptor::Provenance,
+    import,
+    layout::{Step, count, inverse},
 };
 
 /// A layout to store a tensor in. It parses from `CSR`, `bsr:4x4` or `gcxs:0,2`.
@@ -36,8 +36,8 @@ impl Format {
     fn for_shape(&self, shape: &[u64]) -> Result<Descriptor> {
         match self {
             Self::Named(name) => Descriptor::named(name, shape.into(), ANY, 0),
-            Self::Bsr(block) => parts::bsr_layout(shape, *block, ANY, 0).map_err(Error::Request),
-            Self::Gcxs(axes) => parts::gcxs_layout(shape, axes, ANY, 0).map_err(Error::Request),
+            Self::Bsr(block) => Descriptor::bsr(shape, *block, ANY, 0).map_err(Error::Request),
+            Self::Gcxs(axes) => Descriptor::gcxs(shape, axes, ANY, 0).map_err(Error::Request),
             Self::Like(model) => refitted(model, shape).ok_or_else(|| {
                 Error::request(format!(
                     "the descriptor lays out the shape {:?}, and the tensor has {shape:?}",
@@ -92,7 +92,7 @@ pub(super) fn layout(tensor: &Tensor, format: &Option<Format>) -> Result<Descrip
         return Err(refuse("a level would have 2^63 positions or more; COO has no such limit"));
     }
     layout.stored_values = if tail == 0 { block as u64 } else { 0 };
-    match Descriptor::parse(&layout.to_text(), Origin::Written, None) {
+    match Descriptor::parse(&layout.to_text(), Provenance::Written, None) {
         Ok(_) => Ok(layout),
         Err(faults) => Err(refuse(faults.iter().next().map_or("", |fault| &fault.message))),
     }
@@ -125,14 +125,10 @@ fn kept(tensor: &Tensor) -> Result<Descriptor> {
     {
         return Ok(layout);
     }
-    let sparse = source.tail_start() > 0;
-    let level = if sparse { Level::Sparse } else { Level::Dense };
-    match shape.len() {
-        0 => Ok(Descriptor::new(Vec::new(), Vec::new(), ANY, 0)),
-        1 => Format::Named(if sparse { "CVEC" } else { "DVEC" }).for_shape(shape),
-        2 => Format::Named(if sparse { "COOR" } else { "DMATR" }).for_shape(shape),
-        rank => Ok(Descriptor::new(shape.into(), vec![level(rank)], ANY, 0)),
-    }
+    Ok(match source.tail_start() {
+        0 => Descriptor::dense(shape, ANY, false),
+        _ => Descriptor::coo(shape, ANY, 0),
+    })
 }
 
 /// The model's layout for `shape`, if its reshaping keys do not tie it to another.
@@ -162,10 +158,9 @@ pub(super) fn to_stored_order(target: &Descriptor) -> Vec<Step> {
     let mut steps = Vec::from_iter(target.transpose.clone().map(Step::Permute));
     if let Some(order) = target.combine_dims.as_ref().map(|groups| groups.concat()) {
         let split = target.split_dims.as_ref().map_or(target.storage_shape.clone(), |s| s.concat());
-        let mut inverse: Vec<usize> = (0..order.len()).collect();
-        inverse.sort_by_key(|&dim| order[dim]);
+
         steps.push(Step::Reshape(order.iter().map(|&dim| split[dim]).collect()));
-        steps.push(Step::Permute(inverse));
+        steps.push(Step::Permute(inverse(&order)));
     }
     steps.extend(target.split_dims.as_ref().map(|_| Step::Reshape(target.storage_shape.clone())));
     steps

@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
-use super::entries::Source;
+use super::entries::Elements;
 use crate::{
-    Descriptor, Error, Result,
+    Descriptor, Error, Result, bits,
     layout::{Columns, count, row_major},
     memory,
 };
@@ -27,16 +27,12 @@ pub(super) enum BlockKeys {
     Ranks { tuples: Vec<u64> },
 }
 
-/// The bits that tell `count` things apart.
-fn bits_for(count: u64) -> u32 {
-    u64::BITS - count.saturating_sub(1).leading_zeros()
-}
-
 impl Keys {
-    pub fn new(source: &Source, target: &Descriptor) -> Result<Self> {
+    pub fn new(source: &Elements, target: &Descriptor) -> Result<Self> {
         let (tail, shape) = (target.tail_start(), &target.storage_shape);
-        let offset_bits = bits_for(count(&shape[tail..]) as u64);
-        let width = |dim: usize| shape[dim..tail].iter().map(|&extent| bits_for(extent)).sum();
+        let offset_bits = bits::to_count(count(&shape[tail..]) as u64);
+        let width =
+            |dim: usize| shape[dim..tail].iter().map(|&extent| bits::to_count(extent)).sum();
         let blocks = match width(0) + offset_bits < u64::BITS {
             true => BlockKeys::Fields { widths: (0..=tail).map(width).collect() },
             false => BlockKeys::Ranks { tuples: distinct_tuples(source, tail)? },
@@ -52,7 +48,7 @@ impl Keys {
         self.offset_bits
             + match &self.blocks {
                 BlockKeys::Fields { widths } => widths[0],
-                BlockKeys::Ranks { tuples } => bits_for((tuples.len() / self.tail) as u64),
+                BlockKeys::Ranks { tuples } => bits::to_count((tuples.len() / self.tail) as u64),
             }
     }
 
@@ -111,7 +107,7 @@ impl Keys {
 }
 
 /// The coordinates of the blocks that have entries, sorted, one after the other.
-fn distinct_tuples(source: &Source, rank: usize) -> Result<Vec<u64>> {
+fn distinct_tuples(source: &Elements, rank: usize) -> Result<Vec<u64>> {
     let pieces = source.visit(|found, _| {
         let columns = &found.columns[..rank];
         let tuple = |entry| columns.iter().map(move |column: &Vec<u64>| column[entry]);

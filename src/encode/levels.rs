@@ -6,7 +6,10 @@ use rayon::prelude::*;
 
 use super::{Encoded, entries::Entry, keys::Keys, sort::digit};
 use crate::{
-    Buffer, DType, Descriptor, Error, Result, bits, descriptor::sparse_dims, layout::count, memory,
+    Buffer, DType, Descriptor, Error, Result, bits,
+    descriptor::sparse_dims,
+    layout::{bytes, count},
+    memory,
 };
 
 const PIECE: usize = 1 << 15;
@@ -16,9 +19,9 @@ pub(super) fn reserve(target: &Descriptor) -> Result<()> {
     let shape = &target.storage_shape;
     match sparse_dims(&target.levels).next() {
         Some(dims) => reserve_pointers(count(&shape[..dims.start]), dims.start),
+        // Packed values take a byte each at first.
         None => {
-            let bytes = count(shape).saturating_mul(target.value_type.bytes(1) as u128);
-            memory::reserve(bytes, "the dense tensor")
+            memory::reserve(bytes(shape, target.value_type).max(count(shape)), "the dense tensor")
         }
     }
 }

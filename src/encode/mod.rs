@@ -10,11 +10,9 @@ mod keys;
 mod levels;
 mod scales;
 mod sort;
-mod store;
 mod structure;
 
 pub use format::Format;
-pub use store::{Stamp, StoreOptions, StoredArray};
 
 use crate::{
     Buffer, DType, Descriptor, Device, Error, Quantization, Result, Scheme, Tensor,
@@ -26,7 +24,7 @@ use crate::{
     tensor::Origin,
 };
 use blocks::Blocks;
-use entries::{Entry, Source};
+use entries::{Elements, Entry};
 use keys::Keys;
 
 /// What [`Tensor::encode`] makes.
@@ -100,7 +98,7 @@ impl Tensor {
         if encoded.descriptor.tail_start() == 0 && slice.is_none() && structure.is_none() {
             encoded.store_dense(&tensor, options.quantize.as_ref())?;
         } else {
-            let source = Source::new(&tensor, &gather, &encoded.descriptor, fill, drops);
+            let source = Elements::new(&tensor, &gather, &encoded.descriptor, fill, drops);
             encoded.store_entries(&source, index_types)?;
             if let Some(scheme) = &options.quantize {
                 scales::quantize(&mut encoded, scheme)?;
@@ -135,8 +133,7 @@ impl Encoded {
     }
 
     fn values(&self) -> Result<Buffer> {
-        let values = &self.arrays["values"];
-        values.read(0..values.len())
+        self.arrays["values"].read_all()
     }
 
     /// The values of a layout with no sparse level and no padding are a view, made dense.
@@ -160,7 +157,7 @@ impl Encoded {
         })
     }
 
-    fn store_entries(&mut self, source: &Source, index_types: &[(String, DType)]) -> Result<()> {
+    fn store_entries(&mut self, source: &Elements, index_types: &[(String, DType)]) -> Result<()> {
         levels::reserve(&self.descriptor)?;
         let entry_bytes = size_of::<[u64; 2]>() as u128 + (source.width / 8) as u128;
         memory::reserve(source.gather.repeated()?.saturating_mul(entry_bytes), "the entries")?;
@@ -174,7 +171,7 @@ impl Encoded {
 
     fn store_sorted<E: Entry>(
         &mut self,
-        source: &Source,
+        source: &Elements,
         keys: &Keys,
         index_types: &[(String, DType)],
     ) -> Result<()> {
@@ -191,7 +188,7 @@ impl Encoded {
     fn put_scales(&mut self, block: Option<Vec<u64>>, dtype: DType, data: Buffer) -> Result<()> {
         let data = match block {
             Some(_) => data,
-            None if data.is_empty() => single(dtype, scales::one(dtype))?,
+            None if data.is_empty() => single(dtype, dtype.one())?,
             None => data.slice(0..dtype.bytes(1)),
         };
         self.descriptor.quantization = Some(Quantization { block, scale_type: dtype });

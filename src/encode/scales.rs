@@ -13,14 +13,9 @@ use crate::{
 /// An entry's value has its code in the low byte, and its scale above.
 const CODE_BITS: u32 = 8;
 
-pub(super) fn one(scale_type: DType) -> u128 {
-    Number::Real(1.0).encode(scale_type).expect("1 is a scale")
-}
-
 /// Whether a code and its scale are what is not stored: code 0, whose value is not -0 or NaN.
 pub(super) fn gives_zero(value: u128, scale_type: DType) -> bool {
-    let scale = || Number::decode(scale_type, value >> CODE_BITS).real();
-    value as u8 == 0 && scale().is_finite() && scale().is_sign_positive()
+    value as u8 == 0 && Number::decode(scale_type, value >> CODE_BITS).keeps_zero()
 }
 
 /// Each code of a quantized batch with its scale, in 64 bits.
@@ -62,7 +57,7 @@ pub(super) fn carry<E: Entry>(
     };
     // A cell without entries takes its neighbours' scale if it can, so that one may serve all.
     let first = blocks.first_value().map(|value| value >> CODE_BITS);
-    let spare = first.filter(|scale| gives_zero(scale << CODE_BITS, dtype)).unwrap_or(one(dtype));
+    let spare = first.filter(|scale| gives_zero(scale << CODE_BITS, dtype)).unwrap_or(dtype.one());
     let data = Buffer::build(dtype.bytes(blocks.heads.len() * each) as u64, "the scales", |out| {
         bits::fill(out, spare, dtype.bits());
         blocks.scatter(out, each, dtype.bits(), |offset, value| {

@@ -4,11 +4,11 @@ use super::{
     GpuTensor, Shard,
     inputs::Inputs,
     launch::{Launch, Placement},
-    plane::{Plane, bytes, padded},
+    plane::{Plane, padded},
 };
 use crate::{
     Buffer, DType, Dense, Error, Result, ScaleGrid, bits,
-    layout::{self, Layout, Region, Step, count, extents, row_major, split},
+    layout::{self, Layout, Region, Step, bytes, count, extents, row_major, split},
     memory,
     plan::LAUNCH_LIMIT,
 };

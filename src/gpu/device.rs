@@ -11,7 +11,10 @@ use std::{
 use cubecl::{Device, client::Client, server::Handle};
 use cubecl_wgpu::{AutoGraphicsApi, RuntimeOptions, WgpuDevice, WgpuInitError, wgpu};
 
-use super::staging::Staging;
+use super::{
+    fault::{explain, finish, guard},
+    staging::Staging,
+};
 use crate::{Error, Result, human_size, plan::TILE_WORDS, storage::Chain};
 
 /// A device that runs the kernels. Clones share it, and so can threads.
@@ -131,27 +134,19 @@ impl Gpu {
     }
 
     pub(super) fn download(&self, handle: &Handle) -> Result<cubecl::bytes::Bytes> {
-        self.client.read_one(handle.clone()).map_err(failed)
+        Ok(finish(&self.client, || self.client.read_async(vec![handle.clone()]))?.remove(0))
     }
 
     /// Fails if the buffer could not be allocated, or belongs to another device.
     pub(super) fn check(&self, handle: &Handle) -> Result<()> {
-        self.client.check([handle]).map_err(|error| {
-            match error.to_string().contains("never allocated") {
-                true => Error::Device(format!(
-                    "the GPU has no memory for a buffer of {}",
-                    human_size(handle.size().into())
-                )),
-                false => failed(error),
-            }
-        })
+        guard(|| self.client.check([handle]).map_err(explain))
     }
 
     /// Starts the queued work, which the client would hold back until much more has joined it. Each
     /// start costs as much as a small launch, so they get rarer while the device is kept busy.
     pub(super) fn start(&self) -> Result<()> {
         match self.queued.fetch_add(1, Relaxed) {
-            0 | 3 => self.client.flush().map_err(failed),
+            0 | 3 => guard(|| self.client.flush().map_err(explain)),
             _ => Ok(()),
         }
     }
@@ -159,7 +154,7 @@ impl Gpu {
     /// Waits for the work on these buffers. Plain `sync` would hide a failed allocation or launch.
     pub(super) fn wait<'a>(&self, handles: impl IntoIterator<Item = &'a Handle>) -> Result<()> {
         self.queued.store(0, Relaxed);
-        cubecl::future::block_on(self.client.sync_buffers(handles)).map_err(failed)
+        finish(&self.client, || self.client.sync_buffers(handles))
     }
 }
 
@@ -187,13 +182,6 @@ fn vulkan_memory(adapter: &wgpu::Adapter) -> Option<u64> {
 #[cfg(not(any(target_os = "linux", windows)))]
 fn vulkan_memory(_: &wgpu::Adapter) -> Option<u64> {
     None
-}
-
-pub(super) fn failed(error: impl fmt::Display) -> Error {
-    let text = error.to_string();
-    let cause: Vec<_> =
-        text.lines().take_while(|line| !line.contains("acktrace")).map(str::trim).collect();
-    Error::Device(format!("the GPU failed: {}", cause.join(" ")))
 }
 
 impl fmt::Debug for Gpu {

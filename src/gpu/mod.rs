@@ -3,6 +3,7 @@
 mod arguments;
 mod copy;
 mod device;
+mod fault;
 mod inputs;
 mod launch;
 mod plane;

@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     DType,
-    layout::{Layout, Step, count, whole},
+    layout::{Layout, Step, bytes, whole},
 };
 
 #[derive(Clone, Debug)]
@@ -28,10 +28,6 @@ pub(super) fn padded(shape: &[u64], dtype: DType) -> Vec<u64> {
         *row = row.next_multiple_of(32 / dtype.bits() as u64);
     }
     padded
-}
-
-pub(super) fn bytes(shape: &[u64], dtype: DType) -> u128 {
-    count(shape).saturating_mul(dtype.bits() as u128).div_ceil(8)
 }
 
 impl Plane {

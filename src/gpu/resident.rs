@@ -6,12 +6,12 @@ use super::{
     Gpu, GpuTensor, Shard,
     inputs::Inputs,
     launch::{Launch, Placement},
-    plane::{Plane, bytes, padded},
+    plane::{Plane, padded},
     quantize::{Encoding, Grid},
 };
 use crate::{
     Buffer, DType, Result, Scheme, bits,
-    layout::{self, Layout, Region, Step, bands, count, extents, grid_shape, split},
+    layout::{self, Layout, Region, Step, bands, bytes, count, extents, grid_shape, split},
     memory,
     plan::{Gather, LAUNCH_LIMIT},
 };
@@ -23,11 +23,11 @@ pub struct Resident {
     dtype: DType,
     /// Where each shard lies, in order.
     regions: Vec<Region>,
-    parts: Vec<Part>,
+    parts: Vec<Work>,
     scale_block: Option<Vec<u64>>,
 }
 
-enum Part {
+enum Work {
     /// One shard, with the scales of its codes if they have any.
     Moved(Vec<Launch>, Option<Plane>),
     /// Shards that share a grid of scales, each with its region in that grid's part of the tensor.
@@ -112,7 +112,7 @@ impl Gpu {
         let part = |region: &Region| {
             let scales =
                 scales.map(|scales| self.dense_scales(&scales.window(region))).transpose()?;
-            Ok(Part::Moved(
+            Ok(Work::Moved(
                 self.launches(&gather.window(region), &padded(&extents(region), dtype))?,
                 scales,
             ))
@@ -171,7 +171,7 @@ impl Gpu {
                 let encodings = grid.encodings(self, &part.window(&shard), &origin)?;
                 shards.push((shard, encodings));
             }
-            parts.push(Part::Quantized(grid, shards));
+            parts.push(Work::Quantized(grid, shards));
         }
         Ok(Resident {
             gpu: self.clone(),
@@ -260,12 +260,12 @@ impl Resident {
         let mut next = 0;
         for part in &self.parts {
             match part {
-                Part::Moved(launches, scales) => {
+                Work::Moved(launches, scales) => {
                     target.run(&outputs[next], launches);
                     target.shards[next].scales = scales.clone();
                     next += 1;
                 }
-                Part::Quantized(grid, encodings) => {
+                Work::Quantized(grid, encodings) => {
                     let faults = target.faults();
                     let shards: &mut [Shard] = &mut target.shards[next..][..encodings.len()];
                     let work: Vec<_> = encodings

@@ -9,7 +9,7 @@ use cubecl::{client::Client, server::Handle};
 use cubecl_wgpu::{AutoCompiler, WgpuServer, wgpu};
 use rayon::prelude::*;
 
-use super::device::failed;
+use super::fault::{explain, failed, guard, out_of_memory};
 use crate::{Result, storage::Chain};
 
 const SLOT_BYTES: usize = 2 << 20;
@@ -38,11 +38,12 @@ impl Staging {
 
     /// Queues the chain's bytes for `handle`, ahead of any later launch.
     pub fn write(&self, client: &Client, handle: &Handle, chain: &Chain) -> Result<()> {
-        let target =
-            client.get_resource::<WgpuServer<AutoCompiler>>(handle.clone()).map_err(failed)?;
+        let target = guard(|| {
+            // Launches that the client still holds back may use this memory under its last owner.
+            client.check([handle]).and_then(|()| client.flush()).map_err(explain)?;
+            client.get_resource::<WgpuServer<AutoCompiler>>(handle.clone()).map_err(explain)
+        })?;
         let (buffer, start) = (&target.resource().buffer, target.resource().offset);
-        // Launches that the client still holds back may use this memory under its last owner.
-        client.flush().map_err(failed)?;
         (0..chain.len().div_ceil(SLOT_BYTES)).into_par_iter().with_max_len(1).try_for_each(
             |index| {
                 // Mapped memory is slow to read, and inflating reads what it writes.
@@ -105,12 +106,17 @@ impl Staging {
         use wgpu::ErrorFilter::{Internal, OutOfMemory, Validation};
         let scopes =
             [Validation, Internal, OutOfMemory].map(|filter| self.device.push_error_scope(filter));
-        let result = work();
+        let result = guard(work);
         let errors: Vec<_> = scopes
             .into_iter()
             .rev()
             .filter_map(|scope| cubecl::future::block_on(scope.pop()))
             .collect();
-        errors.first().map_or(result, |error| Err(failed(error)))
+        match &errors[..] {
+            [] => result,
+            // What follows a failed allocation is invalid too, so this filter's error comes first.
+            [wgpu::Error::OutOfMemory { .. }, ..] => Err(out_of_memory()),
+            [error, ..] => Err(failed(error)),
+        }
     }
 }

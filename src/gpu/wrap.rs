@@ -4,9 +4,9 @@ use cubecl::server::Handle;
 
 use super::{
     Gpu, GpuTensor,
-    plane::{Plane, bytes, padded},
+    plane::{Plane, padded},
 };
-use crate::{DType, Error, Packing, Result, ScaleGrid, Strided, Unit};
+use crate::{DType, Error, Packing, Result, ScaleGrid, Strided, Unit, layout::bytes};
 
 impl GpuTensor {
     /// Wraps the caller's buffer of row-major elements. It is whole words, and so is each row of a

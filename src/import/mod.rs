@@ -1,10 +1,12 @@
 //! Opens any file by its content: binsparse containers, and other libraries' formats.
 
-mod indices;
+mod level;
 mod mtx;
 pub(crate) mod parts;
+mod reorder;
 mod repair;
 mod saved;
+mod sort;
 #[cfg(test)]
 mod tests;
 
@@ -13,10 +15,9 @@ use std::path::Path;
 pub use parts::Part;
 pub(crate) use repair::repair;
 
-pub(crate) use crate::container::Opened;
 use crate::{
-    Error, Result,
-    container::{self, Found, bspnpy, fault::broken, hdf5, json, npy::Npy, npz::Npz, zarr},
+    DType, Error, Number, Result, bits,
+    container::{self, Found, Opened, bspnpy, fault::broken, hdf5, json, npy::Npy, npz::Npz, zarr},
 };
 
 /// Opens a file or directory. Of a binsparse container, it reads no array data.
@@ -49,4 +50,12 @@ pub(crate) fn open(path: &Path, group: Option<&str>) -> Result<Opened> {
 
 fn invalid(message: impl Into<String>) -> Error {
     broken("import-invalid", message)
+}
+
+/// Element `position` of an array of integers.
+fn integer(bytes: &[u8], dtype: DType, position: usize) -> i128 {
+    match Number::decode(dtype, bits::get(bytes, dtype.bits(), position)) {
+        Number::Integer(n) => n,
+        _ => i128::MIN,
+    }
 }

@@ -1,10 +1,9 @@
 //! The `.npz` files that `save_npz` of SciPy and of PyData/Sparse write.
 
 use super::{
-    indices::integer,
-    invalid,
-    parts::{self, Part, load},
-    repair::gather,
+    integer, invalid,
+    parts::{self, Part},
+    reorder::reorder,
 };
 use crate::{
     Descriptor, Result, bits,
@@ -80,7 +79,8 @@ impl Saved {
                 source * extent as usize + coordinate
             })
         };
-        let bytes = gather(&load(&*part.array)?, part.dtype.bits(), part.len() as usize, reversed)?;
+        let bytes =
+            reorder(&part.array.read_all()?, part.dtype.bits(), part.len() as usize, reversed)?;
         Ok((Part::shared(part.dtype, bytes), shape))
     }
 
@@ -96,7 +96,7 @@ impl Saved {
         if part.len() > most || part.len() > 0 && !part.dtype.is_index() {
             return Err(fault());
         }
-        let bytes = load(&*part.array)?;
+        let bytes = part.array.read_all()?;
         let entry = |k| integer(&bytes, part.dtype, k).try_into().map_err(|_| fault());
         (0..part.len() as usize).map(entry).collect()
     }
@@ -109,7 +109,8 @@ impl Saved {
         if rows != rank as u64 {
             return Err(invalid(format!("\"coords\" has {rows} rows for {rank} dimensions")));
         }
-        let (bytes, start) = (load(&*all.array)?, |k: usize| all.dtype.bytes(k * count as usize));
+        let (bytes, start) =
+            (all.array.read_all()?, |k: usize| all.dtype.bytes(k * count as usize));
         Ok((0..rank)
             .map(|k| Part::shared(all.dtype, bytes.slice(start(k)..start(k + 1))))
             .collect())
@@ -121,7 +122,7 @@ impl Saved {
             return Ok(None);
         }
         let (fill, []) = self.row_major("fill_value")?;
-        let bytes = load(&*fill.array)?;
+        let bytes = fill.array.read_all()?;
         Ok(bytes.iter().any(|&byte| byte != 0).then(|| Part::shared(fill.dtype, bytes)))
     }
 }
@@ -135,7 +136,7 @@ fn diagonals(shape: &[u64], offsets: Part, data: (Part, [u64; 2])) -> Result<Con
         return Err(invalid("DIA needs a matrix, and an integer offset for each row of \"data\""));
     };
     let (starts, bytes, width) =
-        (load(&*offsets.array)?, load(&*values.array)?, values.dtype.bits());
+        (offsets.array.read_all()?, values.array.read_all()?, values.dtype.bits());
     let (starts, bytes, length) = (&*starts, &*bytes, length as usize);
     let place = |position: usize| {
         let column = (position % length) as u64;
@@ -155,6 +156,6 @@ fn diagonals(shape: &[u64], offsets: Part, data: (Part, [u64; 2])) -> Result<Con
         all.iter_mut().zip(&kept).for_each(|(slot, &position)| *slot = place(position)[axis]);
         Result::<Part>::Ok(all.into())
     };
-    let values = Part::shared(values.dtype, gather(bytes, width, kept.len(), |k| kept[k])?);
+    let values = Part::shared(values.dtype, reorder(bytes, width, kept.len(), |k| kept[k])?);
     parts::coo(shape, vec![coordinate(0)?, coordinate(1)?], values, None)
 }

@@ -4,7 +4,7 @@ use proptest::prelude::*;
 use serde_json::json;
 use tempfile::tempdir;
 
-use super::{indices::integer, *};
+use super::*;
 use crate::{
     DType, Descriptor, Level, Quantization, Symmetry,
     array::MemoryArray,

@@ -137,12 +137,8 @@ fn climb(stages: &[Stage], stored: Preimages, visit: &mut dyn FnMut(Preimages) -
     let Some((stage, above)) = stages.split_first() else {
         return visit(stored);
     };
-    let broadcasts: Vec<_> = (stage.axes.iter().enumerate())
-        .flat_map(|(index, axis)| {
-            axis.weighted().map(move |(digit, weight)| (index, digit, weight))
-        })
-        .filter(|(_, digit, _)| digit.stride == 0)
-        .collect();
+    let broadcasts: Vec<_> =
+        stage.placed_digits().filter(|(_, digit, _)| digit.stride == 0).collect();
     let mut found = stage.uncut_preimages(stored);
     let len = found.sources.len();
     let repeats = count(broadcasts.iter().map(|(_, digit, _)| digit.extent));
@@ -213,10 +209,8 @@ impl Stage {
         let mut keep = vec![true; sources.len()];
         let mut axes: Vec<Option<Vec<u64>>> = vec![None; self.axes.len()];
         for (dim, (mut rest, bounds)) in columns.into_iter().zip(self.bounds()).enumerate() {
-            let mut digits: Vec<_> = (self.axes.iter().enumerate())
-                .flat_map(|(index, axis)| {
-                    axis.weighted().map(move |(digit, weight)| (index, digit, weight))
-                })
+            let mut digits: Vec<_> = self
+                .placed_digits()
                 .filter(|(_, digit, _)| digit.stride != 0 && digit.dim == dim)
                 .collect();
             digits.sort_by_key(|(_, digit, _)| std::cmp::Reverse(digit.stride.unsigned_abs()));

@@ -18,7 +18,8 @@ pub(crate) use columns::{Columns, Preimages};
 #[cfg(feature = "gpu")]
 pub(crate) use program::{Edge, Program};
 pub(crate) use region::{
-    Region, bands, corner, count, extents, grid_shape, position, row_major, split, whole,
+    Region, bands, bytes, corner, count, extents, grid_shape, inverse, position, row_major, split,
+    whole,
 };
 pub(crate) use stage::{Group, Stage};
 pub use view::{Span, ViewOp};
@@ -76,9 +77,7 @@ impl Layout {
             self = self.then(&Step::Slice(slice.iter().map(|&[start, end]| start..end).collect()));
         }
         if let Some(transpose) = &descriptor.transpose {
-            let mut inverse: Vec<usize> = (0..transpose.len()).collect();
-            inverse.sort_by_key(|&dim| transpose[dim]);
-            self = self.then(&Step::Permute(inverse));
+            self = self.then(&Step::Permute(inverse(transpose)));
         }
         self
     }

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use crate::DType;
+
 /// One range for each dimension.
 pub(crate) type Region = Vec<Range<u64>>;
 
@@ -17,6 +19,18 @@ pub(crate) fn extents(region: &[Range<u64>]) -> Vec<u64> {
 pub(crate) fn count(extents: impl IntoIterator<Item: std::borrow::Borrow<u64>>) -> u128 {
     use std::borrow::Borrow;
     extents.into_iter().fold(1, |product, extent| product.saturating_mul((*extent.borrow()).into()))
+}
+
+/// The bytes of a dense array. Like [`count`], it saturates.
+pub(crate) fn bytes(shape: &[u64], dtype: DType) -> u128 {
+    count(shape).saturating_mul(dtype.bits() as u128).div_ceil(8)
+}
+
+/// The permutation that undoes `order`.
+pub(crate) fn inverse(order: &[usize]) -> Vec<usize> {
+    let mut inverse: Vec<usize> = (0..order.len()).collect();
+    inverse.sort_by_key(|&dim| order[dim]);
+    inverse
 }
 
 pub(crate) fn row_major(shape: &[u64]) -> Vec<u64> {

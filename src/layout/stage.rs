@@ -27,6 +27,14 @@ impl Stage {
         self.axes.iter().flat_map(|axis| &axis.digits).copied()
     }
 
+    /// Each digit, between its axis and the coordinates that one of its values spans there.
+    pub fn placed_digits(&self) -> impl Iterator<Item = (usize, Digit, u64)> {
+        let axes = self.axes.iter().enumerate();
+        axes.flat_map(|(index, axis)| {
+            axis.weighted().map(move |(digit, weight)| (index, digit, weight))
+        })
+    }
+
     /// The smallest box that holds every coordinate that the stage gives.
     pub fn bounds(&self) -> Region {
         let mut bounds: Vec<_> = self.base.iter().map(|&base| base..base + 1).collect();

@@ -78,11 +78,7 @@ pub(crate) fn choose_takes(stages: &[&Stage], row: u64, capacity: u64) -> Vec<u6
     let row = row.max(short_row.unwrap_or(0) as u64);
     (0..axes.len()).rev().all(|axis| grow(axis, row, row.min(capacity)));
     let stored_order = |stage: &&Stage| {
-        let mut digits: Vec<_> = (stage.axes.iter().enumerate())
-            .flat_map(|(index, axis)| {
-                axis.weighted().map(move |(digit, weight)| (index, digit, weight))
-            })
-            .collect();
+        let mut digits: Vec<_> = stage.placed_digits().collect();
         digits.sort_by_key(|(_, digit, _)| {
             (digit.stride == 0, digit.dim == KEY, digit.stride.unsigned_abs())
         });

@@ -113,6 +113,20 @@ impl Layer<'_> {
         Ok(values)
     }
 
+    /// Checks that a batch of a skew matrix of integers has a mirror. Only the least one lacks it.
+    pub fn check_negatable(&self, batch: &Batch) -> Result<()> {
+        let (values, width) = (self.gather.storage.read(batch)?, self.gather.storage.dtype.bits());
+        let is_least = |unit: &[u8], k| bits::get(unit, width, k) == 1 << (width - 1);
+        let any = if width <= 8 {
+            let holds: [bool; 256] =
+                std::array::from_fn(|byte| (0..8 / width).any(|k| is_least(&[byte as u8], k)));
+            values.iter().any(|&byte| holds[usize::from(byte)])
+        } else {
+            (0..batch.elements()).any(|k| is_least(&values, k))
+        };
+        if any { self.values(batch).map(drop) } else { Ok(()) }
+    }
+
     fn first_shown(&self, batch: &Batch, elements: Vec<usize>) -> Result<Option<usize>> {
         if elements.is_empty() {
             return Ok(None);

@@ -2,7 +2,6 @@
 
 mod blocks;
 mod chain;
-mod indices;
 mod triangle;
 mod walk;
 
@@ -16,9 +15,9 @@ use crate::{
     array::Array,
     bits,
     container::Contents,
+    indices::IndexArray,
     layout::{Layout, grid_shape},
 };
-use indices::IndexArray;
 
 /// Blocks of values at the positions that the levels list.
 ///
@@ -88,7 +87,7 @@ impl Storage {
                 values: arrays["scales"].clone(),
                 dtype: quantization.scale_type,
                 iso: quantization.block.is_none(),
-                fill: Number::Real(1.0).encode(quantization.scale_type).expect("1 is a scale"),
+                fill: quantization.scale_type.one(),
                 ..storage.clone()
             };
             storage.scales = Some(Scales { storage: Arc::new(scales), block });

@@ -4,9 +4,10 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
-use super::{Storage, StoredLevel, indices};
+use super::{Storage, StoredLevel};
 use crate::{
     Diagnostic, Error, Result,
+    indices::{check_order, check_range},
     layout::{Columns, Region, bands, count, extents, whole},
 };
 
@@ -170,9 +171,8 @@ impl<T: Send> Walk<'_, T> {
                 let from = positions.start.saturating_sub(1).max(starts[0]);
                 let read = indices.iter().map(|array| array.read(from..positions.end));
                 let read = read.collect::<Result<Vec<_>>>()?;
-                let fibres = starts.partition_point(|&s| s < from)
-                    ..starts.partition_point(|&s| s < positions.end);
-                indices::check(&read, &self.storage.shape[dim..], &starts[fibres])?;
+                check_range(&read, &self.storage.shape[dim..])?;
+                check_order(&read, &starts)?;
                 if only_checks {
                     return Ok(Vec::new());
                 }

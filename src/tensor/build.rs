@@ -6,7 +6,7 @@ use ndarray::{Array, Dimension};
 
 use super::Tensor;
 use crate::{
-    Buffer, DType, Dense, Descriptor, Element, Error, Level, Packing, Part, Quantization, Result,
+    Buffer, DType, Dense, Descriptor, Element, Error, Packing, Part, Quantization, Result,
     ScaleGrid,
     array::{Arrays, MemoryArray},
     container::{self, Contents},
@@ -23,17 +23,14 @@ pub(super) fn dense_descriptor(
     dtype: DType,
     scales: Option<(Vec<u64>, DType)>,
 ) -> Result<Descriptor> {
-    let stored = i64::try_from(count(shape)).map_err(|_| {
-        Error::TooLarge(format!("a dense tensor of shape {shape:?} has 2^63 elements or more"))
-    })? as u64;
-    let mut descriptor = match shape.len() {
-        0 => Descriptor::new(Vec::new(), Vec::new(), dtype, stored),
-        1 => Descriptor::named("DVEC", shape.to_vec(), dtype, stored)?,
-        2 => Descriptor::named("DMATR", shape.to_vec(), dtype, stored)?,
-        rank => Descriptor::new(shape.to_vec(), vec![Level::Dense(rank)], dtype, stored),
-    };
+    if count(shape) >= 1 << 63 {
+        let message = format!("a dense tensor of shape {shape:?} has 2^63 elements or more");
+        return Err(Error::TooLarge(message));
+    }
+    let mut descriptor = Descriptor::dense(shape, dtype, false);
     descriptor.quantization = scales.map(|(block, scale_type)| {
-        let several = stored == 0 || block.iter().zip(shape).any(|(block, extent)| block < extent);
+        let several =
+            shape.contains(&0) || block.iter().zip(shape).any(|(block, extent)| block < extent);
         Quantization { block: several.then_some(block), scale_type }
     });
     Ok(descriptor)

@@ -7,7 +7,7 @@ use crate::{
     Descriptor, Plan, Result, ViewOp,
     container::Opened,
     human_size, import,
-    layout::{Step, count, grid_shape},
+    layout::{Step, bytes, count, grid_shape},
 };
 
 /// The shape after one key of the descriptor or one view operation.
@@ -76,11 +76,10 @@ impl Tensor {
     /// Describes the tensor and its plan.
     pub fn inspect(&self) -> Result<Inspection> {
         let (descriptor, scale_block) = (self.descriptor(), self.scale_block()?);
-        let bytes =
-            |shape: &[u64], bits: usize| count(shape).saturating_mul(bits as u128).div_ceil(8);
+
         let (dtype, scale_bytes) = match self.quantization().zip(scale_block.as_ref()) {
             Some(((codes, scales), block)) => {
-                (codes, bytes(&grid_shape(&self.shape, block), scales.bits()))
+                (codes, bytes(&grid_shape(&self.shape, block), scales))
             }
             None => (self.dtype(), 0),
         };
@@ -97,10 +96,8 @@ impl Tensor {
             structure: descriptor.structure.map(|structure| structure.to_string()),
             steps: self.shape_steps(),
             stored_values: descriptor.stored_values,
-            stored_bytes: Some(
-                arrays.map(|array| bytes(&[array.len()], array.dtype().bits())).sum(),
-            ),
-            dense_bytes: bytes(&self.shape, dtype.bits()).saturating_add(scale_bytes),
+            stored_bytes: Some(arrays.map(|array| bytes(&[array.len()], array.dtype())).sum()),
+            dense_bytes: bytes(&self.shape, dtype).saturating_add(scale_bytes),
             scale_block,
             plan: self.plan(),
         })

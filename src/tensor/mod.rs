@@ -6,6 +6,7 @@ mod dense;
 mod gpu;
 mod inspect;
 mod save;
+mod store;
 
 use std::{
     path::Path,
@@ -15,6 +16,7 @@ use std::{
 pub use dense::{Device, HostView};
 pub use inspect::{Inspection, ShapeStep};
 pub use save::SaveOptions;
+pub use store::{Stamp, StoreOptions, StoredArray};
 
 use crate::{
     DType, Descriptor, Diagnostics, Error, Number, Plan, Result, Scheme, Symmetry, ViewOp,
@@ -209,7 +211,7 @@ impl Tensor {
         if skew && storage.dtype.is_signed_integer() {
             let gather = Gather::new(storage.clone(), layout.clone());
             let mirror = gather.layers()[0];
-            mirror.walk(|batch| mirror.values(&batch).map(drop))?;
+            mirror.walk(|batch| mirror.check_negatable(&batch))?;
         }
         Ok(())
     }
@@ -281,8 +283,7 @@ impl Tensor {
             (scales.storage.clone(), Layout::blocks(&storage.shape, &scales.block));
         if storage.iso && storage.is_sparse() {
             // One scale can cover what is not stored, unless code 0 would then not give 0.
-            let scale = Number::decode(storage.dtype, storage.first_value()?).real();
-            if scale.is_finite() && scale.is_sign_positive() {
+            if Number::decode(storage.dtype, storage.first_value()?).keeps_zero() {
                 layout = Layout::identity(&[]).then(&Step::Expand(layout.shape()));
                 storage =
                     Arc::new(Storage::dense(Vec::new(), storage.dtype, storage.values().clone()));

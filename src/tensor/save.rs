@@ -7,7 +7,7 @@ use crate::{
     Codes, DType, Error, Format, Result, WriteOptions, bits,
     container::{self, Outgoing},
     cpu,
-    layout::{Step, bands, count, grid_shape},
+    layout::{Step, bands, bytes, count, grid_shape},
     memory,
     plan::Gather,
 };
@@ -47,12 +47,11 @@ impl Tensor {
         let quantization = self.scale_block()?.zip(self.quantization());
         let dtype = quantization.as_ref().map_or(self.dtype(), |(_, (codes, _))| *codes);
         let grid = quantization.map(|(block, (_, scale_type))| (block, scale_type));
-        let held_scales = grid.as_ref().map_or(0, |(block, scale_type)| {
-            count(grid_shape(&self.shape, block)).saturating_mul(scale_type.bytes(1) as u128)
-        });
+        let held_scales = grid
+            .as_ref()
+            .map_or(0, |(block, scale_type)| bytes(&grid_shape(&self.shape, block), *scale_type));
         if options.container.compress.is_none_or(|level| level == 0) {
-            let values = count(&self.shape).saturating_mul(dtype.bits() as u128) / 8;
-            memory::reserve_disk(values.saturating_add(held_scales), path)?;
+            container::reserve_disk(bytes(&self.shape, dtype).saturating_add(held_scales), path)?;
         }
         let mut descriptor = dense_descriptor(&self.shape, dtype, grid.clone())?;
         // The scales wait in memory until all codes are written.

@@ -3,6 +3,11 @@
 mod command;
 mod convert;
 mod damage;
+#[cfg(all(feature = "gpu", target_os = "linux"))]
+mod device_faults;
+// It is a library of its own, named here only for the lints.
+#[cfg(all(clippy, target_os = "linux"))]
+mod failing_driver;
 #[cfg(feature = "gpu")]
 mod gpu;
 #[cfg(unix)]

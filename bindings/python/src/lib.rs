@@ -6,7 +6,7 @@ mod runtime;
 use std::path::PathBuf;
 
 use binsparse::{
-    DType, Descriptor, EncodeOptions, Error, Format, Level, SaveOptions, Scheme, StoreOptions,
+    DType, Descriptor, EncodeOptions, Error, Format, SaveOptions, Scheme, StoreOptions,
     Tensor, WriteOptions,
 };
 use numpy::PyArray1;
@@ -116,14 +116,11 @@ type Stored<'py> = (String, &'static str, Bound<'py, PyArray1<u8>>);
 impl Handle {
     fn entry_list(&self) -> Format {
         let (shape, source) = (self.0.shape(), self.0.descriptor());
-        let levels = match shape.len() {
-            0 => Vec::new(),
-            1 => return Format::Named("CVEC"),
-            2 => return Format::Named("COOR"),
-            rank => vec![Level::Sparse(rank)],
-        };
-        let mut model = Descriptor::new(shape.into(), levels, DType::F32, 0);
-        if model.levels == source.levels && model.storage_shape == source.storage_shape {
+        let mut model = Descriptor::coo(shape, DType::F32, 0);
+        if let Some(name) = model.format {
+            return Format::Named(name);
+        }
+if model.levels == source.levels && model.storage_shape == source.storage_shape {
             model.index_types = source.index_types.clone();
         }
         Format::Like(Box::new(model))
@@ -183,21 +180,8 @@ fn from_coo(
 
 #[pyfunction]
 fn from_dense(shape: Vec<u64>, values: Flat, fortran: bool) -> PyResult<Handle> {
-    let (rank, dtype, count) = (shape.len(), values.dtype, shape.iter().product());
-    let descriptor = match (rank, fortran) {
-        (0, _) => Ok(Descriptor::new(shape, Vec::new(), dtype, count)),
-        (1, _) => Descriptor::named("DVEC", shape, dtype, count),
-        (2, false) => Descriptor::named("DMATR", shape, dtype, count),
-        (2, true) => Descriptor::named("DMATC", shape, dtype, count),
-        (_, false) => Ok(Descriptor::new(shape, vec![Level::Dense(rank)], dtype, count)),
-        (_, true) => Ok(Descriptor {
-            storage_shape: shape.iter().rev().copied().collect(),
-            transpose: Some((0..rank).rev().collect()),
-            ..Descriptor::new(shape, vec![Level::Dense(rank)], dtype, count)
-        }),
-    };
-    let arrays = [("values".into(), values.into())];
-    handle(descriptor.and_then(|descriptor| Tensor::from_parts(descriptor, arrays)))
+    let descriptor = Descriptor::dense(&shape, values.dtype, fortran);
+    handle(Tensor::from_parts(descriptor, [("values".into(), values.into())]))
 }
 
 #[pymodule(gil_used = true)]

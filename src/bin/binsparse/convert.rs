@@ -120,10 +120,7 @@ impl Convert {
             // Only HDF5 and Zarr have groups.
             Err(Error::Request(_)) => binsparse::open(&self.input),
             Err(Error::Invalid(faults))
-                if faults
-                    .iter()
-                    .filter_map(|fault| fault.mend())
-                    .any(|mend| mend.starts_with("the only tensor is at the root"))
+                if faults.iter().any(|fault| fault.groups() == ["/"])
                     && let Ok(root) = binsparse::open(&self.input) =>
             {
                 terminal::message("note: the input has no tensor in that group; taking its root's");

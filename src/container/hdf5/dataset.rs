@@ -15,7 +15,7 @@ use crate::{
         chunks::{self, Chunked, Decoder},
         codec::Codec,
         fault::{at, bad_array, check_expansion, damaged, external, guard, reading},
-        source::{Bytes, Source, Stored, swap_bytes},
+        source::{Bytes, FileArray, Source, swap_bytes},
     },
     memory,
 };
@@ -53,7 +53,7 @@ pub(super) fn open(source: &Arc<Source>, name: &str, data: H5Dataset) -> Result<
         }
         Some(_) => return Err(damaged(format_args!("{name:?}"), "its chunks are not 1-D")),
     };
-    Ok(Arc::new(Stored { bytes, offset: 0, dtype, len, big_endian: false }))
+    Ok(Arc::new(FileArray { bytes, offset: 0, dtype, len, big_endian: false }))
 }
 
 /// A dataset that the library reads: a contiguous one with a single positioned read.

@@ -13,7 +13,7 @@ use crate::{
         fault::{at, guard},
         identify::is_hdf5,
         members::{self, DESCRIPTOR},
-        replace::{Stamp, replace_named},
+        replace::{Revision, replace_named},
         source::Source,
     },
 };
@@ -27,7 +27,7 @@ pub(in crate::container) fn write(
     arrays: Vec<Outgoing>,
     options: &WriteOptions,
 ) -> Result<()> {
-    let (steps, stamp) = (members::group_steps(options.group.as_deref())?, Stamp::of(path));
+    let (steps, revision) = (members::group_steps(options.group.as_deref())?, Revision::of(path));
     let old = match Source::open(path) {
         Ok(old) if is_hdf5(&old)? => Some(old),
         Ok(old) if old.len > 0 && options.group.is_some() => {
@@ -58,7 +58,7 @@ pub(in crate::container) fn write(
             });
         // After a failure too: a file that is only dropped syncs, and prints its errors.
         written.and(call(path, || file.close_no_sync()))?;
-        if options.group.is_some() && Stamp::of(path) != stamp {
+        if options.group.is_some() && Revision::of(path) != revision {
             return Err(at(path)(io::Error::other("another program changed it meanwhile")));
         }
         Ok(())

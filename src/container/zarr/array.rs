@@ -7,7 +7,7 @@ use std::{
     sync::{Arc, Mutex, PoisonError},
 };
 
-use super::metadata::{Layout, Shard};
+use super::metadata::{Metadata, Shard};
 use crate::{
     Error, Result,
     array::Array,
@@ -15,36 +15,36 @@ use crate::{
         chunks::{self, Chunked, Decoder},
         directory,
         fault::{bad_array, check_expansion, damaged, least_stored},
-        replace::Stamp,
-        source::{Bytes, Source, Stored},
+        replace::Revision,
+        source::{Bytes, FileArray, Source},
     },
     memory,
 };
 
 pub(super) fn open(group: &Path, name: &str) -> Result<Arc<dyn Array>> {
     let place = directory::entry(group, &[name])?.ok_or_else(|| bad_array(name, "is missing"))?;
-    let layout = Layout::read(&place, name)?;
-    let (dtype, len, big_endian) = (layout.dtype, layout.len, layout.encoding.big_endian);
-    let [total, chunk] = [len, layout.chunk].map(|n| u128::from(n) * dtype.bytes(1) as u128);
+    let metadata = Metadata::read(&place, name)?;
+    let (dtype, len, big_endian) = (metadata.dtype, metadata.len, metadata.encoding.big_endian);
+    let [total, chunk] = [len, metadata.chunk].map(|n| u128::from(n) * dtype.bytes(1) as u128);
     let cost = chunks::cost(total, chunk);
     check_expansion(format_args!("{name:?}"), cost, directory::size(group, least_stored(cost)))?;
     let files = Files {
-        stamp: Stamp::of(&place.join(layout.file)),
+        revision: Revision::of(&place.join(metadata.file)),
         name: name.into(),
         place,
-        layout,
+        metadata,
         checked_shards: Mutex::default(),
     };
     let bytes = Arc::new(Chunked::new(files, total as u64, chunk as u64));
-    Ok(Arc::new(Stored { bytes, offset: 0, dtype, len, big_endian }))
+    Ok(Arc::new(FileArray { bytes, offset: 0, dtype, len, big_endian }))
 }
 
 struct Files {
     name: String,
     place: PathBuf,
-    layout: Layout,
+    metadata: Metadata,
     /// Of the metadata, when the array was opened.
-    stamp: Stamp,
+    revision: Revision,
     checked_shards: Mutex<BTreeSet<u64>>,
 }
 
@@ -55,15 +55,15 @@ impl Files {
 
     /// The file and the bytes in it that hold a chunk, unless it is absent.
     fn locate(&self, index: u64) -> Result<Option<(Source, Range<u64>)>> {
-        let number = index / self.layout.shard.as_ref().map_or(1, |shard| shard.chunks);
-        let key = format!("{}{number}", self.layout.prefix);
+        let number = index / self.metadata.shard.as_ref().map_or(1, |shard| shard.chunks);
+        let key = format!("{}{number}", self.metadata.prefix);
         let file = directory::file(&self.place, &key.split('/').collect::<Vec<_>>())?;
         // Otherwise a removed array would read as its fill, and a replaced one as a mixture.
-        if Stamp::of(&self.place.join(self.layout.file)) != self.stamp {
+        if Revision::of(&self.place.join(self.metadata.file)) != self.revision {
             return Err(self.damaged(index, "the array has changed since it was opened"));
         }
         let Some(file) = file else { return Ok(None) };
-        let range = match &self.layout.shard {
+        let range = match &self.metadata.shard {
             Some(shard) => self.locate_in_shard(&file, shard, index)?,
             None => Some(0..file.len),
         };
@@ -105,7 +105,7 @@ impl Files {
         range: Range<u64>,
         out: &mut [u8],
     ) -> Result<()> {
-        let (encoding, size) = (&self.layout.encoding, range.end - range.start);
+        let (encoding, size) = (&self.metadata.encoding, range.end - range.start);
         if encoding.codec.is_none() && !encoding.checksum && size == out.len() as u64 {
             return file.read_at(range.start, out);
         }
@@ -124,16 +124,16 @@ impl Files {
 
 impl Decoder for Files {
     fn decode(&self, index: u64, out: &mut [u8]) -> Result<()> {
-        let size = self.layout.dtype.bytes(1);
+        let size = self.metadata.dtype.bytes(1);
         let Some((file, range)) = self.locate(index)? else {
-            let fill = crate::bits::repeat(self.layout.fill, 8 * size);
-            let fill = if self.layout.encoding.big_endian { fill.swap_bytes() } else { fill };
+            let fill = crate::bits::repeat(self.metadata.fill, 8 * size);
+            let fill = if self.metadata.encoding.big_endian { fill.swap_bytes() } else { fill };
             let (words, rest) = out.as_chunks_mut();
             words.fill(fill.to_le_bytes());
             rest.copy_from_slice(&fill.to_le_bytes()[..rest.len()]);
             return Ok(());
         };
-        let chunk = self.layout.chunk * size as u64;
+        let chunk = self.metadata.chunk * size as u64;
         if out.len() as u64 == chunk {
             return self.decode_whole(index, &file, range, out);
         }

@@ -53,7 +53,7 @@ impl Group {
 }
 
 /// How an array is stored.
-pub(super) struct Layout {
+pub(super) struct Metadata {
     /// The name of the metadata file.
     pub file: &'static str,
     pub dtype: DType,
@@ -84,14 +84,14 @@ pub(super) struct Shard {
     pub index_checksum: bool,
 }
 
-impl Layout {
+impl Metadata {
     pub(super) fn read(place: &Path, name: &str) -> Result<Self> {
-        let layout = match (read(place, "zarr.json")?, read(place, ".zarray")?) {
+        let metadata = match (read(place, "zarr.json")?, read(place, ".zarray")?) {
             (Some(metadata), _) => Self::version_3(&metadata),
             (_, Some(metadata)) => Self::version_2(&metadata),
             _ => Err("has no zarr.json or .zarray".into()),
         };
-        layout.map_err(|fault| bad_array(name, fault))
+        metadata.map_err(|fault| bad_array(name, fault))
     }
 
     fn version_2(metadata: &Value) -> Result<Self, String> {

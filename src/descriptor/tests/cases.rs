@@ -52,7 +52,7 @@ fn arrays_of(case: &Value) -> Arrays {
 fn valid_cases_pass_and_survive_writing() {
     for (name, case, text) in cases("valid") {
         let arrays = arrays_of(&case);
-        let (descriptor, _) = Descriptor::parse(&text, Origin::Typed, Some(&arrays))
+        let (descriptor, _) = Descriptor::parse(&text, Provenance::Typed, Some(&arrays))
             .unwrap_or_else(|faults| panic!("{name}: {faults}"));
         assert_eq!(json!(descriptor.shape), case["expect"]["shape"], "{name}");
         assert_eq!(read(&text), descriptor, "{name}");
@@ -67,8 +67,8 @@ fn invalid_cases_break_their_rule_and_no_other() {
     for (name, case, text) in cases("invalid") {
         let rule = case["expect"]["refused"].as_str().unwrap();
         // A JSON file's descriptor is read alone first, to learn the types of its arrays.
-        let outcome = Descriptor::parse(&text, Origin::Typed, None)
-            .and_then(|_| Descriptor::parse(&text, Origin::Typed, Some(&arrays_of(&case))));
+        let outcome = Descriptor::parse(&text, Provenance::Typed, None)
+            .and_then(|_| Descriptor::parse(&text, Provenance::Typed, Some(&arrays_of(&case))));
         match outcome {
             Ok(_) => assert!(DATA_RULES.contains(&rule), "{name} passes"),
             Err(faults) => assert!(faults.iter().all(|f| f.rule == rule), "{name}: {faults}"),
@@ -89,13 +89,13 @@ fn pointers(value: &Value, at: String, all: &mut Vec<String>) {
 
 /// Reading ends in a reason, or in a descriptor that can be written and read again.
 fn ends_well(text: &str, arrays: &Arrays) {
-    for origin in [Origin::Typed, Origin::Written] {
+    for provenance in [Provenance::Typed, Provenance::Written] {
         for arrays in [None, Some(arrays)] {
-            match Descriptor::parse(text, origin, arrays) {
+            match Descriptor::parse(text, provenance, arrays) {
                 Ok((descriptor, warnings)) => {
                     assert!(!warnings.has_errors());
                     assert_eq!(descriptor.shape_steps().pop().unwrap().1, descriptor.shape);
-                    Descriptor::parse(&descriptor.to_text(), Origin::Typed, arrays).unwrap();
+                    Descriptor::parse(&descriptor.to_text(), Provenance::Typed, arrays).unwrap();
                 }
                 Err(faults) => assert!(faults.has_errors() && !faults.to_string().is_empty()),
             }

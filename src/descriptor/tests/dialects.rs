@@ -7,7 +7,7 @@ const CSR_LEVELS: &str = r#"{"level": {"level_desc": "dense", "rank": 1,
     "level": {"level_desc": "sparse", "rank": 1, "level": {"level_desc": "element"}}}}"#;
 
 fn written(text: &str) -> Result<(Descriptor, Diagnostics), Diagnostics> {
-    Descriptor::parse(text, Origin::Written, Some(&csr_arrays()))
+    Descriptor::parse(text, Provenance::Written, Some(&csr_arrays()))
 }
 
 #[test]
@@ -53,7 +53,7 @@ fn a_name_and_custom_must_agree() {
             "tensor": {"level": level, "transpose": transpose},
             "number_of_stored_values": 6, "data_types": {"values": "int8"}});
         let text = json!({"binsparse": keys}).to_string();
-        let outcome = Descriptor::parse(&text, Origin::Written, None);
+        let outcome = Descriptor::parse(&text, Provenance::Written, None);
         outcome.map(|(descriptor, _)| descriptor.format).map_err(|faults| faults[0].rule)
     };
     assert_eq!(outcome("DMAT", json!([0, 1])), Ok(Some("DMATR")));
@@ -70,7 +70,7 @@ fn the_transpose_of_finch_is_translated_or_refused() {
             "data_types": {{"values": "int8"}}, "custom": {{"transpose": [0, 2, 1],
             "level": {{"level_desc": "dense", "rank": 3, "level": {{"level_desc": "element"}}}}}}}}}}"#
         );
-        match Descriptor::parse(&text, Origin::Written, None) {
+        match Descriptor::parse(&text, Provenance::Written, None) {
             Ok((read, warnings)) => {
                 Ok((read.storage_shape, rules(&warnings).contains(&"transpose")))
             }

@@ -84,7 +84,7 @@ fn all_independent_faults_in_one_run() {
 #[test]
 fn wrong_arrays() {
     let arrays = arrays(&[("pointers_to_1", DType::U32, 12), ("indices_1", DType::I64, 5)]);
-    assert_snapshot!(Descriptor::parse(BSR, Origin::Written, Some(&arrays)).unwrap_err());
+    assert_snapshot!(Descriptor::parse(BSR, Provenance::Written, Some(&arrays)).unwrap_err());
 }
 
 #[test]

@@ -6,7 +6,7 @@ mod messages;
 
 use serde_json::{Value, json};
 
-use super::{Descriptor, Level, Origin};
+use super::{Descriptor, Level, Provenance};
 use crate::{
     DType, Diagnostics,
     array::{Arrays, MemoryArray},
@@ -62,7 +62,7 @@ fn read(text: &str) -> Descriptor {
 }
 
 fn faults(text: &str) -> Diagnostics {
-    Descriptor::parse(text, Origin::Typed, None).unwrap_err()
+    Descriptor::parse(text, Provenance::Typed, None).unwrap_err()
 }
 
 fn rules(diagnostics: &Diagnostics) -> Vec<&'static str> {
@@ -134,7 +134,7 @@ fn user_keys_keep_their_order_and_every_digit() {
 fn arrays_are_a_users_key_only_outside_json_files() {
     let text = with_user_keys(r#""arrays": [1]"#);
     assert!(read(&text).user_keys.is_empty());
-    let (written, _) = Descriptor::parse(&text, Origin::Written, None).unwrap();
+    let (written, _) = Descriptor::parse(&text, Provenance::Written, None).unwrap();
     assert_eq!(written.user_keys["arrays"], json!([1]));
 }
 
@@ -191,7 +191,7 @@ fn an_array_must_have_the_bytes_of_its_declared_type() {
         let mut arrays = csr_arrays();
         arrays.extend(self::arrays(&[("values", real, 3)]));
         let text = edited(CSR, &[("float32", declared.name())]);
-        Descriptor::parse(&text, Origin::Written, Some(&arrays)).map(|(_, warnings)| warnings)
+        Descriptor::parse(&text, Provenance::Written, Some(&arrays)).map(|(_, warnings)| warnings)
     };
     for (declared, real) in [(Bool, I8), (Bool, U8), (F16, F16), (F16, U16), (BF16, U16)] {
         assert_eq!(outcome(declared, real), Ok(Diagnostics::default()));

@@ -7,10 +7,7 @@ use rayon::prelude::*;
 use super::header::{Header, line_fault};
 use crate::{
     Buffer, DType, Number, Result,
-    container::{
-        fault::{broken, reading},
-        mtx::mirror,
-    },
+    container::fault::{broken, reading},
     import::invalid,
     memory,
 };
@@ -273,7 +270,7 @@ impl Cursor<'_> {
                 _ => self.integer().filter(|&n| fits(n, header.dtype)).map(Number::Integer),
             };
             let number = number.ok_or(Expected::Value)?;
-            match mirrored.map_or(number, |symmetry| mirror(number, symmetry)) {
+            match mirrored.map_or(number, |symmetry| number.mirrored(symmetry)) {
                 Number::Real(x) => columns[2].extend_from_slice(&x.to_le_bytes()),
                 Number::Complex(x, y) => columns[2].extend_from_slice(bytemuck::bytes_of(&[x, y])),
                 Number::Integer(n) if !fits(n, header.dtype) => return Err(Expected::Negatable),

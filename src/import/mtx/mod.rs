@@ -10,7 +10,7 @@ use flate2::read::MultiGzDecoder;
 use header::Header;
 
 use super::{
-    indices::SparseLevel,
+    level::SparseLevel,
     parts::{Part, assemble},
     repair,
 };
@@ -65,7 +65,7 @@ fn coordinate(header: &Header, body: Body) -> Result<Contents> {
     };
     let by_row = layout("COOR", [&rows, &columns])?;
     for contents in [&by_row, &layout("COOC", [&columns, &rows])?] {
-        if SparseLevel::read(contents, 0..2)?.is_sorted() {
+        if SparseLevel::read(contents, 0..2)?.is_sorted {
             return Ok(contents.clone());
         }
     }

@@ -1,47 +1,42 @@
 //! The descriptor's text: from it to JSON values, and from a value back to its place.
 
-use std::{collections::BTreeMap, fmt, ops::Range};
+use std::{collections::BTreeMap, ops::Range};
 
-use serde::{
-    Deserialize, Deserializer,
-    de::{self, DeserializeSeed, MapAccess, SeqAccess, Visitor},
-};
+use serde::de::DeserializeSeed;
 use serde_json::{Map, Value, error::Category, value::RawValue};
 
 use super::{
-    Descriptor, Origin,
+    Descriptor, Provenance,
     dialect::{ANNOTATIONS, RENAMED},
-    report::{Path, Place, Report},
+    report::{Path, Report},
+    tree::Tree,
 };
-use crate::{Diagnostic, Diagnostics, diagnostic::shortened, human_size};
+use crate::{
+    Diagnostic, Diagnostics,
+    diagnostic::shortened,
+    human_size,
+    json::{self, Member, children},
+};
 
 /// Each step towards a fault reads a value again, so a fault in a longer one is shown at its key.
 const MAX_SEARCHED_BYTES: usize = 64 << 10;
 
 /// A text that is known to be a JSON object.
-pub(super) struct Source<'a> {
+pub(super) struct Text<'a> {
     text: &'a str,
     members: Vec<Member<'a>>,
 }
 
-/// A key and its value, as slices of the text.
-#[derive(Clone)]
-struct Member<'a> {
-    name: String,
-    key: &'a str,
-    value: &'a str,
-}
-
-impl<'a> Source<'a> {
+impl<'a> Text<'a> {
     /// Gives the wrapper object too. Repeated keys go to `report`; other faults end the reading.
     pub fn read(
         text: &'a str,
-        origin: Origin,
+        provenance: Provenance,
         report: &mut Report,
     ) -> Result<(Self, Value), Diagnostics> {
         let text = text.strip_prefix('\u{feff}').unwrap_or(text);
         let mut source = Self { text, members: Vec::new() };
-        match source.wrapper(origin, report) {
+        match source.wrapper(provenance, report) {
             Ok(wrapper) => Ok((source, wrapper.into())),
             Err(fault) => Err(vec![fault].into()),
         }
@@ -49,14 +44,14 @@ impl<'a> Source<'a> {
 
     fn wrapper(
         &mut self,
-        origin: Origin,
+        provenance: Provenance,
         report: &mut Report,
     ) -> Result<Map<String, Value>, Diagnostic> {
-        let is_data = |member: &Member| origin == Origin::Typed && member.name == "arrays";
-        if origin == Origin::Written {
+        let is_data = |member: &Member| provenance == Provenance::Typed && member.name == "arrays";
+        if provenance == Provenance::Written {
             check_size(self.text.len())?;
         }
-        let Members(members) = serde_json::from_str(self.text).map_err(|error| {
+        let members = json::members(self.text).map_err(|error| {
             match serde_json::from_str::<&RawValue>(self.text).map(RawValue::get) {
                 Ok(whole) if whole.starts_with('{') => {
                     Diagnostic::error("json-syntax", format!("a key is not valid text: {error}"))
@@ -79,7 +74,7 @@ impl<'a> Source<'a> {
                 .map_err(|error| self.syntax_fault(text, &error))?;
             tree.insert(&mut wrapper, member.name.clone(), value);
         }
-        if origin == Origin::Typed {
+        if provenance == Provenance::Typed {
             wrapper.shift_remove("arrays");
         }
         self.members = members;
@@ -181,131 +176,4 @@ fn last_named<'a>(members: &[Member<'a>], name: &str) -> Option<Member<'a>> {
     let named = |name: &str| members.iter().rfind(|member| member.name == name);
     let dialect = || RENAMED.iter().find(|renamed| renamed.1 == name).and_then(|r| named(r.0));
     named(name).or_else(dialect).cloned()
-}
-
-/// The members of an object, or the items of a list, named by their numbers.
-fn children(text: &str) -> Vec<Member<'_>> {
-    if let Ok(Members(members)) = serde_json::from_str(text) {
-        return members;
-    }
-    let items: Vec<&RawValue> = serde_json::from_str(text).unwrap_or_default();
-    let items = items.into_iter().map(RawValue::get).enumerate();
-    items.map(|(k, value)| Member { name: k.to_string(), key: value, value }).collect()
-}
-
-/// An object's members in order, repeated ones too, with their values unread.
-struct Members<'a>(Vec<Member<'a>>);
-
-impl<'de> Deserialize<'de> for Members<'de> {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_map(Self(Vec::new()))
-    }
-}
-
-impl<'de> Visitor<'de> for Members<'de> {
-    type Value = Self;
-
-    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("an object")
-    }
-
-    fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
-        while let Some((key, value)) = map.next_entry::<&RawValue, &RawValue>()? {
-            let name = serde_json::from_str(key.get()).map_err(de::Error::custom)?;
-            self.0.push(Member { name, key: key.get(), value: value.get() });
-        }
-        Ok(self)
-    }
-}
-
-/// Builds a value as `serde_json` does, but notices repeated keys and deep nesting.
-struct Tree<'r> {
-    path: Path,
-    report: &'r mut Report,
-}
-
-impl Tree<'_> {
-    /// Adds the member that `self.path` leads to.
-    fn insert(&mut self, object: &mut Map<String, Value>, name: String, value: Value) {
-        if object.contains_key(&name) {
-            let message = format!("the key `{}` is repeated", shortened(&name));
-            let fault = Diagnostic::error("key-repeated", message).help("keep only one of them");
-            // A path can be megabytes long, and repeats can be millions.
-            let path = if self.report.is_full() { Path::default() } else { self.path.clone() };
-            self.report.add(Place::Key(path), fault);
-        }
-        object.insert(name, value);
-    }
-
-    fn check_depth<E: de::Error>(&self) -> Result<(), E> {
-        let most = Descriptor::MAX_NESTING;
-        if self.path.0.len() < most {
-            return Ok(());
-        }
-        Err(E::custom(format!("lists and objects are nested more than {most} deep")))
-    }
-}
-
-impl<'de> DeserializeSeed<'de> for &mut Tree<'_> {
-    type Value = Value;
-
-    fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<Value, D::Error> {
-        deserializer.deserialize_any(self)
-    }
-}
-
-impl<'de> Visitor<'de> for &mut Tree<'_> {
-    type Value = Value;
-
-    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("a JSON value")
-    }
-
-    fn visit_unit<E>(self) -> Result<Value, E> {
-        Ok(Value::Null)
-    }
-
-    fn visit_bool<E>(self, value: bool) -> Result<Value, E> {
-        Ok(value.into())
-    }
-
-    fn visit_i64<E>(self, value: i64) -> Result<Value, E> {
-        Ok(value.into())
-    }
-
-    fn visit_u64<E>(self, value: u64) -> Result<Value, E> {
-        Ok(value.into())
-    }
-
-    fn visit_f64<E>(self, value: f64) -> Result<Value, E> {
-        Ok(value.into())
-    }
-
-    fn visit_str<E>(self, value: &str) -> Result<Value, E> {
-        Ok(value.into())
-    }
-
-    fn visit_seq<A: SeqAccess<'de>>(self, mut seq: A) -> Result<Value, A::Error> {
-        self.check_depth()?;
-        let mut items = Vec::new();
-        loop {
-            self.path.0.push(items.len().to_string());
-            let item = seq.next_element_seed(&mut *self)?;
-            self.path.0.pop();
-            let Some(item) = item else { return Ok(items.into()) };
-            items.push(item);
-        }
-    }
-
-    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Value, A::Error> {
-        self.check_depth()?;
-        let mut object = Map::new();
-        while let Some(name) = map.next_key::<String>()? {
-            self.path.0.push(name.clone());
-            let value = map.next_value_seed(&mut *self)?;
-            self.insert(&mut object, name, value);
-            self.path.0.pop();
-        }
-        Ok(object.into())
-    }
 }

@@ -9,13 +9,13 @@ use std::{
 
 use serde_json::Value;
 
-use super::{EncodeOptions, Format};
+use super::{Origin, Tensor};
 use crate::{
-    Buffer, DType, Descriptor, Error, Result, Tensor, WriteOptions,
+    Buffer, DType, Descriptor, EncodeOptions, Error, Format, Result, WriteOptions,
     array::MemoryArray,
     container::{self, Contents, Kind, Outgoing, mtx},
-    descriptor, import,
-    tensor::Origin,
+    descriptor::Provenance,
+    import,
 };
 
 /// How [`Tensor::save`] works.
@@ -68,8 +68,7 @@ impl Stamp {
             }
             Self::Verbatim(object) => {
                 let text = descriptor.to_text_with(object.clone());
-                let (read, _) =
-                    Descriptor::parse(&text, descriptor::Origin::Written, Some(arrays))?;
+                let (read, _) = Descriptor::parse(&text, Provenance::Written, Some(arrays))?;
                 match read.to_json() == descriptor.to_json() {
                     true => Ok(text),
                     false => Err(Error::request("the given descriptor is not the tensor's")),
@@ -143,7 +142,7 @@ impl Tensor {
     pub fn arrays(&self) -> Result<Vec<StoredArray>> {
         let (mut contents, mut arrays) = (self.stored().contents.clone(), Vec::new());
         for (name, dtype) in contents.descriptor.array_types() {
-            let data = import::parts::load(&*contents.arrays[&name])?;
+            let data = contents.arrays[&name].read_all()?;
             contents.arrays.insert(name.clone(), MemoryArray::shared(dtype, data.clone()));
             arrays.push(StoredArray { name, dtype, data });
         }

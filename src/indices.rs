@@ -21,13 +21,13 @@ macro_rules! as_unsigned {
 }
 
 #[derive(Clone)]
-pub(super) struct IndexArray {
-    array: Arc<dyn Array>,
+pub(crate) struct IndexArray {
+    pub array: Arc<dyn Array>,
     pub name: String,
 }
 
 /// Part of an [`IndexArray`], in memory.
-pub(super) struct Column<'a> {
+pub(crate) struct Column<'a> {
     of: &'a IndexArray,
     start: u64,
     bytes: Buffer,
@@ -152,8 +152,8 @@ impl Column<'_> {
     }
 }
 
-/// Checks that the tuples are in range, and rise except at the positions where a fibre `starts`.
-pub(super) fn check(columns: &[Column], extents: &[u64], starts: &[u64]) -> Result<()> {
+/// Checks that each column's indices are below its extent.
+pub(crate) fn check_range(columns: &[Column], extents: &[u64]) -> Result<()> {
     let mut faults = Vec::new();
     for (column, &extent) in columns.iter().zip(extents) {
         if let Some(k) = column.first_not_below(extent) {
@@ -162,13 +162,19 @@ pub(super) fn check(columns: &[Column], extents: &[u64], starts: &[u64]) -> Resu
             faults.push(fault.expected(expected, column.number(k)));
         }
     }
-    if !faults.is_empty() {
-        return Err(Error::Invalid(faults.into()));
-    }
-    let mut rises = vec![false; columns[0].bytes.len() * 8 / columns[0].bits()];
+    if faults.is_empty() { Ok(()) } else { Err(Error::Invalid(faults.into())) }
+}
+
+/// Checks that the tuples rise, except where a fibre starts. `starts` are the level's pointers.
+pub(crate) fn check_order(columns: &[Column], starts: &[u64]) -> Result<()> {
+    let (first, len) = (columns[0].start, columns[0].bytes.len() * 8 / columns[0].bits());
+    let mut rises = vec![false; len];
     columns.iter().rev().for_each(|column| column.compare(&mut rises));
     rises[0] = true;
-    starts.iter().for_each(|&start| rises[(start - columns[0].start) as usize] = true);
+    let inside = starts[starts.partition_point(|&start| start < first)..].iter();
+    for k in inside.map(|&start| start - first).take_while(|&k| k < len as u64) {
+        rises[k as usize] = true;
+    }
     if rises.iter().fold(true, |all, &rises| all & rises) {
         return Ok(());
     }

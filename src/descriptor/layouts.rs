@@ -1,0 +1,114 @@
+//! The descriptors of the well-known layouts. All have `uint64` indices and no optional keys.
+
+use super::{Descriptor, Level, names, reshape::stored_order, total_rank};
+use crate::{DType, Error, Result};
+
+/// The product, or a number that the descriptor's check refuses.
+fn product(extents: &[u64]) -> u64 {
+    extents.iter().copied().fold(1, u64::saturating_mul)
+}
+
+impl Descriptor {
+    /// A named format such as `CSC`, for a logical shape.
+    pub fn named(
+        name: &str,
+        shape: Vec<u64>,
+        value_type: DType,
+        stored_values: u64,
+    ) -> Result<Self> {
+        let format = names::NamedFormat::find(name).ok_or_else(|| names::unknown_format(name))?;
+        let rank = total_rank(format.levels);
+        if shape.len() != rank {
+            let message = format!("{name} holds a tensor of rank {rank}, not of shape {shape:?}");
+            return Err(Error::request(message));
+        }
+        let plain = Self::new(shape, format.levels.to_vec(), value_type, stored_values);
+        Ok(Self { format: Some(format.name), ..plain.transposed(format.transpose()) })
+    }
+
+    /// Every value, with the last axis innermost; or with the first, if `column_major`.
+    pub fn dense(shape: &[u64], value_type: DType, column_major: bool) -> Self {
+        let (rank, count) = (shape.len(), product(shape));
+        let name = if rank == 1 {
+            "DVEC"
+        } else if column_major {
+            "DMATC"
+        } else {
+            "DMATR"
+        };
+        Self::named(name, shape.into(), value_type, count).unwrap_or_else(|_| {
+            let levels = Vec::from_iter((rank > 0).then_some(Level::Dense(rank)));
+            let reversed = (column_major && rank > 0).then(|| (0..rank).rev().collect());
+            Self::new(shape.into(), levels, value_type, count).transposed(reversed)
+        })
+    }
+
+    /// A sorted list of `entries`, with one array of coordinates for each axis. A scalar has none,
+    /// so it is dense.
+    pub fn coo(shape: &[u64], value_type: DType, entries: u64) -> Self {
+        let name = match shape.len() {
+            0 => return Self::dense(shape, value_type, false),
+            1 => "CVEC",
+            _ => "COOR",
+        };
+        Self::named(name, shape.into(), value_type, entries).unwrap_or_else(|_| {
+            Self::new(shape.into(), vec![Level::Sparse(shape.len())], value_type, entries)
+        })
+    }
+
+    /// Compressed rows of so many row-major `blocks`, padded where they overhang; or why not.
+    pub(crate) fn bsr(
+        shape: &[u64],
+        block: [u64; 2],
+        value_type: DType,
+        blocks: u64,
+    ) -> Result<Self, String> {
+        let (&[rows, columns], [height @ (1..), width @ (1..)]) = (shape, block) else {
+            return Err(format!("blocks of {block:?} cannot tile the shape {shape:?}"));
+        };
+        let levels = vec![Level::Dense(1), Level::Sparse(1), Level::Dense(2)];
+        let padded = rows % height != 0 || columns % width != 0;
+        Ok(Self {
+            storage_shape: vec![rows.div_ceil(height), columns.div_ceil(width), height, width],
+            combine_dims: Some(vec![vec![0, 2], vec![1, 3]]),
+            slice: padded.then(|| vec![[0, rows], [0, columns]]),
+            ..Self::new(shape.into(), levels, value_type, product(&[blocks, height, width]))
+        })
+    }
+
+    /// The CSR whose rows run over the `compressed` axes, and whose columns over the rest; or why not.
+    pub(crate) fn gcxs(
+        shape: &[u64],
+        compressed: &[usize],
+        value_type: DType,
+        entries: u64,
+    ) -> Result<Self, String> {
+        let rest: Vec<_> = (0..shape.len()).filter(|axis| !compressed.contains(axis)).collect();
+        let order = [compressed, &rest].concat();
+        match (shape.len(), compressed) {
+            (1, []) => return Ok(Self::coo(shape, value_type, entries)),
+            (2, &[axis @ (0 | 1)]) => {
+                let matrix = Self::named(["CSR", "CSC"][axis], shape.into(), value_type, entries);
+                return matrix.map_err(|error| error.to_string());
+            }
+            (rank, _) if order.len() != rank || compressed.is_empty() || rest.is_empty() => {
+                return Err(format!(
+                    "the compressed axes must be some but not all of the {rank} axes, each once, \
+                     not {compressed:?}"
+                ));
+            }
+            _ => {}
+        }
+        let split = [compressed, &rest].map(|axes| stored_order(shape, Some(axes)));
+        Ok(Self {
+            storage_shape: split.iter().map(|extents| product(extents)).collect(),
+            split_dims: Some(split.into()),
+            transpose: (!order.is_sorted()).then_some(order),
+            ..Self::new(shape.into(), vec![Level::Dense(1), Level::Sparse(1)], value_type, entries)
+        })
+    }
+
+    fn transposed(self, transpose: Option<Vec<usize>>) -> Self {
+        Self { storage_shape: stored_order(&self.shape, transpose.as_deref()), transpose, ..self }
+    }
+}
