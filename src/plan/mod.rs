@@ -75,9 +75,11 @@ impl Gather {
         let first = bands(&self.shape(), LAUNCH_LIMIT / self.words(), &[])
             .next()
             .map(|band| self.window(&band));
+        // Strides in the box get multiplied by an element's words and a tile's extent, in 63 bits.
+        const LARGEST_BOX: u128 = 1 << 44;
         let fits = |window: &Self| {
             let small = |layer: &Layer| {
-                count(extents(&layer.layout.bounds())) < 1 << 62 && layer.layout.fits_launch()
+                count(extents(&layer.layout.bounds())) < LARGEST_BOX && layer.layout.fits_launch()
             };
             window.count() > 0 && window.layers().iter().all(small)
         };

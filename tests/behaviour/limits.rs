@@ -7,7 +7,7 @@ use std::{
     process::{Command, Output},
 };
 
-use binsparse::{DType, Descriptor, Level, Part, Tensor};
+use binsparse::{DType, Descriptor, Level, Number, Part, Tensor};
 use flate2::{Compression, write::GzEncoder};
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -302,6 +302,19 @@ fn an_empty_extent_under_a_vast_one_leaves_nothing_to_check() {
     for line in ["validate a.json", "load a.json --quantize q4s", "convert a.json out.h5"] {
         folder.passes(line);
     }
+}
+
+#[test]
+fn a_few_wide_elements_far_apart_have_a_plan() -> binsparse::Result<()> {
+    for bits in 30..62 {
+        let vector = Tensor::from_coo(&[2 << bits], [vec![1_i64 << bits]], vec![1.5_f64], None)?;
+        let view = vector.reshape([2, -1])?.slice([0..2, 0..4])?.astype(DType::C128)?;
+        assert!(view.plan().to_string().starts_with("one gather"));
+        for device in crate::devices() {
+            assert_eq!(view.to_dense(&device)?.value(&[1, 0]), Some(Number::Complex(1.5, 0.0)));
+        }
+    }
+    Ok(())
 }
 
 #[test]
