@@ -2,7 +2,7 @@
 
 use std::{fmt, str::FromStr};
 
-use crate::{Error, Number};
+use crate::Error;
 
 macro_rules! dtypes {
     ($($(#[$doc:meta])* $variant:ident $name:literal $bits:literal,)*) => {
@@ -111,9 +111,9 @@ impl DType {
         }
     }
 
-    /// The bits of 1, which every type has.
-    pub(crate) fn one(self) -> u128 {
-        Number::Real(1.0).encode(self).expect("every type holds 1")
+    /// The 32-bit words that one element is moved in.
+    pub(crate) const fn words(self) -> u64 {
+        self.bits().div_ceil(32) as u64
     }
 
     /// The bytes that `count` elements take, or `None` past 64 bits.

@@ -1,9 +1,9 @@
 //! JSON objects and lists as they are written, with their values unread.
 
-use std::fmt;
+use std::{collections::BTreeMap, fmt};
 
 use serde::de::{self, Deserialize, Deserializer, MapAccess, Visitor};
-use serde_json::value::RawValue;
+use serde_json::{Map, Value, value::RawValue};
 
 /// A key and its value, as slices of the text.
 #[derive(Clone)]
@@ -26,6 +26,24 @@ pub(crate) fn children(text: &str) -> Vec<Member<'_>> {
     let items: Vec<&RawValue> = serde_json::from_str(text).unwrap_or_default();
     let items = items.into_iter().map(RawValue::get).enumerate();
     items.map(|(k, value)| Member { name: k.to_string(), key: value, value }).collect()
+}
+
+/// The text of those members whose `values` do not print as they were written.
+pub(crate) fn respelled<'a>(
+    members: impl IntoIterator<Item = &'a Member<'a>>,
+    values: &Map<String, Value>,
+) -> BTreeMap<String, String> {
+    let solid = |text: &str| text.split_ascii_whitespace().collect::<String>();
+    let differs = |member: &&Member| {
+        values
+            .get(&member.name)
+            .is_some_and(|value| solid(&value.to_string()) != solid(member.value))
+    };
+    members
+        .into_iter()
+        .filter(differs)
+        .map(|member| (member.name.clone(), member.value.into()))
+        .collect()
 }
 
 struct Members<'a>(Vec<Member<'a>>);

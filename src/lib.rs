@@ -34,10 +34,12 @@ mod panics;
 // Without a device, a plan is still chosen and printed, but nothing reads its details.
 #[cfg_attr(not(feature = "gpu"), expect(dead_code, unused_imports))]
 mod plan;
+mod save;
 mod scalar;
 mod scheme;
 mod spy;
 mod storage;
+mod symmetry;
 mod tensor;
 
 pub use array::Buffer;
@@ -45,7 +47,7 @@ pub use container::WriteOptions;
 #[cfg(feature = "gpu")]
 pub use cubecl;
 pub use dense::Dense;
-pub use descriptor::{Descriptor, Level, Quantization, Structure, Symmetry};
+pub use descriptor::{Descriptor, Level, Quantization, Structure};
 pub use diagnostic::{Diagnostic, Diagnostics, Severity};
 pub use dtype::DType;
 pub use element::Element;
@@ -54,15 +56,17 @@ pub use error::{Error, Result};
 #[cfg(feature = "gpu")]
 pub use gpu::{Gpu, GpuTensor, Resident, Shard};
 pub use import::Part;
-pub use layout::{Span, ViewOp};
+pub use layout::{Span, Strided, ViewOp};
 pub use memory::human_size;
-pub use packing::{Packing, ScaleGrid, Strided, Unit};
+pub use packing::{Packing, ScaleGrid, Unit};
 pub use plan::{Plan, Strategy};
+pub use save::{SaveOptions, Stamp, StoreOptions};
 pub use scalar::Number;
 pub use scheme::{Codes, Scheme};
+pub use symmetry::Symmetry;
 pub use tensor::{
-    Device, HostView, Inspection, SaveOptions, ShapeStep, Stamp, StoreOptions, StoredArray, Tensor,
-    Validation, open, open_group, validate,
+    Device, HostView, Inspection, ShapeStep, StoredArray, Tensor, Validation, open, open_group,
+    validate,
 };
 
 /// Runs the examples of the manual.

@@ -73,8 +73,10 @@ pub(crate) fn advise_huge_pages<T>(memory: &mut [T]) {
 /// A number of bytes as people read it, such as `1.5 GiB`.
 pub fn human_size(bytes: u128) -> String {
     const UNITS: [&str; 7] = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"];
-    match (bytes.max(1).ilog2() as usize / 10).min(UNITS.len() - 1) {
+    match bytes.max(1).ilog2() as usize / 10 {
         0 => format!("{bytes} B"),
+        // Sizes this large may have saturated.
+        7.. => "1024 EiB or more".into(),
         unit => format!("{:.1} {}", bytes as f64 / 1024f64.powi(unit as i32), UNITS[unit]),
     }
 }

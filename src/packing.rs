@@ -2,7 +2,7 @@
 
 use crate::{
     DType, Descriptor, Error, Result,
-    layout::{self, Layout, Step, count, grid_shape, row_major, whole},
+    layout::{self, Layout, Step, Strided, count, grid_shape, row_major, whole},
 };
 
 /// What a packed buffer's physical shape counts.
@@ -21,17 +21,6 @@ impl Unit {
             Self::U32 => 32,
         }
     }
-}
-
-/// Where elements lie in a buffer, counted in elements.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Strided {
-    /// The logical shape.
-    pub shape: Vec<u64>,
-    /// The elements from one coordinate to the next along each axis.
-    pub strides: Vec<i64>,
-    /// The elements before the first one.
-    pub offset: u64,
 }
 
 /// Where elements lie in a buffer, counted in units that each hold several along one axis, low bits first.

@@ -2,21 +2,26 @@
 
 use std::{
     panic::{self, AssertUnwindSafe, PanicHookInfo},
-    sync::{Mutex, PoisonError},
+    sync::{Mutex, Once, PoisonError},
 };
 
-/// Keeps the panics that are `expected` off the terminal. All others are reported as before.
-pub(crate) fn silence(expected: fn(&PanicHookInfo) -> bool) {
+/// Keeps the panics that are `expected` off the terminal, from the first call with this `once` on.
+/// All others are reported as before.
+pub(crate) fn silence(once: &Once, expected: fn(&PanicHookInfo) -> bool) {
     static REPLACING: Mutex<()> = Mutex::new(());
-    let _alone = REPLACING.lock().unwrap_or_else(PoisonError::into_inner);
-    if !std::thread::panicking() {
+    // A thread that is unwinding may not change the hook.
+    if std::thread::panicking() {
+        return;
+    }
+    once.call_once(|| {
+        let _alone = REPLACING.lock().unwrap_or_else(PoisonError::into_inner);
         let report = panic::take_hook();
         panic::set_hook(Box::new(move |info| {
             if !expected(info) {
                 report(info);
             }
         }));
-    }
+    });
 }
 
 /// What `work` gives, or the message of its panic.

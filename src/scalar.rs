@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::{DType, Symmetry};
+use crate::DType;
 
 /// The number that an element's bits mean. Every type's values fit exactly.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -13,6 +13,13 @@ pub enum Number {
     Real(f64),
     /// The real and the imaginary part.
     Complex(f64, f64),
+}
+
+impl DType {
+    /// The bits of 1, which every type has.
+    pub(crate) fn one(self) -> u128 {
+        Number::Real(1.0).encode(self).expect("every type holds 1")
+    }
 }
 
 impl Number {
@@ -69,17 +76,6 @@ impl Number {
                 (None, _) if real.is_finite() => encode_integer(real as i128, dtype),
                 (None, _) => None,
             },
-        }
-    }
-
-    /// The entry across the diagonal.
-    pub(crate) fn mirrored(self, symmetry: Symmetry) -> Self {
-        match (symmetry, self) {
-            (Symmetry::Skew, Self::Integer(n)) => Self::Integer(-n),
-            (Symmetry::Skew, Self::Real(x)) => Self::Real(-x),
-            (Symmetry::Skew, Self::Complex(x, y)) => Self::Complex(-x, -y),
-            (Symmetry::Hermitian, Self::Complex(x, y)) => Self::Complex(x, -y),
-            _ => self,
         }
     }
 

@@ -41,10 +41,16 @@ impl Tensor {
     /// and padding orange. Blocks have lines around them where there is room. Past 1024 rows or
     /// columns a cell stands for several, and is darker the more values they hold.
     pub fn spy(&self, path: impl AsRef<Path>) -> Result<()> {
+        let path = path.as_ref();
+        // A slip must not turn a tensor's file into a picture.
+        if path.exists() && !path.extension().is_some_and(|end| end.eq_ignore_ascii_case("png")) {
+            return Err(Error::request(format!(
+                "{path:?} exists, and is not named .png, so it is not replaced"
+            )));
+        }
         let gather = self.values(&Device::Cpu)?;
         let padded = Padded::of(&self.settled(&Device::Cpu)?);
         let (width, pixels) = Cells::count(&gather, &padded)?.draw();
-        let path = path.as_ref();
         replace_file(path, |file| {
             let height = pixels.len() / width;
             let mut encoder = png::Encoder::new(BufWriter::new(file), width as u32, height as u32);

@@ -2,7 +2,8 @@
 //!
 //! They know no format by name. Their input is *blocks* of values with, for a sparse tensor, one
 //! sorted `u32` *key* for each block. Elements have at most 32 bits and move inside `u32` words, so
-//! no optional device feature is needed. Sizes are arguments; only structure selects a variant.
+//! no optional device feature is needed. Structure selects a variant. Sizes are arguments, but a
+//! launch may ask for any number to be compiled in.
 //!
 //! The `binsparse` crate plans the launches, and is the interface to use.
 
@@ -18,5 +19,5 @@ pub mod scatter;
 pub mod tile;
 pub mod transpose;
 
-/// The units of every cube.
+/// The units of a cube. Only a scatter into small tiles has fewer.
 pub const CUBE_UNITS: u32 = 256;

@@ -7,7 +7,7 @@ use super::{
     fault::{at, bad_array},
     members,
     npy::{self, Npy},
-    replace::replace_directory,
+    replace::{Vacancy, replace_directory},
 };
 use crate::Result;
 
@@ -28,19 +28,26 @@ pub(crate) fn open(path: &Path) -> Result<Contents> {
     )
 }
 
-pub(super) fn write(path: &Path, descriptor: &str, arrays: Vec<Outgoing>) -> Result<()> {
+/// Fails if the directory holds anything but an old tensor.
+fn survey(path: &Path) -> Result<Vacancy> {
     let mut others = directory::names(path)?;
-    if let Some(old) = directory::text(path, DESCRIPTOR).map_err(members::unreadable(path))? {
-        let own: Vec<_> = members::listed(&old).iter().map(|name| format!("{name}.npy")).collect();
+    let old = directory::text(path, DESCRIPTOR).map_err(members::unreadable(path))?;
+    if let Some(old) = &old {
+        let own: Vec<_> = members::listed(old).iter().map(|name| format!("{name}.npy")).collect();
         others
             .retain(|name| name != DESCRIPTOR && (!own.contains(name) || path.join(name).is_dir()));
     }
     members::keep_others(path, &others, "write to a new directory")?;
-    replace_directory(path, &[], |staged| {
+    Ok(Vacancy { depth: 0, is_taken: old.is_some() })
+}
+
+pub(super) fn write(path: &Path, descriptor: &str, arrays: Vec<Outgoing>) -> Result<()> {
+    let fill = |staged: &Path, _: &[&str]| {
         fs::write(staged.join(DESCRIPTOR), format!("{descriptor}\n")).map_err(at(path))?;
         arrays.into_iter().try_for_each(|array| {
             let file = fs::File::create(staged.join(format!("{}.npy", array.name)));
             npy::write_vector(path, &mut file.map_err(at(path))?, array)
         })
-    })
+    };
+    replace_directory(path, &[], || survey(path), fill)
 }

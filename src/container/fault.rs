@@ -78,7 +78,7 @@ thread_local! {
 /// Runs another crate's parser, and reports its panic as damage in `path`, without a backtrace.
 pub(super) fn guard<T>(path: &Path, parse: impl FnOnce() -> Result<T>) -> Result<T> {
     static SILENCED: Once = Once::new();
-    SILENCED.call_once(|| panics::silence(|_| GUARDED.get()));
+    panics::silence(&SILENCED, |_| GUARDED.get());
     let outer = GUARDED.replace(true);
     let outcome = panics::catch(parse);
     GUARDED.set(outer);

@@ -21,10 +21,10 @@ pub(crate) mod source;
 pub(crate) mod tests;
 pub(crate) mod zarr;
 
-use std::{fmt::Display, path::Path};
+use std::path::Path;
 
 pub(crate) use identify::{Found, identify};
-pub(crate) use outgoing::Outgoing;
+pub(crate) use outgoing::{Outgoing, put};
 pub(crate) use replace::{replace_file, reserve_disk};
 
 use crate::{Descriptor, Diagnostics, Error, Result, array::Arrays};
@@ -113,14 +113,13 @@ impl Kind {
 }
 
 /// Writes the container that the extension of `path` names, whole or not at all. `descriptor`
-/// prints as the JSON wrapper.
+/// is the JSON wrapper.
 pub(crate) fn write(
     path: &Path,
-    descriptor: &(impl Display + ?Sized),
+    descriptor: &str,
     arrays: Vec<Outgoing>,
     options: &WriteOptions,
 ) -> Result<()> {
-    let descriptor = &descriptor.to_string();
     match Kind::for_output(path, options)? {
         Kind::Hdf5 => hdf5::write(path, descriptor, arrays, options),
         Kind::Npz => npz::write(path, descriptor, arrays, options.level()),

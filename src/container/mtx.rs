@@ -8,7 +8,7 @@ use std::{
 };
 
 use rayon::prelude::*;
-use serde_json::{Map, Value};
+use serde_json::Value;
 
 use super::{Contents, codec, fault::at, replace_file, reserve_disk};
 use crate::{Buffer, DType, Descriptor, Error, Level, Number, Result, Symmetry, bits};
@@ -141,7 +141,7 @@ impl<'a> Matrix<'a> {
     }
 
     fn header(&self) -> String {
-        let Descriptor { shape, stored_values, user_keys, .. } = &self.contents.descriptor;
+        let Descriptor { shape, stored_values, .. } = &self.contents.descriptor;
         let symmetry = match self.symmetry {
             None => "general",
             Some(Symmetry::Symmetric) => "symmetric",
@@ -152,7 +152,7 @@ impl<'a> Matrix<'a> {
             true => ("coordinate", format!(" {stored_values}")),
             false => ("array", String::new()),
         };
-        let (field, comments) = (self.field, comments(user_keys.clone()));
+        let (field, comments) = (self.field, comments(&self.contents.descriptor));
         let size = format!("{} {}{count}", shape[0], shape[1]);
         format!("%%MatrixMarket matrix {format} {field} {symmetry}\n{comments}{size}\n")
     }
@@ -180,11 +180,11 @@ impl<'a> Matrix<'a> {
             let number = match descriptor.structure {
                 Some(structure) if self.coordinate && row < column => {
                     (row, column) = (column, row);
-                    value(position).mirrored(structure.symmetry)
+                    structure.symmetry.mirror(value(position))
                 }
                 Some(_) if !self.coordinate && !self.lists(row, column) => continue,
                 Some(structure) if row != column && structure.lower != (row > column) => {
-                    value(row * rows + column).mirrored(structure.symmetry)
+                    structure.symmetry.mirror(value(row * rows + column))
                 }
                 _ => value(position),
             };
@@ -231,8 +231,9 @@ fn is_coordinate(descriptor: &Descriptor) -> Result<bool> {
     }
 }
 
-/// The comment lines that read back as `keys`.
-fn comments(mut keys: Map<String, Value>) -> String {
+/// The comment lines that read back as the user's keys.
+fn comments(descriptor: &Descriptor) -> String {
+    let mut keys = descriptor.user_keys.clone();
     let is_comment =
         |line: &str| line.starts_with('%') && !line.starts_with(USER_KEYS) && !line.ends_with('\r');
     let mut lines = String::new();
@@ -243,5 +244,9 @@ fn comments(mut keys: Map<String, Value>) -> String {
         lines = format!("{text}\n");
         keys.shift_remove(COMMENT);
     }
-    if keys.is_empty() { lines } else { format!("{lines}{USER_KEYS}{}\n", Value::Object(keys)) }
+    if keys.is_empty() {
+        lines
+    } else {
+        format!("{lines}{USER_KEYS}{}\n", descriptor.user_keys_line(keys))
+    }
 }

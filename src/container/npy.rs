@@ -106,9 +106,11 @@ impl Npy {
         };
         let fits = |count: &u64| count.checked_mul(size) == Some(self.available);
         count.filter(fits).ok_or_else(|| {
-            let cause =
-                format!("its {} bytes do not fit the shape {:?}", self.available, self.shape);
-            damaged(format_args!("{:?}", self.name), cause)
+            let Self { name, shape, available, .. } = self;
+            damaged(
+                format_args!("{name:?}, of shape {shape:?},"),
+                format_args!("its {available} bytes do not fit the shape"),
+            )
         })
     }
 

@@ -9,7 +9,7 @@ use std::{
 use super::fault::at;
 use crate::{DType, Error, Result, array::Array};
 
-/// Pushes an array's little-endian bytes to a sink. The sink's errors need no path.
+/// Pushes an array's little-endian bytes to a sink. Use [`put`] for that.
 type Producer<'a> = Box<dyn FnOnce(&mut dyn Write) -> Result<()> + 'a>;
 
 /// An array that is produced while it is written.
@@ -74,14 +74,15 @@ impl Outgoing<'_> {
     }
 }
 
+/// Writes to a producer's sink. [`Outgoing::stream`] puts the path in the error.
+pub(crate) fn put(sink: &mut dyn Write, bytes: &[u8]) -> Result<()> {
+    sink.write_all(bytes).map_err(at(Path::new("")))
+}
+
 fn copy(array: &dyn Array, sink: &mut dyn Write) -> Result<()> {
     const PIECE: usize = 1 << 20;
-    let unplaced = at(Path::new(""));
     if let Some(bytes) = array.in_memory() {
-        return bytes
-            .chunks(8 * PIECE)
-            .try_for_each(|piece| sink.write_all(piece))
-            .map_err(unplaced);
+        return bytes.chunks(8 * PIECE).try_for_each(|piece| put(sink, piece));
     }
     let size = array.dtype().bytes(1);
     let batch = PIECE * rayon::current_num_threads().max(4) / size;
@@ -89,7 +90,7 @@ fn copy(array: &dyn Array, sink: &mut dyn Write) -> Result<()> {
     for start in (0..array.len()).step_by(batch) {
         let bytes = &mut buffer[..size * (array.len() - start).min(batch as u64) as usize];
         array.read_in_parallel(start, bytes)?;
-        sink.write_all(bytes).map_err(&unplaced)?;
+        put(sink, bytes)?;
     }
     Ok(())
 }

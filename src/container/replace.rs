@@ -7,7 +7,7 @@ use std::{
     time::SystemTime,
 };
 
-use tempfile::{Builder, NamedTempFile};
+use tempfile::{Builder, NamedTempFile, TempDir};
 
 use super::fault::at;
 use crate::{Error, Result, human_size, memory::ALWAYS_FITS};
@@ -67,31 +67,67 @@ fn stage_file(target: &Path) -> io::Result<NamedTempFile> {
     Ok(staged)
 }
 
-/// Lets `write` fill a new directory, which then takes the place of the one that `steps` lead to
-/// from `root`.
+/// The directory that a new one is to replace.
+#[derive(Clone, Copy)]
+pub(super) struct Vacancy {
+    /// How many steps lead to it from the root.
+    pub depth: usize,
+    /// Whether it holds a tensor. If not, it is absent or empty.
+    pub is_taken: bool,
+}
+
+/// Lets `write` fill a new directory for the one that `steps` lead to from `root`, with those on
+/// the way that are missing. `survey` fails if anything but an old tensor would be lost. It is asked
+/// again at the end, since other programs may have added to the tree meanwhile.
 pub(super) fn replace_directory(
     root: &Path,
     steps: &[&str],
-    write: impl FnOnce(&Path) -> Result<()>,
+    survey: impl Fn() -> Result<Vacancy>,
+    write: impl FnOnce(&Path, &[&str]) -> Result<()>,
 ) -> Result<()> {
-    let mut target = resolve(root).map_err(at(root))?;
-    target.extend(steps);
-    // The holder ends up with the old directory, and removes it.
-    let holder = staging().tempdir_in(parent(&target)).map_err(at(root))?;
-    let staged = holder.path().join("new");
-    fs::create_dir(&staged).map_err(at(root))?;
-    write(&staged)?;
-    let Ok(old) = fs::metadata(&target) else {
-        return fs::rename(&staged, &target).map_err(at(root));
+    let (first, resolved) = (survey()?.depth, resolve(root).map_err(at(root))?);
+    let down = |from: &Path, steps: &[&str]| {
+        steps.iter().fold(from.to_owned(), |path, step| path.join(step))
     };
-    fs::set_permissions(&staged, old.permissions()).map_err(at(root))?;
-    if exchange(&staged, &target).is_ok() {
+    // The holder ends up with the old directory, and removes it.
+    let holder =
+        staging().tempdir_in(parent(&down(&resolved, &steps[..first]))).map_err(at(root))?;
+    let new = holder.path().join("new");
+    fs::create_dir(&new).map_err(at(root))?;
+    write(&new, &steps[first..])?;
+    // Each race that is lost has made one more of the directories.
+    let mut races = steps.len() + 1;
+    loop {
+        let Vacancy { depth, is_taken } = survey()?;
+        let made_meanwhile = steps.get(first..depth).ok_or_else(|| changed_meanwhile(root))?;
+        let (staged, target) = (down(&new, made_meanwhile), down(&resolved, &steps[..depth]));
+        if let Ok(old) = fs::metadata(&target) {
+            fs::set_permissions(&staged, old.permissions()).map_err(at(root))?;
+        }
+        if is_taken {
+            return swap(root, holder, &staged, &target);
+        }
+        // Neither call takes away a directory that has gained an entry.
+        _ = fs::remove_dir(&target);
+        match fs::rename(&staged, &target) {
+            Err(_) if races > 0 && target.exists() => races -= 1,
+            outcome => return outcome.map_err(at(root)),
+        }
+    }
+}
+
+pub(super) fn changed_meanwhile(path: &Path) -> Error {
+    at(path)(io::Error::other("another program changed it meanwhile"))
+}
+
+fn swap(root: &Path, holder: TempDir, staged: &Path, target: &Path) -> Result<()> {
+    if exchange(staged, target).is_ok() {
         return Ok(());
     }
     // This file system cannot exchange two names, so the old directory steps aside first.
     let aside = holder.path().join("old");
-    fs::rename(&target, &aside).map_err(at(root))?;
-    fs::rename(&staged, &target).map_err(|error| match fs::rename(&aside, &target) {
+    fs::rename(target, &aside).map_err(at(root))?;
+    fs::rename(staged, target).map_err(|error| match fs::rename(&aside, target) {
         Ok(()) => at(root)(error),
         Err(_) => {
             let kept = holder.keep().join("old");

@@ -92,7 +92,7 @@ fn pieces_of_any_size_are_written_and_any_range_is_read() {
         let (name, count) = ("values".into(), all.len() as u64);
         let array = Outgoing { name, dtype: DType::U32, count, write: Box::new(produce) };
         let options = WriteOptions { group: None, compress: Some(level) };
-        write(&path, &descriptor, vec![array], &options).unwrap();
+        write(&path, &descriptor.to_string(), vec![array], &options).unwrap();
         let array = open(&path, None).unwrap().arrays["values"].clone();
         for range in [5..6, 65_535..600_000, 1_300_002..count, count..count, 0..count] {
             let expected = &all[range.start as usize..range.end as usize];
@@ -122,7 +122,7 @@ fn a_failed_write_leaves_the_old_output_and_nothing_else() {
                 write: Box::new(produce),
             };
             refused(
-                write(&path, &old.descriptor.to_json(), vec![array], &Default::default()),
+                write(&path, &old.descriptor.to_text(), vec![array], &Default::default()),
                 words,
             );
             assert_eq!(values(&path, None).unwrap(), [1, 2]);
@@ -157,6 +157,39 @@ fn groups_keep_each_other_and_are_not_dropped() {
         assert!(save(&path, &vector(vec![4u32]), Some("x/values"), 0).is_err());
         assert_eq!(values(&path, Some("x")).unwrap(), [3; 3]);
         assert_eq!(values(&path, Some("/deep/y/")).unwrap(), [2; 2]);
+    }
+}
+
+/// Saves `[7]`, and runs `meanwhile` in the middle of that.
+fn save_around(path: &Path, group: Option<&str>, meanwhile: impl FnOnce()) -> Result<()> {
+    let produce = |sink: &mut dyn io::Write| {
+        meanwhile();
+        put(sink, &7u32.to_le_bytes())
+    };
+    let array =
+        Outgoing { name: "values".into(), dtype: DType::U32, count: 1, write: Box::new(produce) };
+    let options = WriteOptions { group: group.map(String::from), compress: None };
+    write(path, &vector(vec![7u32]).descriptor.to_text(), vec![array], &options)
+}
+
+#[test]
+fn what_is_added_during_a_write_is_kept() {
+    let directory = tempdir().unwrap();
+    let place = |name: &str| directory.path().join(name);
+    let add = |path: &Path, group| save(path, &vector(vec![1u32]), Some(group), 0).unwrap();
+    for (name, ours, theirs) in
+        [("a.zarr", "x", "y"), ("b.zarr", "l/m/x", "l/y"), ("b.zarr", "k/x", "k/y")]
+    {
+        save_around(&place(name), Some(ours), || add(&place(name), theirs)).unwrap();
+        assert_eq!(values(&place(name), Some(ours)).unwrap(), [7]);
+        assert_eq!(values(&place(name), Some(theirs)).unwrap(), [1]);
+    }
+    refused(save_around(&place("c.h5"), Some("x"), || add(&place("c.h5"), "y")), "meanwhile");
+    assert_eq!(values(&place("c.h5"), Some("y")).unwrap(), [1]);
+    for path in ["d.zarr", "e.bspnpy"].map(place) {
+        let note = || fs::create_dir(&path).and_then(|()| fs::write(path.join("note"), "mine"));
+        refused(save_around(&path, None, || note().unwrap()), r#"would drop "note""#);
+        assert_eq!(directory::names(&path).unwrap(), ["note"]);
     }
 }
 

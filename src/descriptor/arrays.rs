@@ -3,7 +3,7 @@
 use super::{
     Level,
     draft::{Draft, Key},
-    product,
+    indices_name, pointers_name, product,
     report::{Path, Place, Report},
     sparse_dims, tail_start,
     types::Declared,
@@ -119,14 +119,14 @@ impl Check<'_> {
         let (mut listed, mut dense_start) = (Some(1), 0);
         for dims in sparse_dims(levels) {
             let parents = listed.and_then(|n| self.positions(n, &shape[dense_start..dims.start]));
-            if let Some(parents) = parents {
+            if let Some((parents, name)) = parents.zip(pointers_name(dims.start)) {
                 let purpose = format!("{parents} positions in the level above, plus one");
-                self.length(&format!("pointers_to_{}", dims.start), parents + 1, &purpose);
+                self.length(&name, parents + 1, &purpose);
             }
-            let first = format!("indices_{}", dims.start);
+            let first = indices_name(dims.start);
             listed = self.arrays.and_then(|arrays| arrays.get(&first)).map(|array| array.len());
             for (dim, listed) in dims.clone().skip(1).filter_map(|dim| Some((dim, listed?))) {
-                self.length(&format!("indices_{dim}"), listed, &format!("a level with `{first}`"));
+                self.length(&indices_name(dim), listed, &format!("a level with `{first}`"));
             }
             dense_start = dims.end;
         }

@@ -19,7 +19,7 @@ use std::{collections::BTreeMap, ops::Range};
 
 use serde_json::Value;
 
-use crate::{DType, Diagnostic, Diagnostics, Result, array::Arrays};
+use crate::{DType, Diagnostic, Diagnostics, Result, Symmetry, array::Arrays};
 use draft::Draft;
 use report::Report;
 use text::Text;
@@ -195,6 +195,11 @@ impl Descriptor {
         tail_start(&self.levels)
     }
 
+    /// Whether a position of a sparse level may have nothing stored under it.
+    pub(crate) fn allows_empty_fibres(&self) -> bool {
+        !matches!(self.format, Some("DCSR" | "DCSC"))
+    }
+
     /// Along each logical axis, the extent before `slice` and the part of it that is no padding.
     pub(crate) fn padded_axes(&self) -> Vec<(u64, Range<u64>)> {
         let mut axes: Vec<_> = self.shape.iter().map(|&extent| (extent, 0..extent)).collect();
@@ -240,12 +245,19 @@ pub(crate) fn sparse_dims(levels: &[Level]) -> impl Iterator<Item = Range<usize>
     sparse.map(|k| total_rank(&levels[..k])..total_rank(&levels[..=k]))
 }
 
+pub(crate) fn indices_name(dim: usize) -> String {
+    format!("indices_{dim}")
+}
+
+/// The pointers of the sparse level that starts at `dim`. The root has none.
+pub(crate) fn pointers_name(dim: usize) -> Option<String> {
+    (dim > 0).then(|| format!("pointers_to_{dim}"))
+}
+
 /// The arrays of pointers and indices that the levels imply, in order.
 fn index_names(levels: &[Level]) -> Vec<String> {
-    let names = sparse_dims(levels).flat_map(|dims| {
-        let pointers = (dims.start > 0).then(|| format!("pointers_to_{}", dims.start));
-        pointers.into_iter().chain(dims.map(|dim| format!("indices_{dim}")))
-    });
+    let names = sparse_dims(levels)
+        .flat_map(|dims| pointers_name(dims.start).into_iter().chain(dims.map(indices_name)));
     // Levels that imply more are refused, but not before `Descriptor::new` has come here.
     names.take(2 * Descriptor::MAX_RANK).collect()
 }
@@ -263,17 +275,6 @@ pub struct Structure {
     pub symmetry: Symmetry,
     /// Whether the lower triangle is the stored one.
     pub lower: bool,
-}
-
-/// What the mirror of an entry is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Symmetry {
-    /// Equal.
-    Symmetric,
-    /// Conjugated.
-    Hermitian,
-    /// Negated.
-    Skew,
 }
 
 /// The scales of a quantized tensor.

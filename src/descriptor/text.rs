@@ -137,13 +137,7 @@ impl<'a> Text<'a> {
         let descriptor = last_named(&self.members, "binsparse");
         let mut moved = descriptor.map_or_else(Vec::new, |member| children(member.value));
         moved.retain(|member| ANNOTATIONS.contains(&&*member.name));
-        let differs = |member: &&Member| {
-            let solid = |text: &str| text.split_ascii_whitespace().collect::<String>();
-            let value = user_keys.get(&member.name);
-            value.is_some_and(|value| solid(&value.to_string()) != solid(member.value))
-        };
-        let members = moved.iter().chain(&self.members).filter(differs);
-        members.map(|member| (member.name.clone(), member.value.into())).collect()
+        json::respelled(moved.iter().chain(&self.members), user_keys)
     }
 }
 

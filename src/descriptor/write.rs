@@ -29,6 +29,12 @@ impl Descriptor {
         exact_text(&wrapper, &self.user_key_text)
     }
 
+    /// Some of the user's keys as one line of JSON, with every digit of their numbers.
+    pub(crate) fn user_keys_line(&self, keys: Map<String, Value>) -> String {
+        // In JSON, a line can only end between tokens.
+        exact_text(&keys.into(), &self.user_key_text).replace(['\r', '\n'], " ")
+    }
+
     pub(super) fn binsparse_object(&self) -> Value {
         let reshapes = self.split_dims.is_some()
             || self.combine_dims.is_some()

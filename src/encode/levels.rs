@@ -7,7 +7,7 @@ use rayon::prelude::*;
 use super::{Encoded, entries::Entry, keys::Keys, sort::digit};
 use crate::{
     Buffer, DType, Descriptor, Error, Result, bits,
-    descriptor::sparse_dims,
+    descriptor::{indices_name, pointers_name, sparse_dims},
     layout::{bytes, count},
     memory,
 };
@@ -48,8 +48,7 @@ pub(super) fn store<E: Entry>(
     };
     while let Some(dims) = levels.pop() {
         for dim in dims.clone() {
-            let (name, index) =
-                (format!("indices_{dim}"), |node: &E| keys.coordinate(node.key(), dim));
+            let (name, index) = (indices_name(dim), |node: &E| keys.coordinate(node.key(), dim));
             let largest = || nodes.par_iter().map(index).max().unwrap_or(0);
             let dtype = index_type(&name, wanted, shape[dim].saturating_sub(1), largest);
             let indices = match keys.field(dim).map(digit) {
@@ -58,8 +57,8 @@ pub(super) fn store<E: Entry>(
             };
             put(name, dtype, indices?);
         }
-        if dims.start > 0 {
-            let (name, len) = (format!("pointers_to_{}", dims.start), nodes.len() as u64);
+        if let Some(name) = pointers_name(dims.start) {
+            let len = nodes.len() as u64;
             let dtype = index_type(&name, wanted, len, || len);
             let dense = levels.last().map_or(0, |above| above.end)..dims.start;
             put(name, dtype, pointers(keys, &mut nodes, &shape, dense, dtype)?);

@@ -3,14 +3,13 @@
 use super::{
     GpuTensor, Shard,
     inputs::Inputs,
-    launch::{Launch, Placement},
+    launch::Launch,
     plane::{Plane, padded},
 };
 use crate::{
     Buffer, DType, Dense, Error, Result, ScaleGrid, bits,
-    layout::{self, Layout, Region, Step, bytes, count, extents, row_major, split},
+    layout::{Layout, Region, Step, bytes, count, row_major},
     memory,
-    plan::LAUNCH_LIMIT,
 };
 
 impl GpuTensor {
@@ -141,29 +140,12 @@ impl GpuTensor {
         scales: Option<&Plane>,
         dtype: DType,
     ) -> Result<Vec<Launch>> {
-        let (shape, words) = (values.layout.shape(), dtype.bits().div_ceil(32) as u64);
-        let (values, scales, mut launches) =
-            (values.at_least_1d(), scales.map(Plane::at_least_1d), Vec::new());
-        split(&values.layout.shape(), &mut |region| {
-            let step = Step::Slice(region.to_vec());
-            let small = count(extents(region)) * u128::from(words) <= LAUNCH_LIMIT.into();
-            let inputs = small.then(|| {
-                Inputs::resident(
-                    &values.then(&step),
-                    scales.as_ref().map(|scales| scales.then(&step)).as_ref(),
-                    dtype,
-                )
-            });
-            let Some(inputs) = inputs.flatten() else { return Ok(false) };
-            let corner = layout::corner(region);
-            launches.push(Launch::new(
-                &self.gpu,
-                inputs,
-                Placement::new(&corner, &shape, &padded(&shape, dtype), words),
-            ));
-            Ok(true)
-        })?;
-        Ok(launches)
+        let shape = values.layout.shape();
+        let (values, scales) = (values.at_least_1d(), scales.map(Plane::at_least_1d));
+        Launch::covering(&self.gpu, (&shape, &padded(&shape, dtype)), dtype, |region| {
+            let window = |plane: &Plane| plane.then(&Step::Slice(region.to_vec()));
+            Ok(Inputs::resident(&window(&values), scales.as_ref().map(window).as_ref(), dtype))
+        })
     }
 
     /// Reads the tensor back. Codes stay codes, with their scales on a grid.

@@ -139,14 +139,14 @@ impl Gpu {
 
     /// Fails if the buffer could not be allocated, or belongs to another device.
     pub(super) fn check(&self, handle: &Handle) -> Result<()> {
-        guard(|| self.client.check([handle]).map_err(explain))
+        guard(&self.client, || self.client.check([handle]).map_err(explain))
     }
 
     /// Starts the queued work, which the client would hold back until much more has joined it. Each
     /// start costs as much as a small launch, so they get rarer while the device is kept busy.
     pub(super) fn start(&self) -> Result<()> {
         match self.queued.fetch_add(1, Relaxed) {
-            0 | 3 => guard(|| self.client.flush().map_err(explain)),
+            0 | 3 => guard(&self.client, || self.client.flush().map_err(explain)),
             _ => Ok(()),
         }
     }

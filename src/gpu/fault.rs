@@ -4,10 +4,11 @@
 
 use std::{
     fmt,
+    panic::PanicHookInfo,
     pin::pin,
     sync::{
         Arc, Once,
-        atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
+        atomic::{AtomicUsize, Ordering::Relaxed},
     },
     task::{Context, Poll, Wake, Waker},
     thread::{self, Thread},
@@ -25,34 +26,45 @@ pub(super) fn out_of_memory() -> Error {
     Error::Device("the GPU is out of memory".into())
 }
 
-/// Once a loss is reported, CubeCL's polling thread may panic over it at any time.
-static WAS_LOST: AtomicBool = AtomicBool::new(false);
+/// A panic carries only text.
+const OUT_OF_MEMORY: &str = "Out of Memory";
+const LOST: &str = "device is lost";
 
-fn lost() -> Error {
-    WAS_LOST.store(true, Relaxed);
-    Error::Device("the GPU was lost, as after a reset or a timeout of its driver".into())
+/// The guards that are running. One that reports a loss never ends, since CubeCL's polling thread
+/// may panic over that at any later time.
+static GUARDS: AtomicUsize = AtomicUsize::new(0);
+
+fn is_expected(panic: &PanicHookInfo) -> bool {
+    GUARDS.load(Relaxed) > 0
+        && panic.location().is_some_and(|place| place.file().contains("wgpu"))
+        && panic
+            .payload_as_str()
+            .is_some_and(|text| text.contains(OUT_OF_MEMORY) || text.contains(LOST))
 }
 
-/// A panic carries only text.
-fn known_panic(message: &str) -> Option<Error> {
-    let causes = [("Out of Memory", out_of_memory as fn() -> Error), ("device is lost", lost)];
-    causes.iter().find(|(words, _)| message.contains(words)).map(|(_, error)| error())
+fn is_lost(client: &Client) -> bool {
+    match panics::catch(|| client.read(Vec::new())) {
+        Ok(read) => read.is_err_and(|error| error.is_device_poisoned()),
+        Err(message) => message.contains(LOST),
+    }
 }
 
 /// Makes calls to the device. Meanwhile the panics that end in our errors are not printed.
-pub(super) fn guard<T>(calls: impl FnOnce() -> Result<T>) -> Result<T> {
-    static RUNNING: AtomicUsize = AtomicUsize::new(0);
+pub(super) fn guard<T>(client: &Client, calls: impl FnOnce() -> Result<T>) -> Result<T> {
     static SILENCED: Once = Once::new();
-    SILENCED.call_once(|| {
-        panics::silence(|info| {
-            let expected = RUNNING.load(Relaxed) > 0 || WAS_LOST.load(Relaxed);
-            expected && info.payload_as_str().and_then(known_panic).is_some()
-        });
+    panics::silence(&SILENCED, is_expected);
+    GUARDS.fetch_add(1, Relaxed);
+    let outcome = panics::catch(calls).unwrap_or_else(|message| {
+        Err(if message.contains(OUT_OF_MEMORY) { out_of_memory() } else { failed(message) })
     });
-    RUNNING.fetch_add(1, Relaxed);
-    let outcome = panics::catch(calls);
-    RUNNING.fetch_sub(1, Relaxed);
-    outcome.unwrap_or_else(|message| Err(known_panic(&message).unwrap_or_else(|| failed(message))))
+    // A loss shows as any kind of error in the calls that follow it.
+    if outcome.is_err() && is_lost(client) {
+        return Err(Error::Device(
+            "the GPU was lost, as after a reset or a timeout of its driver".into(),
+        ));
+    }
+    GUARDS.fetch_sub(1, Relaxed);
+    outcome
 }
 
 /// Waits for the work that `start` queues. A loss ends the thread of CubeCL's that would finish the
@@ -68,7 +80,7 @@ where
             self.0.unpark();
         }
     }
-    guard(|| {
+    guard(client, || {
         let (mut work, waker) = (pin!(start()), Waker::from(Arc::new(Unpark(thread::current()))));
 
         let mut asked = Instant::now();
@@ -87,11 +99,7 @@ where
 }
 
 pub(super) fn explain(error: ServerError) -> Error {
-    match &error {
-        _ if error.is_device_poisoned() => lost(),
-        _ if lacks_memory(&error) => out_of_memory(),
-        _ => failed(error),
-    }
+    if lacks_memory(&error) { out_of_memory() } else { failed(error) }
 }
 
 fn lacks_memory(error: &ServerError) -> bool {

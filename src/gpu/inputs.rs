@@ -85,15 +85,7 @@ impl Inputs {
     /// Reads, checks and uploads what a window needs. `None` if that is too much for one launch.
     pub fn upload(gpu: &Gpu, gather: &Gather) -> Result<Option<Self>> {
         let storage = &gather.storage;
-        let is_wide = |layer: &Layer| {
-            !layer.layout.fits_launch()
-                || count(extents(&layer.layout.bounds()[..storage.tail])) > LAUNCH_LIMIT.into()
-        };
-        let spans_far = |mirror: &crate::plan::Mirror| {
-            !mirror.matrix.fits_launch()
-                || extents(&mirror.matrix.bounds()).iter().any(|&e| e > LAUNCH_LIMIT / 2)
-        };
-        if gather.layers().iter().any(is_wide) || gather.mirror.iter().any(spans_far) {
+        if !gather.is_addressable() {
             return if storage.is_sparse() { Self::rekeyed(gpu, gather) } else { Ok(None) };
         }
         // Kernels dequantize to the float types; other casts follow the product on the host.

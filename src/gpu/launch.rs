@@ -17,9 +17,9 @@ use super::{
     inputs::{Input, Inputs, bind},
 };
 use crate::{
-    DType,
-    layout::{Layout, Program, count, position, whole},
-    plan::{Job, Kernel, Scatter, TILE_WORDS, TileAxis, Transpose, alignment, size},
+    DType, Result,
+    layout::{Layout, Program, Region, corner, count, extents, position, split, whole},
+    plan::{Job, Kernel, LAUNCH_LIMIT, Scatter, TILE_WORDS, TileAxis, Transpose, alignment, size},
 };
 
 /// Where a window lies in its buffer, in elements of at most 32 bits.
@@ -51,14 +51,18 @@ pub(super) struct Launch {
 }
 
 enum Work {
-    Gather {
-        rows: u64,
-        layers: Vec<Program>,
-        second: Option<Program>,
-    },
+    Gather(Programs),
     /// With each sparse layer's table of segments.
     Scatter(Scatter, Vec<Option<Handle>>),
     Transpose(Transpose),
+}
+
+/// The layouts of a gather, over an output of so many `rows`.
+struct Programs {
+    rows: u64,
+    layers: Vec<Program>,
+    /// That of the triangle, or of the scales.
+    second: Option<Program>,
 }
 
 impl Inputs {
@@ -96,6 +100,27 @@ impl Input {
 }
 
 impl Launch {
+    /// The launches that write elements of `shape` to a buffer of shape `padded`. `inputs` gives
+    /// what a region reads, unless that is too much for one launch; a scalar's region has one axis.
+    pub fn covering(
+        gpu: &Gpu,
+        (shape, padded): (&[u64], &[u64]),
+        dtype: DType,
+        inputs: impl Fn(&Region) -> Result<Option<Inputs>>,
+    ) -> Result<Vec<Self>> {
+        let mut launches = Vec::new();
+        split(if shape.is_empty() { &[1] } else { shape }, &mut |region| {
+            if count(extents(region)) * u128::from(dtype.words()) > LAUNCH_LIMIT.into() {
+                return Ok(false);
+            }
+            let Some(inputs) = inputs(region)? else { return Ok(false) };
+            let placement = Placement::new(&corner(region), shape, padded, dtype.words());
+            launches.push(Self::new(gpu, inputs, placement));
+            Ok(true)
+        })?;
+        Ok(launches)
+    }
+
     pub fn new(gpu: &Gpu, mut inputs: Inputs, placement: Placement) -> Self {
         // Dequantizing across the stored order would fetch a memory line for every code and scale.
         // Both are small beside the values, so they are turned first.
@@ -117,11 +142,8 @@ impl Launch {
                 let program = |layout: &Layout| layout.flattened(rows).program();
                 let layers = inputs.layers.iter().map(|input| program(&input.layout)).collect();
                 let scales = inputs.scales.as_ref().map(|scales| &scales.input.layout);
-                Work::Gather {
-                    rows,
-                    layers,
-                    second: inputs.triangle.as_ref().or(scales).map(program),
-                }
+                let second = inputs.triangle.as_ref().or(scales).map(program);
+                Work::Gather(Programs { rows, layers, second })
             }
             Kernel::Scatter(plan) => {
                 let table = |layer| segment_table(gpu, &inputs.layers[layer], &plan, layer);
@@ -151,105 +173,93 @@ impl Launch {
     /// Queues the kernel. Only one that dequantizes needs `faults`.
     pub fn run(&self, gpu: &Gpu, output: &Handle, faults: Option<&Handle>) {
         self.feed(gpu, faults);
-        let (inputs, fixed) = (&self.inputs, self.fixed);
-        let scales = inputs.scales.as_ref().zip(faults).zip(inputs.formats());
         match &self.work {
-            Work::Gather { rows, layers, second } => {
-                let source = |layer: usize| fixed.source(&inputs.layers[layer], &layers[layer]);
-                let second = match (second, scales) {
-                    (Some(layout), Some(((scales, faults), _))) => {
-                        SecondArgs::Scales(fixed.source(&scales.input, layout), buffer(faults, 1))
-                    }
-                    (Some(triangle), None) => {
-                        SecondArgs::Mirror(source(0), fixed.program(triangle))
-                    }
-                    (None, _) => SecondArgs::Nothing,
-                };
-                let (output, lead) = bind(output, self.placement.start, self.bits);
-                let columns = count(inputs.layers[0].layout.shape()) as u64 / rows;
-                let pitch = self.placement.pitch.filter(|_| *rows > 1);
-                let total = pitch.map_or(columns, |pitch| rows * pitch);
-                let width = if output.size_in_used().is_multiple_of(16) { 4 } else { 1 };
-                let pitch = pitch.map(|pitch| GIVEN.divisor(pitch)).into();
-                let rows = RowsLaunch::new(GIVEN.number(lead), total as u32, columns as u32, pitch);
-                let chunks = (total * self.bits).div_ceil(32 * u64::from(width)) + 1;
-
-                let (values, output) =
-                    (source(layers.len() - 1), arguments::output(&output, width));
-                // SAFETY: reads are clamped to their buffers, and writes end with the window, which
-                // lies in the output.
-                unsafe {
-                    gather::launch_unchecked(
-                        gpu.client(),
-                        cubes(chunks.div_ceil(CUBE_CHUNKS.into())),
-                        cube(),
-                        values,
-                        second,
-                        rows,
-                        inputs.fill_words(),
-                        output,
-                        inputs.formats(),
-                        width as usize,
-                    );
-                }
-            }
+            Work::Gather(programs) => self.gather(gpu, programs, output, faults),
             Work::Scatter(plan, _) => {
-                let codec = scales.map_or(CodecArgs::Move, |((scales, faults), formats)| {
-                    let of_offset =
-                        scales.of_offset.as_ref().expect("only sparse codes are scattered");
-                    let of_offset = fixed.program(&of_offset.flattened(1).program());
-                    let per_block =
-                        GIVEN.number(scales.input.keys.as_ref().map_or(0, |keys| keys.block_size));
-                    CodecArgs::Dequantize(ScalesLaunch::new(
-                        buffer(&scales.input.data, 1),
-                        of_offset,
-                        per_block,
-                        buffer(faults, 1),
-                        formats,
-                    ))
-                });
-                self.scatter(
-                    gpu,
-                    codec,
-                    if plan.overwrites { Passes::Overwrite } else { Passes::Place },
-                    output,
-                );
+                let passes = if plan.overwrites { Passes::Overwrite } else { Passes::Place };
+                let codec = faults.and_then(|faults| self.dequantizing_codec(faults));
+                self.scatter(gpu, codec.unwrap_or(CodecArgs::Move), passes, output);
             }
-            Work::Transpose(plan) => {
-                let swizzle = (plan.row_words * 32 / self.bits).ilog2();
-                let words =
-                    plan.axes.iter().map(|axis| axis.take).product::<u64>() * self.bits / 32;
-                let (tiles, output) =
-                    self.tiles(&plan.axes, output, words, Some(swizzle), CUBE_UNITS);
-                let starts = plan
-                    .tiles
-                    .iter()
-                    .fold(plan.start | plan.stride, |all, term| all | term.adds[1]);
-                let aligned = starts % (32 / self.bits as i64) == 0;
-                let columns = ColumnsLaunch::new(
-                    GIVEN.terms(&plan.tiles),
-                    plan.start as u32,
-                    plan.stride as u32,
-                    aligned,
-                    plan.flipped,
-                    plan.column_words as u32,
-                    plan.row_words as u32,
-                );
-                let data = buffer(&inputs.layers[0].data, 1);
-                // SAFETY: reads are clamped to their buffer, and tiles are cut to the window, which
-                // lies in the output.
-                unsafe {
-                    transpose::launch_unchecked(
-                        gpu.client(),
-                        cubes(tile_count(&plan.axes)),
-                        cube(),
-                        data,
-                        columns,
-                        tiles,
-                        output,
-                    );
-                }
+            Work::Transpose(plan) => self.transpose(gpu, plan, output),
+        }
+    }
+
+    fn gather(&self, gpu: &Gpu, programs: &Programs, output: &Handle, faults: Option<&Handle>) {
+        let (Self { inputs, fixed, .. }, Programs { rows, layers, second }) = (self, programs);
+        let source = |layer: usize| fixed.source(&inputs.layers[layer], &layers[layer]);
+        let second = match (second, inputs.scales.as_ref().zip(faults)) {
+            (Some(layout), Some((scales, faults))) => {
+                SecondArgs::Scales(fixed.source(&scales.input, layout), buffer(faults, 1))
             }
+            (Some(triangle), None) => SecondArgs::Mirror(source(0), fixed.program(triangle)),
+            (None, _) => SecondArgs::Nothing,
+        };
+        let (output, lead) = bind(output, self.placement.start, self.bits);
+        let columns = count(inputs.layers[0].layout.shape()) as u64 / rows;
+        let pitch = self.placement.pitch.filter(|_| *rows > 1);
+        let total = pitch.map_or(columns, |pitch| rows * pitch);
+        let width = if output.size_in_used().is_multiple_of(16) { 4 } else { 1 };
+        let pitch = pitch.map(|pitch| GIVEN.divisor(pitch)).into();
+        let rows = RowsLaunch::new(GIVEN.number(lead), total as u32, columns as u32, pitch);
+        let chunks = (total * self.bits).div_ceil(32 * u64::from(width)) + 1;
+
+        let (values, output) = (source(layers.len() - 1), arguments::output(&output, width));
+        // SAFETY: reads are clamped to their buffers, and writes end with the window, which
+        // lies in the output.
+        unsafe {
+            gather::launch_unchecked(
+                gpu.client(),
+                cubes(chunks.div_ceil(CUBE_CHUNKS.into())),
+                cube(),
+                values,
+                second,
+                rows,
+                inputs.fill_words(),
+                output,
+                inputs.formats(),
+                width as usize,
+            );
+        }
+    }
+
+    fn dequantizing_codec(&self, faults: &Handle) -> Option<CodecArgs> {
+        let (scales, formats) = self.inputs.scales.as_ref().zip(self.inputs.formats())?;
+        let of_offset = scales.of_offset.as_ref().expect("only sparse codes are scattered");
+        let of_offset = self.fixed.program(&of_offset.flattened(1).program());
+        let per_block = GIVEN.number(scales.input.keys.as_ref().map_or(0, |keys| keys.block_size));
+        let (data, faults) = (buffer(&scales.input.data, 1), buffer(faults, 1));
+        Some(CodecArgs::Dequantize(ScalesLaunch::new(data, of_offset, per_block, faults, formats)))
+    }
+
+    fn transpose(&self, gpu: &Gpu, plan: &Transpose, output: &Handle) {
+        let swizzle = (plan.row_words * 32 / self.bits).ilog2();
+        let words = plan.axes.iter().map(|axis| axis.take).product::<u64>() * self.bits / 32;
+        let (tiles, output) = self.tiles(&plan.axes, output, words, Some(swizzle), CUBE_UNITS);
+        let starts =
+            plan.tiles.iter().fold(plan.start | plan.stride, |all, term| all | term.adds[1]);
+        let aligned = starts % (32 / self.bits as i64) == 0;
+        let columns = ColumnsLaunch::new(
+            GIVEN.terms(&plan.tiles),
+            plan.start as u32,
+            plan.stride as u32,
+            aligned,
+            plan.flipped,
+            plan.column_words as u32,
+            plan.row_words as u32,
+        );
+        let data = buffer(&self.inputs.layers[0].data, 1);
+        // SAFETY: reads are clamped to their buffer, and tiles are cut to the window, which
+        // lies in the output.
+        unsafe {
+            transpose::launch_unchecked(
+                gpu.client(),
+                cubes(tile_count(&plan.axes)),
+                cube(),
+                data,
+                columns,
+                tiles,
+                output,
+            );
         }
     }
 

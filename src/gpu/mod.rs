@@ -10,6 +10,7 @@ mod plane;
 mod quantize;
 mod resident;
 mod staging;
+mod stream;
 mod tensor;
 mod wrap;
 

@@ -75,8 +75,7 @@ impl Plane {
     /// The part of the buffer that the layout reaches, as a kernel's input; `None` if that is more
     /// than a launch can address.
     pub fn input(&self) -> Option<Input> {
-        let (reach, words) =
-            (self.layout.bounds().remove(0), self.dtype.bits().div_ceil(32) as u64);
+        let (reach, words) = (self.layout.bounds().remove(0), self.dtype.words());
         let (data, lead) = bind(&self.handle, reach.start, self.dtype.bits() as u64);
         let bound = reach.start - lead..reach.end;
         let fits =

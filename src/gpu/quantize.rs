@@ -106,101 +106,29 @@ impl Grid {
         Ok(encodings)
     }
 
-    /// Queues both passes over the shards, each given with its output. Gives the scales.
+    /// Queues the work on the shards, each given with its output. Gives the scales.
     pub fn run(&self, gpu: &Gpu, shards: &[(&[Encoding], &Handle)], faults: &Handle) -> Handle {
         let (blocks, scale_type) = (count(&self.shape) as u64, self.scheme.scale_type);
         let (low, high) = self.scheme.codes.range();
-        let codes = Codes { format: format(self.scheme.codes.dtype()), low, high };
-        let divisors = gpu.allocate(4 * blocks);
-        let narrow = gpu.allocate(if scale_type == DType::F32 {
-            0
-        } else {
-            scale_type.bytes(blocks as usize) as u64
-        });
-        let encodings = || {
-            shards.iter().flat_map(|&(encodings, output)| {
-                encodings.iter().map(move |encoding| (encoding, output))
-            })
+        let narrow_bytes =
+            if scale_type == DType::F32 { 0 } else { scale_type.bytes(blocks as usize) };
+        let run = Run {
+            grid: self,
+            gpu,
+            windows: shards
+                .iter()
+                .flat_map(|&(all, output)| all.iter().map(move |one| (one, output)))
+                .collect(),
+            codes: Codes { format: format(self.scheme.codes.dtype()), low, high },
+            divisors: gpu.allocate(4 * blocks),
+            narrow: gpu.allocate(narrow_bytes as u64),
+            faults,
         };
-        let finish = || {
-            let words = (blocks * scale_type.bits() as u64).div_ceil(32);
-            let (grid, packed, faults) =
-                (buffer(&divisors, 1), buffer(&narrow, 1), buffer(faults, 1));
-            // SAFETY: both buffers have room for `blocks` scales; `float32` ones go only to the first.
-            unsafe {
-                finish_scales::launch_unchecked(
-                    gpu.client(),
-                    units(words),
-                    cube(),
-                    grid,
-                    packed,
-                    faults,
-                    blocks as u32,
-                    codes,
-                    format(scale_type),
-                );
-            }
-        };
-        if let Some(nestings) =
-            encodings().map(|(encoding, _)| encoding.nesting.as_ref()).collect::<Option<Vec<_>>>()
-        {
-            for ((encoding, output), nesting) in encodings().zip(nestings) {
-                let (launch, count) = (&encoding.launch, nesting.blocks as u32);
-                let (to_block, to_corner) =
-                    (launch.fixed.terms(&nesting.to_block), launch.fixed.terms(&nesting.to_corner));
-                let nested = NestedLaunch::new(
-                    self.arguments(encoding),
-                    to_block,
-                    to_corner,
-                    buffer(&divisors, 1),
-                    buffer(faults, 1),
-                    count,
-                    codes,
-                    format(scale_type),
-                );
-                launch.feed(gpu, Some(faults));
-                launch.scatter(
-                    gpu,
-                    CodecArgs::QuantizeNested(nested),
-                    Passes::Both { blocks: count },
-                    output,
-                );
-            }
-            if scale_type != DType::F32 {
-                finish();
-            }
-        } else {
-            // SAFETY: the kernel checks the length of its buffer.
-            unsafe {
-                clear::launch_unchecked(
-                    gpu.client(),
-                    units(blocks.div_ceil(4)),
-                    cube(),
-                    buffer(&divisors, 4),
-                    self.least.to_bits(),
-                )
-            };
-            for (encoding, _) in encodings() {
-                encoding.launch.feed(gpu, Some(faults));
-                encoding.launch.scatter(
-                    gpu,
-                    CodecArgs::Measure(self.arguments(encoding)),
-                    Passes::Measure,
-                    &divisors,
-                );
-            }
-            finish();
-            let scratch_is_reused = encodings().count() > 1;
-            for (encoding, output) in encodings() {
-                if scratch_is_reused {
-                    encoding.launch.feed(gpu, Some(faults));
-                }
-                let encoder =
-                    EncoderLaunch::new(self.arguments(encoding), buffer(&divisors, 1), codes);
-                encoding.launch.scatter(gpu, CodecArgs::Quantize(encoder), Passes::Place, output);
-            }
+        match run.windows.iter().map(|(encoding, _)| encoding.nesting.as_ref()).collect() {
+            Some(nestings) => run.in_one_pass(nestings),
+            None => run.in_two_passes(),
         }
-        if scale_type == DType::F32 { divisors } else { narrow }
+        if scale_type == DType::F32 { run.divisors } else { run.narrow }
     }
 
     fn arguments(&self, Encoding { corner, shape, launch, .. }: &Encoding) -> GridLaunch {
@@ -216,6 +144,86 @@ impl Grid {
         let first: u64 =
             (0..shape.len()).map(|axis| corner[axis] / self.block[axis] * strides[axis]).sum();
         GridLaunch::new((0..shape.len()).rev().map(axis).collect(), GIVEN.number(first))
+    }
+}
+
+/// One quantization of a grid's windows.
+struct Run<'a> {
+    grid: &'a Grid,
+    gpu: &'a Gpu,
+    windows: Vec<(&'a Encoding, &'a Handle)>,
+    codes: Codes,
+    /// Each block's largest magnitude at first, and then its scale as a `float32`.
+    divisors: Handle,
+    /// The scales in their own type, unless that is `float32`.
+    narrow: Handle,
+    faults: &'a Handle,
+}
+
+impl Run<'_> {
+    /// Each tile measures its own blocks.
+    fn in_one_pass(&self, nestings: Vec<&Nesting>) {
+        let Self { grid, gpu, codes, divisors, faults, .. } = self;
+        for (&(encoding, output), nesting) in self.windows.iter().zip(nestings) {
+            let (launch, blocks) = (&encoding.launch, nesting.blocks as u32);
+            let nested = NestedLaunch::new(
+                grid.arguments(encoding),
+                launch.fixed.terms(&nesting.to_block),
+                launch.fixed.terms(&nesting.to_corner),
+                buffer(divisors, 1),
+                buffer(faults, 1),
+                blocks,
+                *codes,
+                format(grid.scheme.scale_type),
+            );
+            launch.feed(gpu, Some(faults));
+            launch.scatter(gpu, CodecArgs::QuantizeNested(nested), Passes::Both { blocks }, output);
+        }
+        if grid.scheme.scale_type != DType::F32 {
+            self.finish_scales();
+        }
+    }
+
+    fn in_two_passes(&self) {
+        let Self { grid, gpu, codes, divisors, faults, .. } = self;
+        let vectors = units(count(&grid.shape).div_ceil(4) as u64);
+        let least = grid.least.to_bits();
+        // SAFETY: the kernel checks the length of its buffer.
+        unsafe {
+            clear::launch_unchecked(gpu.client(), vectors, cube(), buffer(divisors, 4), least)
+        };
+        for (encoding @ Encoding { launch, .. }, _) in &self.windows {
+            launch.feed(gpu, Some(faults));
+            let codec = CodecArgs::Measure(grid.arguments(encoding));
+            launch.scatter(gpu, codec, Passes::Measure, divisors);
+        }
+        self.finish_scales();
+        let scratch_is_reused = self.windows.len() > 1;
+        for (encoding @ Encoding { launch, .. }, output) in &self.windows {
+            if scratch_is_reused {
+                launch.feed(gpu, Some(faults));
+            }
+            let encoder = EncoderLaunch::new(grid.arguments(encoding), buffer(divisors, 1), *codes);
+            launch.scatter(gpu, CodecArgs::Quantize(encoder), Passes::Place, output);
+        }
+    }
+
+    fn finish_scales(&self) {
+        let (blocks, scale_type) = (count(&self.grid.shape) as u64, self.grid.scheme.scale_type);
+        // SAFETY: both buffers have room for `blocks` scales; `float32` ones go only to the first.
+        unsafe {
+            finish_scales::launch_unchecked(
+                self.gpu.client(),
+                units((blocks * scale_type.bits() as u64).div_ceil(32)),
+                cube(),
+                buffer(&self.divisors, 1),
+                buffer(&self.narrow, 1),
+                buffer(self.faults, 1),
+                blocks as u32,
+                self.codes,
+                format(scale_type),
+            );
+        }
     }
 }
 

@@ -5,14 +5,13 @@ use std::ops::Range;
 use super::{
     Gpu, GpuTensor, Shard,
     inputs::Inputs,
-    launch::{Launch, Placement},
+    launch::Launch,
     plane::{Plane, padded},
     quantize::{Encoding, Grid},
 };
 use crate::{
-    Buffer, DType, Result, Scheme, bits,
-    layout::{self, Layout, Region, Step, bands, bytes, count, extents, grid_shape, split},
-    memory,
+    DType, Result, Scheme,
+    layout::{self, Layout, Region, Step, bands, bytes, count, extents, grid_shape},
     plan::{Gather, LAUNCH_LIMIT},
 };
 
@@ -60,23 +59,10 @@ impl Gpu {
     }
 
     /// Launches that write the view to a buffer of shape `padded`.
-    fn launches(&self, gather: &Gather, padded: &[u64]) -> Result<Vec<Launch>> {
-        let (shape, gather, mut launches) = (gather.shape(), at_least_1d(gather), Vec::new());
-        split(&gather.shape(), &mut |region| {
-            let window = gather.window(region);
-            if window.count() * u128::from(gather.words()) > LAUNCH_LIMIT.into() {
-                return Ok(false);
-            }
-            let Some(inputs) = Inputs::upload(self, &window)? else { return Ok(false) };
-            let corner = layout::corner(region);
-            launches.push(Launch::new(
-                self,
-                inputs,
-                Placement::new(&corner, &shape, padded, gather.words()),
-            ));
-            Ok(true)
-        })?;
-        Ok(launches)
+    pub(super) fn launches(&self, gather: &Gather, padded: &[u64]) -> Result<Vec<Launch>> {
+        let windows = at_least_1d(gather);
+        let inputs = |region: &Region| Inputs::upload(self, &windows.window(region));
+        Launch::covering(self, (&gather.shape(), padded), gather.dtype(), inputs)
     }
 
     /// The values of a plan that is a view, with strides over them; `None` if no buffer holds them.
@@ -180,40 +166,6 @@ impl Gpu {
             regions,
             parts,
             scale_block: Some(block.to_vec()),
-        })
-    }
-
-    /// Gives `sink` the view's bytes and their number of elements, a band at a time.
-    pub(crate) fn stream(
-        &self,
-        gather: &Gather,
-        sink: &mut dyn FnMut(&[u8], usize) -> Result<()>,
-    ) -> Result<()> {
-        const BAND_BYTES: u64 = 64 << 20;
-        let dtype = gather.dtype();
-        let in_order = gather.follows_stored_order(BAND_BYTES * 8 / dtype.bits() as u64);
-        let band = self.limit.min(if in_order { BAND_BYTES } else { 2 * BAND_BYTES });
-        for region in bands(&gather.shape(), band * 8 / dtype.bits() as u64, &[]) {
-            let flat = [count(extents(&region)) as u64];
-            let plane = Plane::allocate(self, dtype, &flat);
-            let mut band = GpuTensor::single(self, plane.clone(), None);
-            band.run(&plane.handle, &self.launches(&gather.window(&region), &extents(&region))?);
-            band.wait()?;
-            sink(&self.download(&plane.handle)?, flat[0] as usize)?;
-        }
-        Ok(())
-    }
-
-    pub(crate) fn to_buffer(&self, gather: &Gather) -> Result<Buffer> {
-        let (size, width) = (bytes(&gather.shape(), gather.dtype()), gather.dtype().bits());
-        memory::reserve(size, "the dense tensor")?;
-        Buffer::build(size as u64, "the dense tensor", |out| {
-            let mut done = 0;
-            self.stream(gather, &mut |band, len| {
-                bits::copy(band, 0, out, done, len, width);
-                done += len;
-                Ok(())
-            })
         })
     }
 }

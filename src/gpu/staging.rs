@@ -38,7 +38,7 @@ impl Staging {
 
     /// Queues the chain's bytes for `handle`, ahead of any later launch.
     pub fn write(&self, client: &Client, handle: &Handle, chain: &Chain) -> Result<()> {
-        let target = guard(|| {
+        let target = guard(client, || {
             // Launches that the client still holds back may use this memory under its last owner.
             client.check([handle]).and_then(|()| client.flush()).map_err(explain)?;
             client.get_resource::<WgpuServer<AutoCompiler>>(handle.clone()).map_err(explain)
@@ -52,9 +52,10 @@ impl Staging {
                 let len = (chain.len() - offset).min(SLOT_BYTES);
                 scratch.resize(SLOT_BYTES, 0);
                 chain.read_into(offset, &mut scratch[..len])?;
-                let sent = self.catching(|| {
+                let send = || {
                     self.send(&scratch[..len.next_multiple_of(4)], buffer, start + offset as u64)
-                });
+                };
+                let sent = guard(client, || self.in_error_scopes(send));
                 SCRATCH.set(scratch);
                 sent
             },
@@ -101,12 +102,12 @@ impl Staging {
         }
     }
 
-    /// Without error scopes, wgpu panics when it is out of memory or the device is lost.
-    fn catching(&self, work: impl FnOnce() -> Result<()>) -> Result<()> {
+    /// Without error scopes, wgpu would panic in the middle of `work`, and the ring would lose a slot.
+    fn in_error_scopes(&self, work: impl FnOnce() -> Result<()>) -> Result<()> {
         use wgpu::ErrorFilter::{Internal, OutOfMemory, Validation};
         let scopes =
             [Validation, Internal, OutOfMemory].map(|filter| self.device.push_error_scope(filter));
-        let result = guard(work);
+        let result = work();
         let errors: Vec<_> = scopes
             .into_iter()
             .rev()

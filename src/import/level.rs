@@ -9,6 +9,7 @@ use crate::{
     array::MemoryArray,
     bits,
     container::Contents,
+    descriptor::{indices_name, pointers_name},
     indices::{Column, IndexArray, check_order, check_range},
     memory,
 };
@@ -17,7 +18,7 @@ use crate::{
 const RUN: usize = 1 << 14;
 
 /// A sparse level in memory, whose pointers keep the rules and whose indices are in range.
-pub(super) struct SparseLevel {
+pub(super) struct RawLevel {
     /// None at the root.
     pub pointers: Option<IndexArray>,
     /// The pointers, or the two that the root would have.
@@ -28,21 +29,27 @@ pub(super) struct SparseLevel {
     extents: Vec<u64>,
 }
 
-impl SparseLevel {
+impl RawLevel {
     /// Reads the level that takes the stored dimensions `dims`.
     pub(super) fn read(contents: &Contents, dims: Range<usize>) -> Result<Self> {
         let load = |name: String| {
             let array = &contents.arrays[&name];
             Ok(IndexArray::new(MemoryArray::shared(array.dtype(), array.read_all()?), name))
         };
-        let names = dims.clone().into_par_iter().map(|dim| format!("indices_{dim}"));
+        let names = dims.clone().into_par_iter().map(indices_name);
         let indices: Vec<_> = names.map(load).collect::<Result<_>>()?;
-        let pointers = (dims.start > 0).then(|| load(format!("pointers_to_{}", dims.start)));
+        let pointers = pointers_name(dims.start).map(load);
         let (pointers, count) = (pointers.transpose()?, indices[0].len());
         let bounds = match &pointers {
             Some(pointers) => {
-                memory::reserve(u128::from(pointers.len()) * 8, "the pointers")?;
-                pointers.read_pointers(0..pointers.len(), count, true)?
+                let mut bounds = memory::zeroed::<u64>(pointers.len(), "the pointers")?;
+                for start in (0..bounds.len()).step_by(RUN) {
+                    let run = start.saturating_sub(1)..bounds.len().min(start + RUN);
+                    let read =
+                        pointers.read_pointers(run.start as u64..run.end as u64, count, true)?;
+                    bounds[run].copy_from_slice(&read);
+                }
+                bounds
             }
             None => vec![0, count],
         };

@@ -19,16 +19,13 @@ pub struct Part {
 }
 
 impl Part {
-    /// Shares `bytes`, which hold whole, aligned elements of `dtype` in the machine's byte order.
+    /// Whole elements of `dtype` in the machine's byte order. They are shared if they are aligned.
     pub fn new(dtype: DType, bytes: Buffer) -> Result<Self> {
-        let (len, alignment) = (bytes.len(), dtype.carrier().bytes(1));
+        let len = bytes.len();
         if !len.is_multiple_of(dtype.bytes(1)) {
             return Err(Error::request(format!("{len} bytes are no whole number of {dtype}")));
         }
-        if len > 0 && !bytes.as_ptr().addr().is_multiple_of(alignment) {
-            return Err(Error::request(format!("the buffer is not aligned for {dtype}")));
-        }
-        Ok(Self::shared(dtype, if len == 0 { Vec::<u64>::new().into() } else { bytes }))
+        Ok(Self::shared(dtype, bytes.aligned_for(dtype)?))
     }
 
     pub(super) fn shared(dtype: DType, bytes: Buffer) -> Self {

@@ -1,7 +1,7 @@
 //! Sorts the indices of any levels, and sums duplicates.
 
 use super::{
-    level::SparseLevel,
+    level::RawLevel,
     sort::{Moves, sort},
 };
 use crate::{
@@ -27,7 +27,7 @@ pub(crate) fn repair(contents: &Contents) -> Result<Contents> {
                 .fold(block, |all, &extent| usize::saturating_mul(all, extent as usize));
             continue;
         }
-        let level = SparseLevel::read(contents, dims)?;
+        let level = RawLevel::read(contents, dims)?;
         let mut keep = |index: &IndexArray, bytes| {
             let array = MemoryArray::shared(index.array.dtype(), bytes);
             repaired.arrays.insert(index.name.clone(), array);

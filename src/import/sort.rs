@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
-use super::{level::SparseLevel, reorder::reorder};
+use super::{level::RawLevel, reorder::reorder};
 use crate::{Buffer, Result, memory};
 
 const SORTING: &str = "sorting the indices";
@@ -46,7 +46,7 @@ impl Moves {
 /// Sorts a level whose parents are blocks of the positions that moved by `outer`. Gives the new
 /// pointers too.
 pub(super) fn sort(
-    level: &SparseLevel,
+    level: &RawLevel,
     outer: Option<&Moves>,
     block: usize,
 ) -> Result<(Moves, Vec<usize>)> {

@@ -25,7 +25,18 @@ pub(crate) use stage::{Group, Stage};
 pub use view::{Span, ViewOp};
 pub(crate) use view::{Step, view_methods};
 
-use crate::{Descriptor, Strided};
+use crate::Descriptor;
+
+/// Where elements lie in a buffer, counted in elements.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Strided {
+    /// The logical shape.
+    pub shape: Vec<u64>,
+    /// The elements from one coordinate to the next along each axis.
+    pub strides: Vec<i64>,
+    /// The elements before the first one.
+    pub offset: u64,
+}
 
 /// A map from the coordinates of a view to stored ones: a short stack of stages, nearly always one.
 ///

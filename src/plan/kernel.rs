@@ -1,7 +1,7 @@
 //! The choice of a kernel for one launch, from the structure of its layouts.
 
 use super::{
-    Gather,
+    Gather, Layer, Mirror,
     tiling::{
         KEY, Term, TileAxis, TileSource, alignment, choose_takes, join_rows, size, tile_axes,
         tile_terms,
@@ -122,7 +122,19 @@ impl Layout {
 impl Gather {
     /// The words of one output element.
     pub fn words(&self) -> u64 {
-        self.dtype().bits().div_ceil(32) as u64
+        self.dtype().words()
+    }
+
+    /// Whether a launch can number the blocks that the view reaches, and its triangle.
+    pub fn is_addressable(&self) -> bool {
+        let has_keys = |layer: &Layer| {
+            let blocks = count(extents(&layer.layout.bounds()[..self.storage.tail]));
+            layer.layout.fits_launch() && blocks <= LAUNCH_LIMIT.into()
+        };
+        let is_near = |Mirror { matrix, .. }: &Mirror| {
+            matrix.fits_launch() && extents(&matrix.bounds()).iter().all(|&e| e <= LAUNCH_LIMIT / 2)
+        };
+        self.layers().iter().all(has_keys) && self.mirror.iter().all(is_near)
     }
 
     /// The job for a view that fits one launch, into a contiguous output.

@@ -7,7 +7,8 @@ mod values;
 
 use std::fmt;
 
-pub(crate) use gather::{Gather, Layer, Mirror, Window};
+use gather::Mirror;
+pub(crate) use gather::{Gather, Layer, Window};
 pub(crate) use kernel::{Job, Kernel, LAUNCH_LIMIT, Nesting, Scatter, Transpose};
 pub(crate) use tiling::{KEY, Term, TileAxis, TileSource, alignment, size};
 
@@ -75,13 +76,10 @@ impl Gather {
         let first = bands(&self.shape(), LAUNCH_LIMIT / self.words(), &[])
             .next()
             .map(|band| self.window(&band));
-        // Strides in the box get multiplied by an element's words and a tile's extent, in 63 bits.
-        const LARGEST_BOX: u128 = 1 << 44;
         let fits = |window: &Self| {
-            let small = |layer: &Layer| {
-                count(extents(&layer.layout.bounds())) < LARGEST_BOX && layer.layout.fits_launch()
-            };
-            window.count() > 0 && window.layers().iter().all(small)
+            let block = |layer: &Layer| count(extents(&layer.layout.bounds()[self.storage.tail..]));
+            let small = window.layers().iter().all(|layer| block(layer) <= LAUNCH_LIMIT.into());
+            window.count() > 0 && small && window.is_addressable()
         };
         let Some(job) = first.filter(fits).map(|window| window.job(TILE_WORDS)) else {
             return Strategy::General;

@@ -1,7 +1,5 @@
 //! What happens to stored values before they are placed: mirroring, scaling and casts.
 
-use std::ops::Range;
-
 use super::{Gather, Layer};
 use crate::{
     Buffer, DType, Diagnostic, Error, Number, Result, Symmetry, bits,
@@ -87,7 +85,7 @@ impl Layer<'_> {
         if self.symmetry() != Symmetry::Symmetric {
             let symmetry = self.symmetry();
             let (mirrored, failed) =
-                map_by_table(&values, len, dtype, dtype, |bits| symmetry.mirror(dtype, bits));
+                map_by_table(&values, len, dtype, dtype, |bits| symmetry.mirror_bits(dtype, bits));
             if let Some(index) = self.first_shown(batch, failed)? {
                 let number = Number::decode(dtype, bits::get(&values, dtype.bits(), index));
                 let fault = Diagnostic::error(
@@ -158,21 +156,6 @@ impl Layer<'_> {
     }
 }
 
-impl Symmetry {
-    #[inline(always)]
-    fn mirror(self, dtype: DType, bits: u128) -> Option<u128> {
-        let last_sign = 1 << (dtype.bits() - 1);
-        match (self, Number::decode(dtype, bits)) {
-            (Self::Symmetric, _) => Some(bits),
-            (Self::Skew, Number::Integer(n)) => Number::Integer(-n).encode(dtype),
-            (Self::Skew, Number::Complex(..)) => {
-                Some(bits ^ last_sign ^ 1 << (dtype.bits() / 2 - 1))
-            }
-            _ => Some(bits ^ last_sign),
-        }
-    }
-}
-
 /// The converted elements, and the indices of those that could not be converted.
 #[inline(always)]
 fn map(
@@ -222,20 +205,6 @@ fn cast(values: &[u8], len: usize, from: DType, to: DType) -> (Buffer, Vec<usize
         };
     }
     specialized!(F64 F32, F32 F64, F32 F16, F32 BF16, F16 F32, BF16 F32)
-}
-
-impl Scales {
-    /// Maps a coordinate within `tail`, a part of a block of `storage`, to its place in the block's
-    /// grid of scales.
-    pub fn of_tail(&self, storage: &Storage, tail: &[Range<u64>]) -> Layout {
-        Layout::blocks(&storage.shape[storage.tail..], &self.block[storage.tail..]).window(tail)
-    }
-
-    /// The scales of a batch of `storage`.
-    pub fn batch(&self, storage: &Storage, batch: &Batch) -> Batch {
-        let tail = self.of_tail(storage, &batch.tail).bounds();
-        Batch { columns: Vec::new(), positions: batch.positions.clone(), tail }
-    }
 }
 
 /// Codes or scales as the `float32`s that they mean.

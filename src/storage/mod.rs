@@ -2,12 +2,14 @@
 
 mod blocks;
 mod chain;
+mod scales;
 mod triangle;
 mod walk;
 
-use std::sync::Arc;
+use std::{ops::Range, sync::Arc};
 
 pub(crate) use chain::{Chain, Piece};
+pub(crate) use scales::Scales;
 pub(crate) use walk::{Batch, gather_faults};
 
 use crate::{
@@ -15,6 +17,7 @@ use crate::{
     array::Array,
     bits,
     container::Contents,
+    descriptor::{indices_name, pointers_name},
     indices::IndexArray,
     layout::{Layout, grid_shape},
 };
@@ -41,24 +44,27 @@ pub(crate) struct Storage {
     pub structure: Option<(Structure, Layout)>,
 }
 
-/// The scales of a quantized storage: the same levels, over a grid of its tail.
 #[derive(Clone)]
-pub(crate) struct Scales {
-    pub storage: Arc<Storage>,
-    pub block: Vec<u64>,
+enum StoredLevel {
+    Dense { dim: usize },
+    Sparse(SparseLevel),
 }
 
 #[derive(Clone)]
-enum StoredLevel {
-    Dense {
-        dim: usize,
-    },
-    Sparse {
-        dim: usize,
-        pointers: Option<IndexArray>,
-        indices: Vec<IndexArray>,
-        allows_empty: bool,
-    },
+struct SparseLevel {
+    dim: usize,
+    pointers: Option<IndexArray>,
+    indices: Vec<IndexArray>,
+    allows_empty: bool,
+}
+
+impl SparseLevel {
+    /// Where the fibres under `parents` start, and where the last one ends.
+    fn starts(&self, parents: Range<u64>) -> Result<Vec<u64>> {
+        let len = self.indices[0].len();
+        let Some(pointers) = &self.pointers else { return Ok(vec![0, len]) };
+        pointers.read_pointers(parents.start..parents.end + 1, len, self.allows_empty)
+    }
 }
 
 impl Storage {
@@ -135,17 +141,16 @@ fn levels(Contents { descriptor, arrays, .. }: &Contents) -> Result<Vec<StoredLe
     let array = |name: String| IndexArray::new(arrays[&name].clone(), name);
     let (mut levels, mut dim) = (Vec::new(), 0);
     for &level in &descriptor.levels {
-        let (Level::Dense(rank) | Level::Sparse(rank)) = level;
+        let rank = level.rank();
         if let Level::Sparse(_) = level {
-            let pointers = (dim > 0).then(|| array(format!("pointers_to_{dim}")));
-            let indices: Vec<_> =
-                (dim..dim + rank).map(|d| array(format!("indices_{d}"))).collect();
+            let pointers = pointers_name(dim).map(array);
+            let indices: Vec<_> = (dim..dim + rank).map(indices_name).map(array).collect();
             // No walk reaches the pointers under a level without positions.
             if let Some(pointers) = pointers.as_ref().filter(|pointers| pointers.len() == 1) {
                 pointers.read_pointers(0..1, indices[0].len(), true)?;
             }
-            let allows_empty = !matches!(descriptor.format, Some("DCSR" | "DCSC"));
-            levels.push(StoredLevel::Sparse { dim, pointers, indices, allows_empty });
+            let allows_empty = descriptor.allows_empty_fibres();
+            levels.push(StoredLevel::Sparse(SparseLevel { dim, pointers, indices, allows_empty }));
         } else if dim < descriptor.tail_start() {
             levels.extend((dim..dim + rank).map(|dim| StoredLevel::Dense { dim }));
         }

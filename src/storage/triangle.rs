@@ -1,12 +1,12 @@
 //! The rule that a matrix with a structure stores only one triangle.
 
-use super::{Storage, StoredLevel};
+use super::{SparseLevel, Storage, StoredLevel};
 use crate::{Diagnostic, Result, layout::Preimages};
 
 impl Storage {
     /// Checks that no block lies wholly in the other triangle. The first is at position `start`.
     pub(super) fn check_triangle(&self, blocks: &[Vec<u64>], start: u64) -> Result<()> {
-        let (Some((structure, matrix)), Some(StoredLevel::Sparse { indices, .. })) =
+        let (Some((structure, matrix)), Some(StoredLevel::Sparse(SparseLevel { indices, .. }))) =
             (&self.structure, self.levels.last())
         else {
             return Ok(());

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
-use super::{Storage, StoredLevel};
+use super::{SparseLevel, Storage, StoredLevel};
 use crate::{
     Diagnostic, Error, Result,
     indices::{check_order, check_range},
@@ -15,12 +15,12 @@ use crate::{
 const BATCH_POSITIONS: u64 = 1 << 14;
 const BATCH_VALUE_BITS: u64 = 8 << 19;
 
-/// Checked blocks inside a region, in stored order. Only a walk makes one.
+/// Checked blocks inside a region, in stored order. Only this module can make one.
 pub(crate) struct Batch {
     /// The coordinates of the blocks, above the tail.
     pub columns: Columns,
     /// The blocks' positions in the last sparse level.
-    pub positions: Vec<Range<u64>>,
+    pub(super) positions: Vec<Range<u64>>,
     /// The part of each block that is meant.
     pub tail: Region,
 }
@@ -81,7 +81,10 @@ impl Storage {
     /// Whether nothing is stored under these `parents` of the dense level at `depth` and `dim`.
     fn has_no_entries(&self, depth: usize, dim: usize, parents: Range<u64>) -> Result<bool> {
         for level in &self.levels[depth..] {
-            if let StoredLevel::Sparse { dim: sparse, pointers: Some(pointers), .. } = level {
+            if let StoredLevel::Sparse(SparseLevel {
+                dim: sparse, pointers: Some(pointers), ..
+            }) = level
+            {
                 let each = count(&self.shape[dim..*sparse]) as u64;
                 let at = |k: u64| pointers.read(k..k + 1).map(|pointer| pointer.widen(0));
                 return Ok(at(parents.start * each)? == at(parents.end * each)?);
@@ -93,15 +96,9 @@ impl Storage {
     /// Checks all pointers, and then all indices.
     pub fn check_levels(&self) -> Result<()> {
         let pointer_checks = self.levels.iter().map(|level| match level {
-            StoredLevel::Sparse { pointers: Some(pointers), indices, allows_empty, .. } => {
-                in_chunks(0..pointers.len() - 1, BATCH_POSITIONS, |chunk| {
-                    pointers.read_pointers(
-                        chunk.start..chunk.end + 1,
-                        indices[0].len(),
-                        *allows_empty,
-                    )?;
-                    Ok(Vec::<()>::new())
-                })
+            StoredLevel::Sparse(level @ SparseLevel { pointers: Some(pointers), .. }) => {
+                let check = |parents| level.starts(parents).map(|_| Vec::<()>::new());
+                in_chunks(0..pointers.len() - 1, BATCH_POSITIONS, check)
             }
             _ => Ok(Vec::new()),
         });
@@ -115,74 +112,74 @@ impl<T: Send> Walk<'_, T> {
         self.descend(0, Frontier { positions: 0..1, columns: Vec::new() })
     }
 
-    fn descend(&self, depth: usize, mut parents: Frontier) -> Result<Vec<T>> {
+    fn descend(&self, depth: usize, parents: Frontier) -> Result<Vec<T>> {
         let Some(level) = self.storage.levels.get(depth) else { return self.finish(parents) };
-        if let Some(inside) = self.inside(&parents) {
-            let Some(first) = inside.iter().position(|&inside| inside) else {
-                return Ok(Vec::new());
-            };
-            let end = inside.len() - inside.iter().rev().take_while(|&&inside| !inside).count();
-            parents.columns.iter_mut().for_each(|column| *column = column[first..end].to_vec());
-            parents.positions =
-                parents.positions.start + first as u64..parents.positions.start + end as u64;
+        let Some(parents) = self.trimmed(parents) else { return Ok(Vec::new()) };
+        match level {
+            StoredLevel::Dense { dim } => self.dense_level(depth, *dim, parents),
+            StoredLevel::Sparse(level) => self.sparse_level(depth, level, parents),
         }
+    }
+
+    /// The positions from the first one inside the region to the last, if there is one.
+    fn trimmed(&self, mut frontier: Frontier) -> Option<Frontier> {
+        if let Some(inside) = self.inside(&frontier) {
+            let first = inside.iter().position(|&inside| inside)?;
+            let end = inside.iter().rposition(|&inside| inside)? + 1;
+            frontier.columns.iter_mut().for_each(|column| *column = column[first..end].to_vec());
+            let start = frontier.positions.start;
+            frontier.positions = start + first as u64..start + end as u64;
+        }
+        Some(frontier)
+    }
+
+    fn dense_level(&self, depth: usize, dim: usize, parents: Frontier) -> Result<Vec<T>> {
         let Range { start: first, end } = parents.positions;
-        let (StoredLevel::Dense { dim } | StoredLevel::Sparse { dim, .. }) = *level;
+        // A check has seen all pointers, and need not visit the many positions above no entry.
+        if self.visit.is_none() && self.storage.has_no_entries(depth, dim, first..end)? {
+            return Ok(Vec::new());
+        }
         let (wanted, extent) = (&self.region[dim], self.storage.shape[dim]);
-        let StoredLevel::Sparse { pointers, indices, allows_empty, .. } = level else {
-            // A check has seen all pointers, and need not visit the many positions above no entry.
-            if self.visit.is_none() && self.storage.has_no_entries(depth, dim, first..end)? {
-                return Ok(Vec::new());
-            }
-            let starts: Vec<u64> = (first..=end).map(|parent| parent * extent).collect();
-            let children = first * extent + wanted.start..(end - 1) * extent + wanted.end;
-            return in_chunks(children, BATCH_POSITIONS, |positions| {
-                let mut columns = inherit(&parents.columns, &starts, &positions);
-                let coordinates = (0..extent).cycle().skip((positions.start % extent) as usize);
-                columns
-                    .push(coordinates.take((positions.end - positions.start) as usize).collect());
-                self.descend(depth + 1, Frontier { positions, columns })
-            });
-        };
-        let starts = match pointers {
-            Some(pointers) => {
-                pointers.read_pointers(first..end + 1, indices[0].len(), *allows_empty)?
-            }
-            None => vec![0, indices[0].len()],
-        };
+        let starts: Vec<u64> = (first..=end).map(|parent| parent * extent).collect();
+        let children = first * extent + wanted.start..(end - 1) * extent + wanted.end;
+        in_chunks(children, BATCH_POSITIONS, |positions| {
+            let mut columns = inherit(&parents.columns, &starts, &positions);
+            let coordinates = (0..extent).cycle().skip((positions.start % extent) as usize);
+            columns.push(coordinates.take((positions.end - positions.start) as usize).collect());
+            self.descend(depth + 1, Frontier { positions, columns })
+        })
+    }
+
+    fn sparse_level(&self, depth: usize, level: &SparseLevel, parents: Frontier) -> Result<Vec<T>> {
+        let SparseLevel { dim, indices, .. } = level;
+        let starts = level.starts(parents.positions)?;
         let mut children = starts[0]..starts[starts.len() - 1];
         if starts.len() == 2 {
-            let search = |index, all| {
-                if index % extent.max(1) == 0 {
-                    Ok(all)
-                } else {
-                    indices[0].search(starts[0]..starts[1], index)
-                }
+            let (wanted, extent) = (&self.region[*dim], self.storage.shape[*dim]);
+            let search = |index, all| match index % extent.max(1) {
+                0 => Ok(all),
+                _ => indices[0].search(starts[0]..starts[1], index),
             };
             children = search(wanted.start, children.start)?..search(wanted.end, children.end)?;
         }
         let is_last = depth + 1 == self.storage.levels.len();
         let only_checks = is_last && self.visit.is_none() && self.storage.structure.is_none();
-        in_chunks(
-            children,
-            if is_last { self.blocks_per_batch() } else { BATCH_POSITIONS },
-            |positions| {
-                // The entry before the chunk shows whether the order holds across the cut.
-                let from = positions.start.saturating_sub(1).max(starts[0]);
-                let read = indices.iter().map(|array| array.read(from..positions.end));
-                let read = read.collect::<Result<Vec<_>>>()?;
-                check_range(&read, &self.storage.shape[dim..])?;
-                check_order(&read, &starts)?;
-                if only_checks {
-                    return Ok(Vec::new());
-                }
-                let mut columns = inherit(&parents.columns, &starts, &positions);
-                columns.extend(
-                    read.iter().map(|column| column.widen((positions.start - from) as usize)),
-                );
-                self.descend(depth + 1, Frontier { positions, columns })
-            },
-        )
+        let chunk = if is_last { self.blocks_per_batch() } else { BATCH_POSITIONS };
+        in_chunks(children, chunk, |positions| {
+            // The entry before the chunk shows whether the order holds across the cut.
+            let from = positions.start.saturating_sub(1).max(starts[0]);
+            let read = indices.iter().map(|array| array.read(from..positions.end));
+            let read = read.collect::<Result<Vec<_>>>()?;
+            check_range(&read, &self.storage.shape[*dim..])?;
+            check_order(&read, &starts)?;
+            if only_checks {
+                return Ok(Vec::new());
+            }
+            let mut columns = inherit(&parents.columns, &starts, &positions);
+            columns
+                .extend(read.iter().map(|column| column.widen((positions.start - from) as usize)));
+            self.descend(depth + 1, Frontier { positions, columns })
+        })
     }
 
     fn blocks_per_batch(&self) -> u64 {

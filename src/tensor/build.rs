@@ -18,7 +18,7 @@ use crate::{
 };
 
 /// The descriptor of a row-major dense tensor, with the block and the type of its scales.
-pub(super) fn dense_descriptor(
+pub(crate) fn dense_descriptor(
     shape: &[u64],
     dtype: DType,
     scales: Option<(Vec<u64>, DType)>,

@@ -1,71 +1,16 @@
 //! Dense results on the host.
 
-use std::{marker::PhantomData, ops::Range};
+use std::marker::PhantomData;
 
 use ndarray::{ArrayD, ArrayViewD, Axis, IxDyn, ShapeBuilder};
 
-use super::{Quantized, Tensor};
+use super::{Device, Tensor};
 use crate::{
     Buffer, Dense, Element, Error, Plan, Result, ScaleGrid, Strided, cpu,
-    layout::{Layout, count, extents, grid_shape},
+    layout::{Layout, count},
     memory,
     plan::Gather,
 };
-
-/// Where a tensor is made dense.
-#[derive(Clone, Debug, Default)]
-#[non_exhaustive]
-pub enum Device {
-    /// All cores.
-    #[default]
-    Cpu,
-    /// A GPU, from which the result is read back.
-    #[cfg(feature = "gpu")]
-    Gpu(crate::Gpu),
-}
-
-impl Device {
-    /// Gives `sink` the view's bytes and their number of elements, a band at a time.
-    pub(crate) fn stream(
-        &self,
-        gather: &Gather,
-        sink: &mut dyn FnMut(&[u8], usize) -> Result<()>,
-    ) -> Result<()> {
-        match self {
-            Self::Cpu => cpu::stream(gather, sink),
-            #[cfg(feature = "gpu")]
-            Self::Gpu(gpu) => gpu.stream(gather, sink),
-        }
-    }
-
-    pub(crate) fn to_buffer(&self, gather: &Gather) -> Result<Buffer> {
-        match self {
-            Self::Cpu => cpu::to_buffer(gather),
-            #[cfg(feature = "gpu")]
-            Self::Gpu(gpu) => gpu.to_buffer(gather),
-        }
-    }
-}
-
-impl Quantized {
-    /// Quantizes a region of whole blocks, or a part of one block whose largest magnitude is `least`.
-    pub fn run(&self, region: &[Range<u64>], least: f32, device: &Device) -> Result<Dense> {
-        let (gather, shape) = (self.input.values(device)?.window(region), extents(region));
-        let (values, data) = match device {
-            Device::Cpu => cpu::quantize(&gather, &self.scheme, &self.block, least)?,
-            #[cfg(feature = "gpu")]
-            Device::Gpu(gpu) => {
-                return gpu
-                    .upload_quantized(&gather, &self.scheme, &self.block, least)?
-                    .materialize()?
-                    .to_dense();
-            }
-        };
-        let (block, dtype) = (self.block.clone(), self.scheme.scale_type);
-        let scales = ScaleGrid { shape: grid_shape(&shape, &block), block, dtype, data };
-        Ok(Dense { shape, dtype: self.scheme.codes.dtype(), values, scales: Some(scales) })
-    }
-}
 
 /// Values in memory with strides over them. It shares the tensor's own memory where it can.
 #[derive(Debug)]
@@ -115,7 +60,7 @@ impl Tensor {
     }
 
     /// The scales of a settled tensor, on the grid of their grain.
-    pub(super) fn scale_grid(&self, device: &Device) -> Result<Option<ScaleGrid<Buffer>>> {
+    pub(crate) fn scale_grid(&self, device: &Device) -> Result<Option<ScaleGrid<Buffer>>> {
         let Some(scales) = self.scales()? else { return Ok(None) };
         let block = scales.layout.grain();
         let grid = Gather { layout: scales.layout.sampled(&block), ..scales };

@@ -1,22 +1,23 @@
 //! The lazy tensor that users hold.
 
+mod arrays;
 mod build;
 mod dense;
+mod device;
 #[cfg(feature = "gpu")]
 mod gpu;
 mod inspect;
-mod save;
-mod store;
 
 use std::{
     path::Path,
     sync::{Arc, OnceLock},
 };
 
-pub use dense::{Device, HostView};
+pub use arrays::StoredArray;
+pub(crate) use build::dense_descriptor;
+pub use dense::HostView;
+pub use device::Device;
 pub use inspect::{Inspection, ShapeStep};
-pub use save::SaveOptions;
-pub use store::{Stamp, StoreOptions, StoredArray};
 
 use crate::{
     DType, Descriptor, Diagnostics, Error, Number, Plan, Result, Scheme, Symmetry, ViewOp,
@@ -177,6 +178,10 @@ impl Tensor {
         view.shape = step.shape_after(&self.shape);
         view.steps.push(step);
         view
+    }
+
+    pub(crate) fn with_casts(self, casts: &[DType]) -> Self {
+        Self { casts: casts.into(), ..self }
     }
 
     /// The values in another type, converted as NumPy's `astype` does; a quantized tensor is

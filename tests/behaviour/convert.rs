@@ -399,6 +399,8 @@ fn only_plain_files_get_the_short_stamp() {
 /// The picture of a view, with a colour for each pixel.
 fn spied(tensor: &Tensor) -> ArrayD<[u8; 3]> {
     let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("a.h5"), "mine").unwrap();
+    assert!(tensor.spy(folder.path().join("a.h5")).unwrap_err().to_string().contains(".png"));
     tensor.spy(folder.path().join("a.png")).unwrap();
     let file = std::io::Cursor::new(std::fs::read(folder.path().join("a.png")).unwrap());
     let mut reader = png::Decoder::new(file).read_info().unwrap();

@@ -22,17 +22,18 @@ fn install_driver(folder: &Path) -> String {
 fn fails_cleanly(calls: &str, cause: &str) {
     let folder = tempfile::tempdir().unwrap();
     let (real, path) = (install_driver(folder.path()), |name| folder.path().join(name));
-    // Enough values for the staging ring, and few enough indices to go around it.
-    let (pointers, indices): (Vec<i32>, Vec<i32>) = ((0..=64).collect(), (0..64).rev().collect());
-    let values: Vec<f32> = (0..64 * 64 * 64).map(|k| (k % 251) as f32).collect();
-    let tensor = Tensor::from_bsr([4096, 4096], [64, 64], pointers, indices, values).unwrap();
+    // Values for several slots of the staging ring, and few enough indices to go around it.
+    let (pointers, indices): (Vec<i32>, Vec<i32>) =
+        ((0..=32).step_by(8).collect(), (0..32).map(|k| k % 8).collect());
+    let values: Vec<f32> = (0..32 * 256 * 256).map(|k| (k % 251) as f32).collect();
+    let tensor = Tensor::from_bsr([1024, 2304], [256, 256], pointers, indices, values).unwrap();
     tensor.save(path("in.h5"), &Default::default()).unwrap();
-    tensor.slice([..2048]).unwrap().save_dense(path("cpu.npy"), &Default::default()).unwrap();
+    tensor.save_dense(path("cpu.npy"), &Default::default()).unwrap();
     fs::write(path("out.npy"), "old").unwrap();
 
     for allowed in 0.. {
         let mut load = Command::new(env!("CARGO_BIN_EXE_binsparse"));
-        load.args("load in.h5 --slice :2048 --device gpu -o out.npy".split(' '));
+        load.args("load in.h5 --device gpu -o out.npy".split(' '));
         load.env("LD_LIBRARY_PATH", folder.path()).env("REAL_VULKAN", &real);
         load.env(calls, allowed.to_string()).current_dir(&folder);
         let mut child = load.stderr(fs::File::create(path("log")).unwrap()).spawn().unwrap();

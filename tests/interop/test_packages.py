@@ -152,6 +152,33 @@ def test_a_file_is_repaired_and_converted_in_place(cli, kind):
     assert cli.load(f"a.{kind}").tolist() == [5, 0, 2]
 
 
+@pytest.mark.parametrize(("name", "open_group"), [("a.h5", h5py.File), ("a.zarr", zarr.open_group)])
+@pytest.mark.parametrize("options", [[], ["--out-group", "/"]])
+def test_an_arrays_attributes_are_not_dropped(cli, name, open_group, options):
+    cli("convert", "matrix.npy", name)
+    open_group(name, mode="a")["values"].attrs["units"] = "m"
+    assert "values/units" in cli("convert", name, name, *options, status=1)
+    assert open_group(name, mode="r")["values"].attrs["units"] == "m"
+
+
+def test_a_user_block_is_not_dropped(cli):
+    h5py.File("a.h5", "w", userblock_size=512).close()
+    assert "a user block" in cli("convert", "matrix.npy", "a.h5", status=1)
+    cli("convert", "matrix.npy", "a.h5", "--out-group", "/")
+    assert h5py.File("a.h5").userblock_size == 512
+    stored.assert_same(cli.load("a.h5"), MATRIX)
+
+
+def test_matrix_market_keeps_every_digit_of_a_key(cli):
+    cli("convert", "matrix.npy", "a.json")
+    key = '"id": [\n123456789012345678901234567890],'
+    Path("a.json").write_text(Path("a.json").read_text().replace("{", "{" + key, 1))
+    cli("convert", "a.json", "a.mtx")
+    cli("convert", "a.mtx", "b.json")
+    assert json.loads(Path("b.json").read_text())["id"] == [123456789012345678901234567890]
+    stored.assert_same(scipy.io.mmread("a.mtx").astype("float32"), MATRIX)
+
+
 def test_a_descriptor_gives_the_layout(cli):
     cli("convert", "matrix.npy", "model.h5", "--format=bsr:5x3")
     model = stored.read("model.h5")[0]

@@ -1,4 +1,5 @@
-#![doc = include_str!("../../../docs/burn.md")]
+// Packaging moves the page, and this variable with it.
+#![doc = include_str!(concat!("../", env!("CARGO_PKG_README")))]
 #![deny(missing_docs)]
 
 mod backend;

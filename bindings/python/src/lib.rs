@@ -6,8 +6,8 @@ mod runtime;
 use std::path::PathBuf;
 
 use binsparse::{
-    DType, Descriptor, EncodeOptions, Error, Format, SaveOptions, Scheme, StoreOptions,
-    Tensor, WriteOptions,
+    DType, Descriptor, EncodeOptions, Error, Format, SaveOptions, Scheme, StoreOptions, Tensor,
+    WriteOptions,
 };
 use numpy::PyArray1;
 use pyo3::prelude::*;
@@ -120,7 +120,7 @@ impl Handle {
         if let Some(name) = model.format {
             return Format::Named(name);
         }
-if model.levels == source.levels && model.storage_shape == source.storage_shape {
+        if model.levels == source.levels && model.storage_shape == source.storage_shape {
             model.index_types = source.index_types.clone();
         }
         Format::Like(Box::new(model))

@@ -1,8 +1,8 @@
 use std::path::{Path, PathBuf};
 
 use binsparse::{
-    Buffer, DType, Dense, Descriptor, Device, Error, Format, Level, Part, Result, Stamp,
-    StoreOptions, StoredArray, Structure, Symmetry, Tensor,
+    DType, Dense, Descriptor, Device, Error, Format, Part, Result, Stamp, StoreOptions,
+    StoredArray, Structure, Symmetry, Tensor,
 };
 use ndarray::Dimension;
 use serde_json::{Map, Value};
@@ -131,8 +131,7 @@ fn marked_entries(
         columns.iter_mut().zip(index.slice()).for_each(|(column, &x)| column.push(x as u64));
         values.push(value);
     }
-    let levels = Vec::from_iter((!shape.is_empty()).then_some(Level::Sparse(shape.len())));
-    let mut list = Descriptor::new(shape.into(), levels, dtype, values.len() as u64);
+    let mut list = Descriptor::coo(shape, dtype, values.len() as u64);
     (list.iso, list.fill, list.structure) = (target.iso, Some(dtype), target.structure);
     if target.iso {
         values.dedup();
@@ -142,22 +141,8 @@ fn marked_entries(
         values.resize(1, &fill);
     }
     let names = list.array_types().into_iter().map(|(name, _)| name);
-    let values = [part(dtype, &values.concat())?, part(dtype, &fill)?];
+    let values = [Part::new(dtype, values.concat().into())?, Part::new(dtype, fill.clone())?];
     Tensor::from_parts(list, names.zip(columns.into_iter().map(Part::from).chain(values)))
-}
-
-fn part(dtype: DType, bytes: &[u8]) -> Result<Part> {
-    Part::new(dtype, aligned(dtype, bytes))
-}
-
-fn aligned(dtype: DType, bytes: &[u8]) -> Buffer {
-    use bytemuck::pod_collect_to_vec as collect;
-    match dtype.bits() {
-        ..=8 => bytes.to_vec().into(),
-        16 => collect::<u8, u16>(bytes).into(),
-        32 => collect::<u8, u32>(bytes).into(),
-        _ => collect::<u8, u64>(bytes).into(),
-    }
 }
 
 /// The same levels, over the one value `true`.

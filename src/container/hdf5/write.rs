@@ -3,7 +3,7 @@
 use std::{io, path::Path};
 
 use rayon::prelude::*;
-use rust_hdf5::{H5File, H5Group, Hdf5Error, LibverBound};
+use rust_hdf5::{H5File, H5Group, Hdf5Error, LibverBound, LinkClass};
 
 use super::{Reader, element};
 use crate::{
@@ -13,7 +13,7 @@ use crate::{
         fault::{at, guard},
         identify::is_hdf5,
         members::{self, DESCRIPTOR},
-        replace::{Revision, replace_named},
+        replace::{Revision, changed_meanwhile, replace_named},
         source::Source,
     },
 };
@@ -59,7 +59,7 @@ pub(in crate::container) fn write(
         // After a failure too: a file that is only dropped syncs, and prints its errors.
         written.and(call(path, || file.close_no_sync()))?;
         if options.group.is_some() && Revision::of(path) != revision {
-            return Err(at(path)(io::Error::other("another program changed it meanwhile")));
+            return Err(changed_meanwhile(path));
         }
         Ok(())
     })
@@ -84,11 +84,18 @@ fn replaced(
     let listed = members::listed(&file.descriptor(&group)?.unwrap_or_default());
     let (own, mut others): (Vec<_>, Vec<_>) =
         file.check(group.link_names())?.into_iter().partition(|name| listed.contains(name));
+    for name in own.iter().filter(|name| matches!(group.link_class(name), Ok(LinkClass::Hard))) {
+        let dataset = file.file.dataset(&format!("{}/{name}", group.name().trim_end_matches('/')));
+        let mut attributes = file.check(dataset.and_then(|dataset| dataset.attr_names()))?;
+        attributes.iter_mut().for_each(|key| *key = format!("{name}/{key}"));
+        members::keep_others(path, &attributes, "write to a new file or group")?;
+    }
     if options.group.is_some() {
         others.retain(|name| arrays.iter().any(|array| array.name == *name));
         return members::keep_others(path, &others, "choose another group").map(|()| own);
     }
     others.extend(file.check(group.attr_names())?.into_iter().filter(|name| name != DESCRIPTOR));
+    others.extend((file.file.userblock_size() > 0).then(|| "a user block".into()));
     let mend = "write to a new file, or keep them with --out-group (the root is --out-group /)";
     members::keep_others(path, &others, mend).map(|()| Vec::new())
 }

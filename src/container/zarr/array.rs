@@ -11,12 +11,13 @@ use super::metadata::{Metadata, Shard};
 use crate::{
     Error, Result,
     array::Array,
+    bits,
     container::{
         chunks::{self, Chunked, Decoder},
         directory,
         fault::{bad_array, check_expansion, damaged, least_stored},
         replace::Revision,
-        source::{Bytes, FileArray, Source},
+        source::{Bytes, FileArray, Source, swap_bytes},
     },
     memory,
 };
@@ -126,11 +127,10 @@ impl Decoder for Files {
     fn decode(&self, index: u64, out: &mut [u8]) -> Result<()> {
         let size = self.metadata.dtype.bytes(1);
         let Some((file, range)) = self.locate(index)? else {
-            let fill = crate::bits::repeat(self.metadata.fill, 8 * size);
-            let fill = if self.metadata.encoding.big_endian { fill.swap_bytes() } else { fill };
-            let (words, rest) = out.as_chunks_mut();
-            words.fill(fill.to_le_bytes());
-            rest.copy_from_slice(&fill.to_le_bytes()[..rest.len()]);
+            bits::fill(out, self.metadata.fill, 8 * size);
+            if self.metadata.encoding.big_endian {
+                swap_bytes(out, self.metadata.dtype);
+            }
             return Ok(());
         };
         let chunk = self.metadata.chunk * size as u64;

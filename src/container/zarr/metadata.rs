@@ -52,6 +52,14 @@ impl Group {
     }
 }
 
+/// The attributes of an array.
+pub(super) fn attributes(place: &Path) -> Result<BTreeMap<String, Box<RawValue>>> {
+    match read::<Group>(place, "zarr.json")? {
+        Some(node) => Ok(node.attributes),
+        None => Ok(read(place, ".zattrs")?.unwrap_or_default()),
+    }
+}
+
 /// How an array is stored.
 pub(super) struct Metadata {
     /// The name of the metadata file.

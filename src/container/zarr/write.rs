@@ -5,14 +5,17 @@ use std::{fmt::Display, fs, io, path::Path};
 use rayon::prelude::*;
 use serde_json::{json, value::RawValue};
 
-use super::{GROUP_FILES, metadata::Group};
+use super::{
+    GROUP_FILES,
+    metadata::{Group, attributes},
+};
 use crate::{
     Error, Result,
     container::{
         Outgoing, WriteOptions, codec, directory,
         fault::at,
         members::{self, DESCRIPTOR},
-        replace::replace_directory,
+        replace::{Vacancy, replace_directory},
     },
 };
 
@@ -26,17 +29,18 @@ pub(in crate::container) fn write(
     options: &WriteOptions,
 ) -> Result<()> {
     let steps = members::group_steps(options.group.as_deref())?;
-    let (kept, old) = survey(path, &steps).map_err(members::unreadable(path))?;
-    let mut attributes = old.attributes;
+    let survey = || survey(path, &steps).map_err(members::unreadable(path));
+    let mut attributes = survey()?.1.attributes;
     let descriptor = RawValue::from_string(descriptor.into()).map_err(|e| at(path)(e.into()))?;
     attributes.insert(DESCRIPTOR.into(), descriptor);
     let attributes = serde_json::to_string(&attributes).map_err(|e| at(path)(e.into()))?;
     let group = |attributes: &str| {
         format!(r#"{{"zarr_format": 3, "node_type": "group", "attributes": {attributes}}}"#)
     };
-    replace_directory(path, &steps[..kept], |staged| {
+    let vacancy = || survey().map(|(vacancy, _)| vacancy);
+    replace_directory(path, &steps, vacancy, |staged, missing| {
         let mut place = staged.to_owned();
-        for step in &steps[kept..] {
+        for step in missing {
             describe(&place, &group("{}")).map_err(at(path))?;
             place.push(step);
         }
@@ -45,23 +49,24 @@ pub(in crate::container) fn write(
     })
 }
 
-/// How many of `steps` lead to the directory to replace, and the group that is there now. Fails
+/// The directory to replace, and the group that is there now. Fails
 /// if anything but the old tensor would be lost.
-fn survey(root: &Path, steps: &[&str]) -> Result<(usize, Group)> {
+fn survey(root: &Path, steps: &[&str]) -> Result<(Vacancy, Group)> {
     let mut depth = 0;
     loop {
         let Some(place) = directory::entry(root, &steps[..depth])? else {
-            return Ok((depth, Group::default()));
+            return Ok((Vacancy { depth, is_taken: false }, Group::default()));
         };
+        // Listed first: a group that appears between the two reads is then still seen as one.
         let names = directory::names(&place)?;
         let Some(group) = Group::read(&place)? else {
             members::keep_others(&place, &names, "write to a new directory")?;
-            return Ok((depth, Group::default()));
+            return Ok((Vacancy { depth, is_taken: false }, Group::default()));
         };
         if depth == steps.len() {
             let mend = "write to a new directory, or to a new group with --group";
             members::keep_others(&place, &others(&place, &group, names)?, mend)?;
-            return Ok((depth, group));
+            return Ok((Vacancy { depth, is_taken: true }, group));
         }
         if group.zarr_format != 3 || group.consolidated_metadata.is_some() {
             return Err(Error::request(format!(
@@ -81,6 +86,7 @@ fn others(place: &Path, group: &Group, names: Vec<String>) -> Result<Vec<String>
             others.extend((!GROUP_FILES.contains(&&*name)).then_some(name));
             continue;
         }
+        others.extend(attributes(&place.join(&name))?.keys().map(|key| format!("{name}/{key}")));
         let is_chunk = |file: &str| file.trim_start_matches("c.").parse::<u64>().is_ok();
         for inner in [name.clone(), format!("{name}/c")] {
             let mut files = directory::names(&place.join(&inner))?;

@@ -270,7 +270,7 @@ impl Cursor<'_> {
                 _ => self.integer().filter(|&n| fits(n, header.dtype)).map(Number::Integer),
             };
             let number = number.ok_or(Expected::Value)?;
-            match mirrored.map_or(number, |symmetry| number.mirrored(symmetry)) {
+            match mirrored.map_or(number, |symmetry| symmetry.mirror(number)) {
                 Number::Real(x) => columns[2].extend_from_slice(&x.to_le_bytes()),
                 Number::Complex(x, y) => columns[2].extend_from_slice(bytemuck::bytes_of(&[x, y])),
                 Number::Integer(n) if !fits(n, header.dtype) => return Err(Expected::Negatable),

@@ -1,6 +1,7 @@
 //! The banner, the comments and the size line.
 
 use std::{
+    collections::BTreeMap,
     io::{BufRead, Read},
     path::Path,
 };
@@ -14,7 +15,7 @@ use crate::{
         mtx::{COMMENT, USER_KEYS},
     },
     diagnostic::shortened,
-    human_size,
+    human_size, json,
 };
 
 /// The most text before the first entry. Escaped as JSON, it still fits a descriptor.
@@ -31,6 +32,7 @@ pub(super) struct Header {
     /// The lines that the header takes.
     pub lines: u64,
     pub user_keys: Map<String, Value>,
+    pub user_key_text: BTreeMap<String, String>,
 }
 
 /// A line of the file is not as expected.
@@ -73,7 +75,11 @@ impl Header {
             let line;
             (header.lines, line) = next()?;
             match line.strip_prefix(USER_KEYS).map(serde_json::from_str::<Map<_, _>>) {
-                Some(Ok(keys)) => header.user_keys.extend(keys),
+                Some(Ok(keys)) => {
+                    let written = json::members(&line[USER_KEYS.len()..]).unwrap_or_default();
+                    header.user_key_text.extend(json::respelled(&written, &keys));
+                    header.user_keys.extend(keys);
+                }
                 _ if line.starts_with('%') => comments.push(line),
                 _ => break line,
             }
@@ -118,8 +124,17 @@ impl Header {
             ("skew-symmetric", _) => Some(Symmetry::Skew),
             _ => return Err("the symmetry general, symmetric, skew-symmetric or hermitian"),
         };
-        let user_keys = Map::new();
-        Ok(Self { coordinate, dtype, symmetry, shape: [0; 2], entries: 0, lines: 0, user_keys })
+        let (user_keys, user_key_text) = Default::default();
+        Ok(Self {
+            coordinate,
+            dtype,
+            symmetry,
+            shape: [0; 2],
+            entries: 0,
+            lines: 0,
+            user_keys,
+            user_key_text,
+        })
     }
 
     fn set_size(&mut self, line: &str) -> Result<(), &'static str> {

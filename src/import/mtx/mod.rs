@@ -10,7 +10,7 @@ use flate2::read::MultiGzDecoder;
 use header::Header;
 
 use super::{
-    level::SparseLevel,
+    level::RawLevel,
     parts::{Part, assemble},
     repair,
 };
@@ -48,6 +48,7 @@ fn describe(header: &Header, format: &str, count: u64) -> Result<Descriptor> {
         iso: header.is_pattern(),
         structure: header.symmetry.map(|symmetry| Structure { symmetry, lower: true }),
         user_keys: header.user_keys.clone(),
+        user_key_text: header.user_key_text.clone(),
         ..Descriptor::named(format, header.shape.into(), header.dtype, count)?
     })
 }
@@ -65,7 +66,7 @@ fn coordinate(header: &Header, body: Body) -> Result<Contents> {
     };
     let by_row = layout("COOR", [&rows, &columns])?;
     for contents in [&by_row, &layout("COOC", [&columns, &rows])?] {
-        if SparseLevel::read(contents, 0..2)?.is_sorted {
+        if RawLevel::read(contents, 0..2)?.is_sorted {
             return Ok(contents.clone());
         }
     }

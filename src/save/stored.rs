@@ -1,4 +1,4 @@
-//! A tensor as it is stored: its arrays, their repair, and their way to a file.
+//! Writes a tensor in the layout that it is stored in.
 
 use std::{
     cell::Cell,
@@ -9,13 +9,10 @@ use std::{
 
 use serde_json::Value;
 
-use super::{Origin, Tensor};
 use crate::{
-    Buffer, DType, Descriptor, EncodeOptions, Error, Format, Result, WriteOptions,
-    array::MemoryArray,
+    Descriptor, EncodeOptions, Error, Format, Result, Tensor, WriteOptions,
     container::{self, Contents, Kind, Outgoing, mtx},
     descriptor::Provenance,
-    import,
 };
 
 /// How [`Tensor::save`] works.
@@ -94,17 +91,6 @@ impl StoreOptions<'_> {
     }
 }
 
-/// One of the arrays that a descriptor implies.
-#[derive(Clone, Debug)]
-pub struct StoredArray {
-    /// Its name, such as `indices_1`.
-    pub name: String,
-    /// The declared type of its elements.
-    pub dtype: DType,
-    /// The elements, aligned, in the machine's byte order.
-    pub data: Buffer,
-}
-
 impl Tensor {
     /// Checks the tensor and writes it as it is stored, whole or not at all; a view is
     /// [`encode`](Self::encode)d first. The extension picks a container, `.mtx` or `.mtx.gz`.
@@ -134,33 +120,6 @@ impl Tensor {
         });
         let text = options.stamp.text(contents)?;
         container::write(path, &text, reported.collect(), &options.container)
-    }
-
-    /// The checked arrays that [`descriptor`](Self::descriptor) implies, in the order of
-    /// [`Descriptor::array_types`]. Those in memory are shared. For a view's arrays,
-    /// [`encode`](Self::encode) it first.
-    pub fn arrays(&self) -> Result<Vec<StoredArray>> {
-        let (mut contents, mut arrays) = (self.stored().contents.clone(), Vec::new());
-        for (name, dtype) in contents.descriptor.array_types() {
-            let data = contents.arrays[&name].read_all()?;
-            contents.arrays.insert(name.clone(), MemoryArray::shared(dtype, data.clone()));
-            arrays.push(StoredArray { name, dtype, data });
-        }
-        Self::from_contents(contents)?.validate()?;
-        Ok(arrays)
-    }
-
-    /// The same view, with unsorted indices sorted and duplicates summed. Other faults stay errors.
-    pub fn repaired(&self) -> Result<Self> {
-        let mut repaired = self.clone();
-        repaired.origin = match &*self.origin {
-            Origin::Stored(stored) => Self::from_contents(import::repair(&stored.contents)?)?,
-            Origin::Quantized(pending) => {
-                pending.input.repaired()?.quantize(pending.scheme.clone())?
-            }
-        }
-        .origin;
-        Ok(repaired)
     }
 }
 

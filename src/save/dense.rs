@@ -2,14 +2,14 @@
 
 use std::{cell::RefCell, collections::BTreeMap, io::Write, path::Path};
 
-use super::{Device, Origin, Tensor, build::dense_descriptor};
 use crate::{
-    Codes, DType, Error, Format, Result, WriteOptions, bits,
-    container::{self, Outgoing},
+    Codes, DType, Device, Error, Format, Result, Tensor, WriteOptions, bits,
+    container::{self, Outgoing, put},
     cpu,
     layout::{Step, bands, bytes, count, grid_shape},
     memory,
     plan::Gather,
+    tensor::{Origin, dense_descriptor},
 };
 
 /// How [`Tensor::save_dense`] works.
@@ -49,11 +49,11 @@ impl Tensor {
         let grid = quantization.map(|(block, (_, scale_type))| (block, scale_type));
         let held_scales = grid
             .as_ref()
-            .map_or(0, |(block, scale_type)| bytes(&grid_shape(&self.shape, block), *scale_type));
+            .map_or(0, |(block, scale_type)| bytes(&grid_shape(self.shape(), block), *scale_type));
         if options.container.compress.is_none_or(|level| level == 0) {
-            container::reserve_disk(bytes(&self.shape, dtype).saturating_add(held_scales), path)?;
+            container::reserve_disk(bytes(self.shape(), dtype).saturating_add(held_scales), path)?;
         }
-        let mut descriptor = dense_descriptor(&self.shape, dtype, grid.clone())?;
+        let mut descriptor = dense_descriptor(self.shape(), dtype, grid.clone())?;
         // The scales wait in memory until all codes are written.
         let scale_bytes =
             RefCell::new(memory::zeroed(held_scales.try_into().unwrap_or(u64::MAX), "the scales")?);
@@ -65,7 +65,7 @@ impl Tensor {
             Outgoing { name: "values".into(), dtype, count: descriptor.stored_values, write };
         let scales = grid.as_ref().map(|(block, dtype)| {
             let write = Box::new(|sink: &mut dyn Write| put(sink, &scale_bytes.borrow()));
-            let shape = grid_shape(&self.shape, block);
+            let shape = grid_shape(self.shape(), block);
             (
                 Outgoing {
                     name: "scales".into(),
@@ -77,7 +77,7 @@ impl Tensor {
             )
         });
         if extension == "npy" {
-            return container::npy::write(path, &self.shape, values);
+            return container::npy::write(path, self.shape(), values);
         }
         if extension == "safetensors" {
             let tensors = [(values, self.stored_shape(dtype))].into_iter().chain(scales).collect();
@@ -96,7 +96,7 @@ impl Tensor {
         options: &SaveOptions,
     ) -> Result<()> {
         let device = &options.device;
-        let (total, mut done) = (count(&self.shape) as u64, 0);
+        let (total, mut done) = (count(self.shape()) as u64, 0);
         let mut writer = BitWriter { sink, partial: 0, used: 0 };
         let mut write = |part: Self| -> Result<()> {
             let gather = part.in_output_order(device)?;
@@ -111,13 +111,13 @@ impl Tensor {
         match &*self.origin {
             Origin::Quantized(pending) if self.steps.is_empty() => {
                 // One scale for more than a band takes a pass of its own.
-                let measured = total > QUANTIZED_BAND && pending.block == self.shape;
+                let measured = total > QUANTIZED_BAND && pending.block == self.shape();
                 let least = if measured { pending.input.largest_magnitude(device)? } else { 0.0 };
                 for band in
-                    bands(&self.shape, QUANTIZED_BAND, if measured { &[] } else { &pending.block })
+                    bands(self.shape(), QUANTIZED_BAND, if measured { &[] } else { &pending.block })
                 {
                     let part = Self::from_dense(pending.run(&band, least, device)?)?;
-                    write(Self { casts: self.casts.clone(), ..part })?;
+                    write(part.with_casts(&self.casts))?;
                 }
                 if let Some((_, scale_type)) = self.quantization().filter(|_| measured) {
                     scales.truncate(scale_type.bytes(1));
@@ -164,18 +164,18 @@ impl Tensor {
     /// Packed codes are bytes: in rows if rows are whole bytes, and flat otherwise.
     fn stored_shape(&self, dtype: DType) -> Vec<u64> {
         let per_byte = (8 / dtype.bits()) as u64;
-        match self.shape.split_last() {
-            _ if !dtype.is_packed() => self.shape.clone(),
+        match self.shape().split_last() {
+            _ if !dtype.is_packed() => self.shape().to_vec(),
             Some((last, rows)) if last.is_multiple_of(per_byte) => {
                 [rows, &[last / per_byte]].concat()
             }
-            _ => vec![(count(&self.shape) as u64).div_ceil(per_byte)],
+            _ => vec![(count(self.shape()) as u64).div_ceil(per_byte)],
         }
     }
 
     fn metadata(&self, dtype: DType, grid: Option<(Vec<u64>, DType)>) -> BTreeMap<String, String> {
         let mut entries =
-            vec![("shape", format!("{:?}", self.shape)), ("dtype", dtype.to_string())];
+            vec![("shape", format!("{:?}", self.shape())), ("dtype", dtype.to_string())];
         if let Some((block, scale_type)) = grid {
             // A file does not say how its codes were chosen, so it gets the scheme that spans their type.
             let codes = match &*self.origin {
@@ -190,10 +190,6 @@ impl Tensor {
         }
         entries.into_iter().map(|(key, value)| (key.into(), value)).collect()
     }
-}
-
-fn put(sink: &mut dyn Write, bytes: &[u8]) -> Result<()> {
-    sink.write_all(bytes).map_err(|source| Error::Io { path: Default::default(), source })
 }
 
 /// Joins bands of packed elements, which may end inside a byte.

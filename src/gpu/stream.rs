@@ -1,0 +1,45 @@
+//! Results that are made on the device and wanted on the host, a band at a time.
+
+use super::{Gpu, GpuTensor, plane::Plane};
+use crate::{
+    Buffer, Result, bits,
+    layout::{bands, bytes, count, extents},
+    memory,
+    plan::Gather,
+};
+
+impl Gpu {
+    /// Gives `sink` the view's bytes and their number of elements, a band at a time.
+    pub(crate) fn stream(
+        &self,
+        gather: &Gather,
+        sink: &mut dyn FnMut(&[u8], usize) -> Result<()>,
+    ) -> Result<()> {
+        const BAND_BYTES: u64 = 64 << 20;
+        let dtype = gather.dtype();
+        let in_order = gather.follows_stored_order(BAND_BYTES * 8 / dtype.bits() as u64);
+        let band = self.limit.min(if in_order { BAND_BYTES } else { 2 * BAND_BYTES });
+        for region in bands(&gather.shape(), band * 8 / dtype.bits() as u64, &[]) {
+            let flat = [count(extents(&region)) as u64];
+            let plane = Plane::allocate(self, dtype, &flat);
+            let mut band = GpuTensor::single(self, plane.clone(), None);
+            band.run(&plane.handle, &self.launches(&gather.window(&region), &extents(&region))?);
+            band.wait()?;
+            sink(&self.download(&plane.handle)?, flat[0] as usize)?;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn to_buffer(&self, gather: &Gather) -> Result<Buffer> {
+        let (size, width) = (bytes(&gather.shape(), gather.dtype()), gather.dtype().bits());
+        memory::reserve(size, "the dense tensor")?;
+        Buffer::build(size as u64, "the dense tensor", |out| {
+            let mut done = 0;
+            self.stream(gather, &mut |band, len| {
+                bits::copy(band, 0, out, done, len, width);
+                done += len;
+                Ok(())
+            })
+        })
+    }
+}

@@ -1,0 +1,44 @@
+//! The arrays of a tensor as it is stored, and their repair.
+
+use super::{Origin, Tensor};
+use crate::{Buffer, DType, Result, array::MemoryArray, import};
+
+/// One of the arrays that a descriptor implies.
+#[derive(Clone, Debug)]
+pub struct StoredArray {
+    /// Its name, such as `indices_1`.
+    pub name: String,
+    /// The declared type of its elements.
+    pub dtype: DType,
+    /// The elements, aligned, in the machine's byte order.
+    pub data: Buffer,
+}
+
+impl Tensor {
+    /// The checked arrays that [`descriptor`](Self::descriptor) implies, in the order of
+    /// [`array_types`](crate::Descriptor::array_types). Those in memory are shared. For a view's arrays,
+    /// [`encode`](Self::encode) it first.
+    pub fn arrays(&self) -> Result<Vec<StoredArray>> {
+        let (mut contents, mut arrays) = (self.stored().contents.clone(), Vec::new());
+        for (name, dtype) in contents.descriptor.array_types() {
+            let data = contents.arrays[&name].read_all()?;
+            contents.arrays.insert(name.clone(), MemoryArray::shared(dtype, data.clone()));
+            arrays.push(StoredArray { name, dtype, data });
+        }
+        Self::from_contents(contents)?.validate()?;
+        Ok(arrays)
+    }
+
+    /// The same view, with unsorted indices sorted and duplicates summed. Other faults stay errors.
+    pub fn repaired(&self) -> Result<Self> {
+        let mut repaired = self.clone();
+        repaired.origin = match &*self.origin {
+            Origin::Stored(stored) => Self::from_contents(import::repair(&stored.contents)?)?,
+            Origin::Quantized(pending) => {
+                pending.input.repaired()?.quantize(pending.scheme.clone())?
+            }
+        }
+        .origin;
+        Ok(repaired)
+    }
+}
