@@ -40,7 +40,7 @@ impl Staging {
     pub fn write(&self, client: &Client, handle: &Handle, chain: &Chain) -> Result<()> {
         let target = guard(client, || {
             // Launches that the client still holds back may use this memory under its last owner.
-            client.check([handle]).and_then(|()| client.flush()).map_err(explain)?;
+            client.flush().map_err(explain)?;
             client.get_resource::<WgpuServer<AutoCompiler>>(handle.clone()).map_err(explain)
         })?;
         let (buffer, start) = (&target.resource().buffer, target.resource().offset);
