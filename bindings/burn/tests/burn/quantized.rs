@@ -55,14 +55,13 @@ fn burn_reads_all_codes() {
 /// Few cases, as a software adapter takes long to compile each one's kernels.
 #[test]
 fn burn_multiplies_by_codes() -> Result<()> {
-    for (case, ours) in [
-        ("8-bit squares", quantized(&[8, 32], Codes::Q8S, &[4, 4])),
-        // Burn's one untuned kernel asks for more shared memory for these than an H100 has.
-        #[cfg(feature = "autotune")]
-        ("4-bit, transposed", quantized(&[6, 32], Codes::Q4S, &[16]).permute([1, 0])?),
-    ] {
-        check_matmul(&to_burn(&ours, &device())?, &on_host(&ours), case);
-    }
+    let check = |case, ours: GpuTensor| {
+        to_burn(&ours, &device()).map(|burn| check_matmul(&burn, &on_host(&ours), case))
+    };
+    check("8-bit squares", quantized(&[8, 32], Codes::Q8S, &[4, 4]))?;
+    // Burn's one untuned kernel asks for more shared memory for these than an H100 has.
+    #[cfg(feature = "autotune")]
+    check("4-bit, transposed", quantized(&[6, 32], Codes::Q4S, &[16]).permute([1, 0])?)?;
     Ok(())
 }
 
