@@ -42,12 +42,12 @@ fn survey(path: &Path) -> Result<Vacancy> {
 }
 
 pub(super) fn write(path: &Path, descriptor: &str, arrays: Vec<Outgoing>) -> Result<()> {
-    let fill = |staged: &Path, _: &[&str]| {
+    let fill = |staged: &Path| {
         fs::write(staged.join(DESCRIPTOR), format!("{descriptor}\n")).map_err(at(path))?;
         arrays.into_iter().try_for_each(|array| {
             let file = fs::File::create(staged.join(format!("{}.npy", array.name)));
             npy::write_vector(path, &mut file.map_err(at(path))?, array)
         })
     };
-    replace_directory(path, &[], || survey(path), fill)
+    replace_directory(path, &[], survey(path)?.depth, || survey(path), fill)
 }

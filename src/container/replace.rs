@@ -76,16 +76,17 @@ pub(super) struct Vacancy {
     pub is_taken: bool,
 }
 
-/// Lets `write` fill a new directory for the one that `steps` lead to from `root`, with those on
-/// the way that are missing. `survey` fails if anything but an old tensor would be lost. It is asked
+/// Lets `write` fill a new directory for the one that the `first` of `steps` lead to from `root`.
+/// `survey` gave that depth, and fails if anything but an old tensor would be lost. It is asked
 /// again at the end, since other programs may have added to the tree meanwhile.
 pub(super) fn replace_directory(
     root: &Path,
     steps: &[&str],
+    first: usize,
     survey: impl Fn() -> Result<Vacancy>,
-    write: impl FnOnce(&Path, &[&str]) -> Result<()>,
+    write: impl FnOnce(&Path) -> Result<()>,
 ) -> Result<()> {
-    let (first, resolved) = (survey()?.depth, resolve(root).map_err(at(root))?);
+    let resolved = resolve(root).map_err(at(root))?;
     let down = |from: &Path, steps: &[&str]| {
         steps.iter().fold(from.to_owned(), |path, step| path.join(step))
     };
@@ -94,7 +95,7 @@ pub(super) fn replace_directory(
         staging().tempdir_in(parent(&down(&resolved, &steps[..first]))).map_err(at(root))?;
     let new = holder.path().join("new");
     fs::create_dir(&new).map_err(at(root))?;
-    write(&new, &steps[first..])?;
+    write(&new)?;
     // Each race that is lost has made one more of the directories.
     let mut races = steps.len() + 1;
     loop {

@@ -1,12 +1,7 @@
 //! The descriptors of the well-known layouts. All have `uint64` indices and no optional keys.
 
-use super::{Descriptor, Level, names, reshape::stored_order, total_rank};
+use super::{Descriptor, Level, names, reshape::stored_order, saturating_product, total_rank};
 use crate::{DType, Error, Result};
-
-/// The product, or a number that the descriptor's check refuses.
-fn product(extents: &[u64]) -> u64 {
-    extents.iter().copied().fold(1, u64::saturating_mul)
-}
 
 impl Descriptor {
     /// A named format such as `CSC`, for a logical shape.
@@ -28,7 +23,7 @@ impl Descriptor {
 
     /// Every value, with the last axis innermost; or with the first, if `column_major`.
     pub fn dense(shape: &[u64], value_type: DType, column_major: bool) -> Self {
-        let (rank, count) = (shape.len(), product(shape));
+        let (rank, count) = (shape.len(), saturating_product(shape.iter().copied()));
         let name = if rank == 1 {
             "DVEC"
         } else if column_major {
@@ -72,7 +67,12 @@ impl Descriptor {
             storage_shape: vec![rows.div_ceil(height), columns.div_ceil(width), height, width],
             combine_dims: Some(vec![vec![0, 2], vec![1, 3]]),
             slice: padded.then(|| vec![[0, rows], [0, columns]]),
-            ..Self::new(shape.into(), levels, value_type, product(&[blocks, height, width]))
+            ..Self::new(
+                shape.into(),
+                levels,
+                value_type,
+                saturating_product([blocks, height, width]),
+            )
         })
     }
 
@@ -101,7 +101,7 @@ impl Descriptor {
         }
         let split = [compressed, &rest].map(|axes| stored_order(shape, Some(axes)));
         Ok(Self {
-            storage_shape: split.iter().map(|extents| product(extents)).collect(),
+            storage_shape: split.clone().map(saturating_product).into(),
             split_dims: Some(split.into()),
             transpose: (!order.is_sorted()).then_some(order),
             ..Self::new(shape.into(), vec![Level::Dense(1), Level::Sparse(1)], value_type, entries)

@@ -262,10 +262,14 @@ fn index_names(levels: &[Level]) -> Vec<String> {
     names.take(2 * Descriptor::MAX_RANK).collect()
 }
 
+/// The product, or a number that the descriptor's check refuses.
+fn saturating_product(factors: impl IntoIterator<Item = u64>) -> u64 {
+    factors.into_iter().fold(1, u64::saturating_mul)
+}
+
 /// The product if it is below 2^63, as it is with a factor of 0 however large the others are.
 fn product(factors: impl IntoIterator<Item = u64>) -> Option<u64> {
-    let product = factors.into_iter().fold(1, u64::saturating_mul);
-    (product < 1 << 63).then_some(product)
+    Some(saturating_product(factors)).filter(|&product| product < 1 << 63)
 }
 
 /// A matrix of which one triangle is stored.

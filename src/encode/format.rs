@@ -158,7 +158,6 @@ pub(super) fn to_stored_order(target: &Descriptor) -> Vec<Step> {
     let mut steps = Vec::from_iter(target.transpose.clone().map(Step::Permute));
     if let Some(order) = target.combine_dims.as_ref().map(|groups| groups.concat()) {
         let split = target.split_dims.as_ref().map_or(target.storage_shape.clone(), |s| s.concat());
-
         steps.push(Step::Reshape(order.iter().map(|&dim| split[dim]).collect()));
         steps.push(Step::Permute(inverse(&order)));
     }

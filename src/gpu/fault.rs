@@ -82,7 +82,6 @@ where
     }
     guard(client, || {
         let (mut work, waker) = (pin!(start()), Waker::from(Arc::new(Unpark(thread::current()))));
-
         let mut asked = Instant::now();
         loop {
             if let Poll::Ready(outcome) = work.as_mut().poll(&mut Context::from_waker(&waker)) {

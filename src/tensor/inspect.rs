@@ -76,7 +76,6 @@ impl Tensor {
     /// Describes the tensor and its plan.
     pub fn inspect(&self) -> Result<Inspection> {
         let (descriptor, scale_block) = (self.descriptor(), self.scale_block()?);
-
         let (dtype, scale_bytes) = match self.quantization().zip(scale_block.as_ref()) {
             Some(((codes, scales), block)) => {
                 (codes, bytes(&grid_shape(&self.shape, block), scales))

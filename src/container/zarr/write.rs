@@ -30,7 +30,8 @@ pub(in crate::container) fn write(
 ) -> Result<()> {
     let steps = members::group_steps(options.group.as_deref())?;
     let survey = || survey(path, &steps).map_err(members::unreadable(path));
-    let mut attributes = survey()?.1.attributes;
+    let (Vacancy { depth: kept, .. }, old) = survey()?;
+    let mut attributes = old.attributes;
     let descriptor = RawValue::from_string(descriptor.into()).map_err(|e| at(path)(e.into()))?;
     attributes.insert(DESCRIPTOR.into(), descriptor);
     let attributes = serde_json::to_string(&attributes).map_err(|e| at(path)(e.into()))?;
@@ -38,9 +39,9 @@ pub(in crate::container) fn write(
         format!(r#"{{"zarr_format": 3, "node_type": "group", "attributes": {attributes}}}"#)
     };
     let vacancy = || survey().map(|(vacancy, _)| vacancy);
-    replace_directory(path, &steps, vacancy, |staged, missing| {
+    replace_directory(path, &steps, kept, vacancy, |staged| {
         let mut place = staged.to_owned();
-        for step in missing {
+        for step in &steps[kept..] {
             describe(&place, &group("{}")).map_err(at(path))?;
             place.push(step);
         }
