@@ -7,6 +7,7 @@ use std::{
     time::SystemTime,
 };
 
+use same_file::Handle;
 use tempfile::{Builder, NamedTempFile, TempDir};
 
 use super::fault::at;
@@ -38,18 +39,51 @@ pub(crate) fn reserve_disk(bytes: u128, path: &Path) -> Result<()> {
 
 /// Lets `write` fill a new file, which then takes the place of `path`.
 pub(crate) fn replace_file(path: &Path, write: impl FnOnce(&mut File) -> Result<()>) -> Result<()> {
-    replace_named(path, |staged| write(staged.as_file_mut()))
+    stage(path, |staged| write(staged.as_file_mut()))?.commit()
 }
 
-/// [`replace_file`] for a writer that opens the new file by its name.
-pub(super) fn replace_named(
+/// A finished file that has yet to take its place.
+pub(super) struct Staged<'a> {
+    file: NamedTempFile,
+    path: &'a Path,
+    target: PathBuf,
+}
+
+/// Lets `write` fill a new file for `path`. It may open that file by its name.
+pub(super) fn stage(
     path: &Path,
     write: impl FnOnce(&mut NamedTempFile) -> Result<()>,
-) -> Result<()> {
+) -> Result<Staged<'_>> {
     let target = resolve(path).map_err(at(path))?;
-    let mut staged = stage_file(&target).map_err(at(path))?;
-    write(&mut staged)?;
-    staged.persist(&target).map(drop).map_err(|failure| at(path)(failure.error))
+    let mut file = stage_file(&target).map_err(at(path))?;
+    write(&mut file).map(|()| Staged { file, path, target })
+}
+
+impl Staged<'_> {
+    fn commit(self) -> Result<()> {
+        self.file.persist(&self.target).map(drop).map_err(|failure| at(self.path)(failure.error))
+    }
+
+    /// Takes the place if `check` agrees. No other caller gets between the two.
+    pub(super) fn commit_if(self, check: impl FnOnce() -> Result<()>) -> Result<()> {
+        // A file system without locks still gets the check.
+        let _turn = take_turn(&self.target);
+        check().and_then(|()| self.commit())
+    }
+}
+
+/// Locks a file beside `target`, since HDF5's readers and users' scripts lock `target` itself.
+fn take_turn(target: &Path) -> io::Result<NamedTempFile<Handle>> {
+    let name = crc32fast::hash(target.file_name().unwrap_or_default().as_encoded_bytes());
+    let lock = |path: &Path| loop {
+        let held = Handle::from_file(File::options().append(true).create(true).open(path)?)?;
+        held.as_file().lock()?;
+        // Each holder removes the file before it lets go.
+        if Handle::from_path(path).is_ok_and(|named| named == held) {
+            return Ok(held);
+        }
+    };
+    staging().rand_bytes(0).suffix(&format!("{name:08x}.lock")).make_in(parent(target), lock)
 }
 
 fn stage_file(target: &Path) -> io::Result<NamedTempFile> {
@@ -149,7 +183,7 @@ fn exchange(_: &Path, _: &Path) -> io::Result<()> {
 }
 
 /// The name is visible, so that people find what a killed process leaves behind.
-fn staging() -> Builder<'static, 'static> {
+fn staging<'a>() -> Builder<'static, 'a> {
     let mut builder = Builder::new();
     builder.prefix("binsparse-").suffix(".partial");
     builder

@@ -1,4 +1,4 @@
-use std::{fs, io, path::Path};
+use std::{fs, io, path::Path, sync::Barrier, thread};
 
 use serde_json::json;
 use tempfile::tempdir;
@@ -185,12 +185,36 @@ fn what_is_added_during_a_write_is_kept() {
         assert_eq!(values(&place(name), Some(theirs)).unwrap(), [1]);
     }
     refused(save_around(&place("c.h5"), Some("x"), || add(&place("c.h5"), "y")), "meanwhile");
-    assert_eq!(values(&place("c.h5"), Some("y")).unwrap(), [1]);
+    refused(save_around(&place("f.h5"), None, || add(&place("f.h5"), "y")), r#"would drop "y""#);
+    for name in ["c.h5", "f.h5"] {
+        assert_eq!(values(&place(name), Some("y")).unwrap(), [1]);
+    }
     for path in ["d.zarr", "e.bspnpy"].map(place) {
         let note = || fs::create_dir(&path).and_then(|()| fs::write(path.join("note"), "mine"));
         refused(save_around(&path, None, || note().unwrap()), r#"would drop "note""#);
         assert_eq!(directory::names(&path).unwrap(), ["note"]);
     }
+}
+
+#[test]
+fn every_group_that_racing_writers_report_is_in_the_file() {
+    let directory = tempdir().unwrap();
+    let path = directory.path().join("a.h5");
+    // All of a round's writers finish at the same moment.
+    let (together, mut written) = (Barrier::new(4), Vec::new());
+    for round in 0..25 {
+        let add = |writer| {
+            let group = format!("{round}-{writer}");
+            save_around(&path, Some(&group), || _ = together.wait()).ok().map(|()| group)
+        };
+        thread::scope(|scope| {
+            let writers = [0, 1, 2, 3].map(|writer| scope.spawn(move || add(writer)));
+            written.extend(writers.into_iter().filter_map(|writer| writer.join().unwrap()));
+        });
+    }
+    written.iter().for_each(|group| assert_eq!(values(&path, Some(group)).unwrap(), [7]));
+    assert_eq!(written.len(), 25);
+    assert_eq!(directory::names(directory.path()).unwrap(), ["a.h5"]);
 }
 
 #[test]

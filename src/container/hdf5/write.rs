@@ -13,7 +13,7 @@ use crate::{
         fault::{at, guard},
         identify::is_hdf5,
         members::{self, DESCRIPTOR},
-        replace::{Revision, changed_meanwhile, replace_named},
+        replace::{Revision, changed_meanwhile, stage},
         source::Source,
     },
 };
@@ -28,20 +28,9 @@ pub(in crate::container) fn write(
     options: &WriteOptions,
 ) -> Result<()> {
     let (steps, revision) = (members::group_steps(options.group.as_deref())?, Revision::of(path));
-    let old = match Source::open(path) {
-        Ok(old) if is_hdf5(&old)? => Some(old),
-        Ok(old) if old.len > 0 && options.group.is_some() => {
-            return Err(Error::request(format!("{path:?} is not HDF5, so it cannot get a group")));
-        }
-        _ => None,
-    };
-    let replaced = match old {
-        Some(_) => guard(path, || replaced(path, &steps, &arrays, options))
-            .map_err(members::unreadable(path))?,
-        None => Vec::new(),
-    };
-    let kept = old.filter(|_| options.group.is_some());
-    replace_named(path, |staged| {
+    let names: Vec<_> = arrays.iter().map(|array| array.name.clone()).collect();
+    let (kept, replaced) = survey(path, &steps, &names, options)?;
+    let staged = stage(path, |staged| {
         let settings = H5File::options().no_locking();
         if let Some(old) = &kept {
             io::copy(&mut &old.file, staged.as_file_mut()).map_err(at(path))?;
@@ -57,19 +46,39 @@ pub(in crate::container) fn write(
                     .try_for_each(|array| write_array(path, &group, array, options.level()))
             });
         // After a failure too: a file that is only dropped syncs, and prints its errors.
-        written.and(call(path, || file.close_no_sync()))?;
-        if options.group.is_some() && Revision::of(path) != revision {
-            return Err(changed_meanwhile(path));
-        }
-        Ok(())
+        written.and(call(path, || file.close_no_sync()))
+    })?;
+    staged.commit_if(|| match options.group {
+        _ if Revision::of(path) == revision => Ok(()),
+        Some(_) => Err(changed_meanwhile(path)),
+        None => survey(path, &steps, &names, options).map(drop),
     })
 }
 
-/// The datasets to remove from a copy of the old file. Fails if anything else would be lost.
+/// The old file if it is to be copied, and the datasets to remove from the copy.
+fn survey(
+    path: &Path,
+    steps: &[&str],
+    arrays: &[String],
+    options: &WriteOptions,
+) -> Result<(Option<Source>, Vec<String>)> {
+    match Source::open(path) {
+        Ok(old) if is_hdf5(&old)? => {
+            let replaced = guard(path, || replaced(path, steps, arrays, options));
+            Ok((options.group.as_ref().map(|_| old), replaced.map_err(members::unreadable(path))?))
+        }
+        Ok(old) if old.len > 0 && options.group.is_some() => {
+            Err(Error::request(format!("{path:?} is not HDF5, so it cannot get a group")))
+        }
+        _ => Ok((None, Vec::new())),
+    }
+}
+
+/// The old tensor's datasets. Fails if anything else would be lost.
 fn replaced(
     path: &Path,
     steps: &[&str],
-    arrays: &[Outgoing],
+    arrays: &[String],
     options: &WriteOptions,
 ) -> Result<Vec<String>> {
     let file = Reader::open(path)?;
@@ -91,7 +100,7 @@ fn replaced(
         members::keep_others(path, &attributes, "write to a new file or group")?;
     }
     if options.group.is_some() {
-        others.retain(|name| arrays.iter().any(|array| array.name == *name));
+        others.retain(|name| arrays.contains(name));
         return members::keep_others(path, &others, "choose another group").map(|()| own);
     }
     others.extend(file.check(group.attr_names())?.into_iter().filter(|name| name != DESCRIPTOR));
