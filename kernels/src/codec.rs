@@ -14,60 +14,66 @@ use crate::{
 
 /// Elements that lie side by side both in a block and in the tile.
 #[derive(CubeType)]
-pub struct Run {
-    pub block: u32,
-    pub offset: u32,
-    pub local: u32,
-    pub values: Array<u32>,
+pub(crate) struct Run {
+    pub(crate) block: u32,
+    pub(crate) offset: u32,
+    pub(crate) local: u32,
+    pub(crate) values: Array<u32>,
     #[cube(comptime)]
-    pub len: usize,
+    pub(crate) len: usize,
 }
 
 /// The scales of stored codes.
 #[derive(CubeLaunch, CubeType)]
 pub struct Scales {
-    pub data: Box<[u32]>,
+    pub(crate) data: Box<[u32]>,
     /// From an offset in a block, as the column, to its scale among the block's.
-    pub layout: Program,
-    pub per_block: Number,
-    pub faults: Box<[Atomic<u32>]>,
+    pub(crate) layout: Program,
+    pub(crate) per_block: Number,
+    pub(crate) faults: Box<[Atomic<u32>]>,
     #[cube(comptime)]
-    pub formats: Dequantization,
+    pub(crate) formats: Dequantization,
 }
 
 /// Scales that an earlier launch has found.
 #[derive(CubeLaunch, CubeType)]
 pub struct Encoder {
-    pub grid: Grid,
-    pub scales: Box<[u32]>,
+    pub(crate) grid: Grid,
+    pub(crate) scales: Box<[u32]>,
     #[cube(comptime)]
-    pub codes: Codes,
+    pub(crate) codes: Codes,
 }
 
 /// Blocks that each lie in one tile, which keeps their scales after its own words.
 #[derive(CubeLaunch, CubeType)]
 pub struct Nested {
-    pub grid: Grid,
+    pub(crate) grid: Grid,
     /// From a local index to its block, and from a block to its first local index: second sums.
-    pub blocks: Sequence<Term>,
-    pub corners: Sequence<Term>,
+    pub(crate) blocks: Sequence<Term>,
+    pub(crate) corners: Sequence<Term>,
     /// Gets `f32` scales. For a narrower format, it gets the largest magnitudes to finish.
-    pub scales: Box<[Atomic<u32>]>,
-    pub faults: Box<[Atomic<u32>]>,
+    pub(crate) scales: Box<[Atomic<u32>]>,
+    pub(crate) faults: Box<[Atomic<u32>]>,
     #[cube(comptime)]
-    pub count: u32,
+    pub(crate) count: u32,
     #[cube(comptime)]
-    pub codes: Codes,
+    pub(crate) codes: Codes,
     #[cube(comptime)]
-    pub format: Format,
+    pub(crate) format: Format,
 }
 
+/// How a stored element becomes one of the output.
 #[derive(CubeLaunch, CubeType)]
 pub enum Codec {
+    /// Keeps its bits.
     Move,
+    /// Multiplies it by its scale.
     Dequantize(Scales),
+    /// Only takes it into its block's largest magnitude.
     Measure(Grid),
+    /// Divides it by a known scale, and rounds it to a code.
     Quantize(Encoder),
+    /// Measures and quantizes in one launch.
     QuantizeNested(Nested),
 }
 
@@ -82,7 +88,7 @@ impl Nested {
 #[cube]
 impl Codec {
     /// Takes a run of `f32` values into its block's largest magnitude.
-    pub fn measure(
+    pub(crate) fn measure(
         &self,
         run: &Run,
         tiles: &Tiles,
@@ -113,7 +119,7 @@ impl Codec {
     }
 
     /// Turns the largest magnitudes of a tile's own blocks into scales, and writes them out.
-    pub fn settle_scales(&self, tiles: &Tiles, corner: &Array<u32>, tile: &[Atomic<u32>]) {
+    pub(crate) fn settle_scales(&self, tiles: &Tiles, corner: &Array<u32>, tile: &[Atomic<u32>]) {
         match self {
             Codec::QuantizeNested(nested) => {
                 let shape = comptime!(tiles.shape);
@@ -144,7 +150,7 @@ impl Codec {
     }
 
     /// The output elements of a run.
-    pub fn convert(
+    pub(crate) fn convert(
         &self,
         run: &Run,
         tiles: &Tiles,

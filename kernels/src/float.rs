@@ -5,27 +5,29 @@
 
 use cubecl::prelude::*;
 
-pub const SIGN: u32 = 0x8000_0000;
-pub const MAGNITUDE: u32 = 0x7fff_ffff;
-pub const INFINITY: u32 = 0x7f80_0000;
+pub(crate) const SIGN: u32 = 0x8000_0000;
+pub(crate) const MAGNITUDE: u32 = 0x7fff_ffff;
+pub(crate) const INFINITY: u32 = 0x7f80_0000;
 const NAN: u32 = 0x7fc0_0000;
 
 /// The bits of `2^exponent`.
-pub const fn power_of_two(exponent: i32) -> u32 {
+pub(crate) const fn power_of_two(exponent: i32) -> u32 {
     ((127 + exponent) as u32) << 23
 }
 
 /// Below this, a scale's products and reciprocal are not safe in `f32`.
-pub const TINY: u32 = power_of_two(-64);
+pub(crate) const TINY: u32 = power_of_two(-64);
 
 /// How an element's bits mean a number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Format {
+    /// The bits of an element.
     pub bits: u32,
     /// The bits of the exponent: 0 for a signed integer, and all of them for a power of two.
     pub exponent: u32,
     /// The bits of the largest finite value.
     pub largest: u32,
+    /// Whether the bits after `largest` mean infinity.
     pub has_infinity: bool,
 }
 
@@ -52,7 +54,7 @@ impl Format {
 
 /// The `f32` that an element means.
 #[cube]
-pub fn widen(element: u32, #[comptime] format: Format) -> u32 {
+pub(crate) fn widen(element: u32, #[comptime] format: Format) -> u32 {
     let unused = comptime!(32 - format.bits);
     if comptime!(format.exponent == 0) {
         u32::reinterpret(f32::cast_from(
@@ -85,7 +87,7 @@ fn shift_to_nearest(value: u32, shift: u32) -> u32 {
 
 /// The bits of the float nearest to a finite `magnitude`: above `largest` if it is out of range.
 #[cube]
-pub fn round_to_nearest(magnitude: u32, #[comptime] format: Format) -> u32 {
+pub(crate) fn round_to_nearest(magnitude: u32, #[comptime] format: Format) -> u32 {
     let shift = comptime!(23 - format.mantissa());
     let mut narrow = shift_to_nearest(magnitude - comptime!(format.rebias()), shift);
     if comptime!(format.exponent < 8) {
@@ -102,7 +104,7 @@ pub fn round_to_nearest(magnitude: u32, #[comptime] format: Format) -> u32 {
 
 /// The bits of the least value that is `magnitude` or more: above `largest` if there is none.
 #[cube]
-pub fn round_up(magnitude: u32, #[comptime] format: Format) -> u32 {
+pub(crate) fn round_up(magnitude: u32, #[comptime] format: Format) -> u32 {
     let shift = comptime!(23 - format.mantissa());
     let mut narrow =
         (magnitude - comptime!(format.rebias()) + comptime!((1u32 << shift) - 1)) >> shift;
@@ -119,7 +121,7 @@ pub fn round_up(magnitude: u32, #[comptime] format: Format) -> u32 {
 
 /// `value` in a float format with an infinity, and whether it is finite but out of that range.
 #[cube]
-pub fn narrow(value: u32, #[comptime] format: Format) -> (u32, bool) {
+pub(crate) fn narrow(value: u32, #[comptime] format: Format) -> (u32, bool) {
     let mut element = value;
     let mut overflows = false;
     if comptime!(format.bits < 32) {
@@ -155,7 +157,7 @@ fn compose(mantissa: u32, exponent: i32) -> u32 {
 
 /// `code * scale`, for a code with at most 8 significant bits.
 #[cube]
-pub fn product(code: u32, scale: u32) -> u32 {
+pub(crate) fn product(code: u32, scale: u32) -> u32 {
     let mut result = u32::reinterpret(f32::reinterpret(code) * f32::reinterpret(scale));
     if (scale & MAGNITUDE) - 1 < TINY {
         result = code & MAGNITUDE;
@@ -171,7 +173,7 @@ pub fn product(code: u32, scale: u32) -> u32 {
 
 /// `2 * magnitude / divisor`, exactly rounded. The divisor's odd part is below 256.
 #[cube]
-pub fn twice_over(magnitude: u32, #[comptime] divisor: u32) -> u32 {
+pub(crate) fn twice_over(magnitude: u32, #[comptime] divisor: u32) -> u32 {
     let odd = comptime!(divisor >> divisor.trailing_zeros());
     let extra = comptime!(odd.ilog2());
     let (mantissa, exponent) = decompose(magnitude);
@@ -186,7 +188,7 @@ pub fn twice_over(magnitude: u32, #[comptime] divisor: u32) -> u32 {
 
 /// `magnitude * 2^64`, for a small one that may be subnormal.
 #[cube]
-pub fn lifted(magnitude: u32) -> f32 {
+pub(crate) fn lifted(magnitude: u32) -> f32 {
     let subnormal = f32::cast_from(magnitude) * comptime!(2f32.powi(64 - 149));
     select(
         magnitude < 0x0080_0000u32,
@@ -198,8 +200,11 @@ pub fn lifted(magnitude: u32) -> f32 {
 /// The formats of a quantized tensor, and the one that its values are wanted in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Dequantization {
+    /// Of the stored elements.
     pub codes: Format,
+    /// Of their factors.
     pub scales: Format,
+    /// Of the products.
     pub values: Format,
 }
 
@@ -220,7 +225,7 @@ impl Dequantization {
 
 /// Whether [`dequantize_ordinary`] is right for this scale.
 #[cube]
-pub fn is_ordinary(scale: u32, #[comptime] formats: Dequantization) -> bool {
+pub(crate) fn is_ordinary(scale: u32, #[comptime] formats: Dequantization) -> bool {
     let magnitude = widen(scale, comptime!(formats.scales)) & MAGNITUDE;
     let range = comptime!(formats.ordinary_scales());
     comptime!(range.1 > 0).runtime()
@@ -229,7 +234,11 @@ pub fn is_ordinary(scale: u32, #[comptime] formats: Dequantization) -> bool {
 
 /// The value of a code and a scale, in half the instructions of [`dequantize`].
 #[cube]
-pub fn dequantize_ordinary(code: u32, scale: u32, #[comptime] formats: Dequantization) -> u32 {
+pub(crate) fn dequantize_ordinary(
+    code: u32,
+    scale: u32,
+    #[comptime] formats: Dequantization,
+) -> u32 {
     let values = comptime!(formats.values);
     // With this factor, the product's exponent field is already the narrow format's.
     let rebias = comptime!(2f32.powi(-126 - values.least_exponent()));
@@ -247,7 +256,11 @@ pub fn dequantize_ordinary(code: u32, scale: u32, #[comptime] formats: Dequantiz
 
 /// The value of a code and a scale, and whether it is out of the wanted format's range.
 #[cube]
-pub fn dequantize(code: u32, scale: u32, #[comptime] formats: Dequantization) -> (u32, bool) {
+pub(crate) fn dequantize(
+    code: u32,
+    scale: u32,
+    #[comptime] formats: Dequantization,
+) -> (u32, bool) {
     let value =
         product(widen(code, comptime!(formats.codes)), widen(scale, comptime!(formats.scales)));
     narrow(value, comptime!(formats.values))

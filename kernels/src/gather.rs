@@ -17,9 +17,13 @@ pub const CUBE_CHUNKS: u32 = 2 * CUBE_UNITS;
 /// How the position moves from one element of a run to the next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Step {
+    /// By 1.
     Forward,
+    /// By -1.
     Backward,
+    /// Not at all.
     Constant,
+    /// By any other stride.
     Strided,
     /// Every run is one element.
     Single,
@@ -28,22 +32,22 @@ pub enum Step {
 /// The keys of a sparse tensor's blocks.
 #[derive(CubeLaunch, CubeType)]
 pub struct Keys {
-    pub keys: Box<[u32]>,
-    pub count: u32,
-    pub block_size: Number,
+    pub(crate) keys: Box<[u32]>,
+    pub(crate) count: u32,
+    pub(crate) block_size: Number,
 }
 
 /// Stored elements, and where each output element is among them.
 #[derive(CubeLaunch, CubeType)]
 pub struct Source {
-    pub data: Box<[u32]>,
-    pub keys: ComptimeOption<Keys>,
-    pub layout: Program,
-    pub stride: Number,
+    pub(crate) data: Box<[u32]>,
+    pub(crate) keys: ComptimeOption<Keys>,
+    pub(crate) layout: Program,
+    pub(crate) stride: Number,
     #[cube(comptime)]
-    pub step: Step,
+    pub(crate) step: Step,
     #[cube(comptime)]
-    pub bits: u32,
+    pub(crate) bits: u32,
 }
 
 #[cube]
@@ -102,6 +106,7 @@ impl Source {
 /// What the stored elements are combined with.
 #[derive(CubeLaunch, CubeType)]
 pub enum Second {
+    /// They are copied as they are.
     Nothing,
     /// The other triangle, and a program whose offset is negative in it.
     Mirror(Source, Program),
@@ -112,11 +117,11 @@ pub enum Second {
 /// The part of the output that one launch writes: `count` elements after the first `lead`.
 #[derive(CubeLaunch, CubeType)]
 pub struct Rows {
-    pub lead: Number,
-    pub count: u32,
-    pub columns: u32,
+    pub(crate) lead: Number,
+    pub(crate) count: u32,
+    pub(crate) columns: u32,
     /// The elements from row to row, if that is more than `columns`. The padding is zero.
-    pub pitch: ComptimeOption<Divisor>,
+    pub(crate) pitch: ComptimeOption<Divisor>,
 }
 
 /// Writes chunks of `width` words. Word `k` of what is not stored is `fill[k % 4]`.
@@ -210,7 +215,7 @@ fn write_chunk(
 
 /// Word `index` of a buffer that holds only the fill.
 #[cube]
-pub fn fill_word(fill: &Sequence<Number>, index: u32) -> u32 {
+pub(crate) fn fill_word(fill: &Sequence<Number>, index: u32) -> u32 {
     let odd = index % 2 == 1;
     let mut words = Array::<u32>::new(4usize);
     #[unroll]

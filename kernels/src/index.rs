@@ -7,14 +7,14 @@ use crate::number::{Divisor, Number, take_digit};
 /// One digit of an index, which adds to two sums.
 #[derive(CubeLaunch, CubeType)]
 pub struct Term {
-    pub radix: Divisor,
-    pub first: Number,
-    pub second: Number,
+    pub(crate) radix: Divisor,
+    pub(crate) first: Number,
+    pub(crate) second: Number,
 }
 
 /// Takes `index` apart into digits, lowest first, and gives the two sums.
 #[cube]
-pub fn sums(terms: &Sequence<Term>, index: u32) -> (u32, u32) {
+pub(crate) fn sums(terms: &Sequence<Term>, index: u32) -> (u32, u32) {
     let count = terms.len().comptime();
     let mut rest = index;
     let mut first = 0u32;
@@ -45,27 +45,27 @@ pub enum Take {
 /// Adds a digit of register `source`, times `stride`, to register `target`.
 #[derive(CubeLaunch, CubeType)]
 pub struct Instruction {
-    pub radix: Divisor,
-    pub stride: Number,
+    pub(crate) radix: Divisor,
+    pub(crate) stride: Number,
     #[cube(comptime)]
-    pub source: usize,
+    pub(crate) source: usize,
     #[cube(comptime)]
-    pub target: usize,
+    pub(crate) target: usize,
     #[cube(comptime)]
-    pub take: Take,
+    pub(crate) take: Take,
 }
 
 /// A layout: from a row and a column to a key and an offset, which end up in the last two registers.
 #[derive(CubeLaunch, CubeType)]
 pub struct Program {
-    pub initial: Sequence<Number>,
-    pub instructions: Sequence<Instruction>,
+    pub(crate) initial: Sequence<Number>,
+    pub(crate) instructions: Sequence<Instruction>,
 }
 
 #[cube]
 impl Program {
     /// The key, the offset, and the number of columns for which the offset moves evenly.
-    pub fn run(&self, row: u32, column: u32) -> (u32, u32, u32) {
+    pub(crate) fn run(&self, row: u32, column: u32) -> (u32, u32, u32) {
         let count = self.initial.len().comptime();
         let mut registers = Array::<u32>::new(count);
         #[unroll]
@@ -100,7 +100,7 @@ impl Program {
 
 /// The first of `count` sorted keys that is `key` or more.
 #[cube]
-pub fn lower_bound(keys: &[u32], count: u32, key: u32) -> u32 {
+pub(crate) fn lower_bound(keys: &[u32], count: u32, key: u32) -> u32 {
     let mut low = 0u32;
     let mut high = count;
     while low < high {

@@ -7,8 +7,10 @@
 //!
 //! The `binsparse` crate plans the launches, and is the interface to use.
 
+// `missing_docs` cannot be denied here: CubeCL's macros add public items without documentation.
+
 pub mod codec;
-pub mod fields;
+mod fields;
 pub mod float;
 pub mod gather;
 pub mod index;

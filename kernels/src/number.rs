@@ -8,6 +8,7 @@ use cubecl::{
     std::{FastDivmod, FastDivmodExpand},
 };
 
+/// A `u32` that is given or fixed.
 #[derive(CubeLaunch, CubeType)]
 pub struct Number {
     given: ComptimeOption<u32>,
@@ -16,6 +17,7 @@ pub struct Number {
 }
 
 impl Number {
+    /// `value` for a launch; compiled in if `fixed`.
     pub fn argument(value: u32, fixed: bool) -> NumberLaunch {
         NumberLaunch::new((!fixed).then_some(value).into(), if fixed { value } else { 0 })
     }
@@ -23,7 +25,7 @@ impl Number {
 
 #[cube]
 impl Number {
-    pub fn get(&self) -> u32 {
+    pub(crate) fn get(&self) -> u32 {
         #[comptime]
         match &self.given {
             ComptimeOption::Some(given) => *given,
@@ -41,6 +43,7 @@ pub struct Divisor {
 }
 
 impl Divisor {
+    /// `value` for a launch; compiled in if `fixed`.
     pub fn argument(value: u32, fixed: bool) -> DivisorLaunch {
         DivisorLaunch::new((!fixed).then_some(value).into(), if fixed { value } else { 0 })
     }
@@ -48,7 +51,7 @@ impl Divisor {
 
 #[cube]
 impl Divisor {
-    pub fn get(&self) -> u32 {
+    pub(crate) fn get(&self) -> u32 {
         #[comptime]
         match &self.given {
             ComptimeOption::Some(given) => match given {
@@ -58,7 +61,7 @@ impl Divisor {
         }
     }
 
-    pub fn div_mod(&self, dividend: u32) -> (u32, u32) {
+    pub(crate) fn div_mod(&self, dividend: u32) -> (u32, u32) {
         #[comptime]
         match &self.given {
             ComptimeOption::Some(given) => given.div_mod(dividend),
@@ -71,7 +74,7 @@ impl Divisor {
 
 /// Takes the lowest digit off `rest`; the last digit is all of it.
 #[cube]
-pub fn take_digit(rest: &mut u32, radix: &Divisor, #[comptime] last: bool) -> u32 {
+pub(crate) fn take_digit(rest: &mut u32, radix: &Divisor, #[comptime] last: bool) -> u32 {
     let mut digit = *rest;
     if !last {
         let (quotient, remainder) = radix.div_mod(digit);

@@ -12,6 +12,7 @@ pub const FAULT_VALUE_RANGE: u32 = 4;
 /// The output, as *chunks*: of four words where everything is aligned, and of one otherwise.
 #[derive(CubeLaunch, CubeType)]
 pub enum Output {
+    /// Chunks of four words.
     Vectors(Box<[Vector<u32, Const<4>>]>),
     /// Atomic, for the words that two tiles share.
     Words(Box<[Atomic<u32>]>),
@@ -20,7 +21,7 @@ pub enum Output {
 #[cube]
 impl Output {
     /// Writes a chunk.
-    pub fn store(&mut self, chunk: u32, words: &Array<u32>) {
+    pub(crate) fn store(&mut self, chunk: u32, words: &Array<u32>) {
         match self {
             Output::Vectors(vectors) => {
                 let mut vector = Vector::<u32, Const<4>>::empty();
@@ -35,7 +36,7 @@ impl Output {
     }
 
     /// Reads a chunk.
-    pub fn load(&mut self, chunk: u32, words: &mut Array<u32>) {
+    pub(crate) fn load(&mut self, chunk: u32, words: &mut Array<u32>) {
         match self {
             Output::Vectors(vectors) => {
                 let vector = vectors[chunk as usize];
@@ -51,7 +52,7 @@ impl Output {
     }
 
     /// Raises one word to at least `value`.
-    pub fn raise(&mut self, index: u32, value: u32) {
+    pub(crate) fn raise(&mut self, index: u32, value: u32) {
         match self {
             Output::Vectors(_) => {}
             Output::Words(all) => {
@@ -64,7 +65,7 @@ impl Output {
     }
 
     /// Writes the bits of `mask` in one word, whose other bits may belong to other units.
-    pub fn store_bits(&mut self, index: u32, word: u32, mask: u32) {
+    pub(crate) fn store_bits(&mut self, index: u32, word: u32, mask: u32) {
         match self {
             Output::Vectors(_) => {}
             Output::Words(all) => {

@@ -14,31 +14,34 @@ use crate::{
 /// A format for codes, and their range.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Codes {
+    /// How a code is stored.
     pub format: Format,
+    /// The least value of a code.
     pub low: i32,
+    /// The greatest.
     pub high: i32,
 }
 
 /// The blocks along one axis of a launch, whose first element is `phase` into its block.
 #[derive(CubeLaunch, CubeType)]
 pub struct BlockAxis {
-    pub block: Divisor,
-    pub phase: Number,
-    pub stride: Number,
+    pub(crate) block: Divisor,
+    pub(crate) phase: Number,
+    pub(crate) stride: Number,
 }
 
 /// The blocks of a launch.
 #[derive(CubeLaunch, CubeType)]
 pub struct Grid {
     /// Innermost first.
-    pub axes: Sequence<BlockAxis>,
-    pub first: Number,
+    pub(crate) axes: Sequence<BlockAxis>,
+    pub(crate) first: Number,
 }
 
 #[cube]
 impl Grid {
     /// The block of an element.
-    pub fn block_of(&self, coordinates: &Array<u32>) -> u32 {
+    pub(crate) fn block_of(&self, coordinates: &Array<u32>) -> u32 {
         let mut block = self.first.get();
         #[unroll]
         for index in 0..self.axes.len() {
@@ -52,7 +55,7 @@ impl Grid {
 
 /// The codes of `len` values that share a scale from [`scale_of`], or 0 for a block of zeros.
 #[cube]
-pub fn encode(
+pub(crate) fn encode(
     values: &Array<u32>,
     scale: u32,
     out: &mut Array<u32>,
@@ -101,7 +104,7 @@ fn nearest_code(ratio: u32, #[comptime] codes: Codes) -> u32 {
 
 /// The scale, in its own format, of a block whose largest magnitude is not 0.
 #[cube]
-pub fn scale_of(
+pub(crate) fn scale_of(
     largest: u32,
     faults: &[Atomic<u32>],
     #[comptime] codes: Codes,

@@ -19,11 +19,11 @@ use crate::{
 #[derive(CubeLaunch, CubeType)]
 pub struct Segments {
     /// From a tile to its first key and its first offset in a block.
-    pub tiles: Sequence<Term>,
+    pub(crate) tiles: Sequence<Term>,
     /// From a segment to its first key in the tile, and its local index.
-    pub starts: Sequence<Term>,
-    pub first_key: Number,
-    pub per_tile: Number,
+    pub(crate) starts: Sequence<Term>,
+    pub(crate) first_key: Number,
+    pub(crate) per_tile: Number,
 }
 
 /// Finds the blocks of each segment of `span` keys: `table` gets the first and the end of each.
@@ -51,34 +51,34 @@ pub fn find_segments(
 /// The keys of a sparse tensor, with the table from [`find_segments`].
 #[derive(CubeLaunch, CubeType)]
 pub struct Lookup {
-    pub keys: Box<[u32]>,
-    pub table: Box<[Vector<u32, Const<2>>]>,
+    pub(crate) keys: Box<[u32]>,
+    pub(crate) table: Box<[Vector<u32, Const<2>>]>,
     /// From a key in its segment to a local index, in the second sum.
-    pub places: Sequence<Term>,
+    pub(crate) places: Sequence<Term>,
 }
 
 /// Stored blocks, and how they fall into the tiles.
 #[derive(CubeLaunch, CubeType)]
 pub struct Layer {
-    pub data: Box<[u32]>,
-    pub index: ComptimeOption<Lookup>,
-    pub segments: Segments,
+    pub(crate) data: Box<[u32]>,
+    pub(crate) index: ComptimeOption<Lookup>,
+    pub(crate) segments: Segments,
     /// From one of a block's runs in the tile to its offset in the block, and its local index.
-    pub runs: Sequence<Term>,
-    pub runs_per_block: Divisor,
-    pub block_size: Number,
-    pub first_offset: Number,
-    pub first_local: Number,
+    pub(crate) runs: Sequence<Term>,
+    pub(crate) runs_per_block: Divisor,
+    pub(crate) block_size: Number,
+    pub(crate) first_offset: Number,
+    pub(crate) first_local: Number,
     /// The units that share a segment, a power of two.
-    pub lanes: Divisor,
+    pub(crate) lanes: Divisor,
     /// The runs that a unit loads before it places any, to overlap their latency.
     #[cube(comptime)]
-    pub unroll: u32,
+    pub(crate) unroll: u32,
     /// The elements that lie side by side both in a block and in the tile.
     #[cube(comptime)]
-    pub run: u32,
+    pub(crate) run: u32,
     #[cube(comptime)]
-    pub bits: u32,
+    pub(crate) bits: u32,
 }
 
 /// Builds the tiles from `layers`; a later one covers an earlier one.
@@ -124,8 +124,11 @@ pub enum Passes {
     Overwrite,
     /// Raises the largest magnitude of each block, which are the output's words.
     Measure,
-    /// Measures this many blocks, which lie wholly in the tile, and then places their codes.
-    Both { blocks: u32 },
+    /// Measures blocks that lie wholly in the tile, and then places their codes.
+    Both {
+        /// How many a tile has.
+        blocks: u32,
+    },
 }
 
 impl Passes {

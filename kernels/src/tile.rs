@@ -11,11 +11,11 @@ use crate::{
 /// How the output is cut along one axis. Tile `t` starts at coordinate `t * take - offset`.
 #[derive(CubeLaunch, CubeType)]
 pub struct TileAxis {
-    pub tiles: Divisor,
-    pub take: Divisor,
-    pub offset: Number,
-    pub extent: Number,
-    pub stride: Number,
+    pub(crate) tiles: Divisor,
+    pub(crate) take: Divisor,
+    pub(crate) offset: Number,
+    pub(crate) extent: Number,
+    pub(crate) stride: Number,
 }
 
 /// The structure of a tile.
@@ -41,19 +41,19 @@ pub struct TileShape {
 #[derive(CubeLaunch, CubeType)]
 pub struct Tiles {
     /// Innermost first.
-    pub axes: Sequence<TileAxis>,
-    pub count: u32,
-    pub elements: Number,
+    pub(crate) axes: Sequence<TileAxis>,
+    pub(crate) count: u32,
+    pub(crate) elements: Number,
     /// The elements of the output before this launch's first.
-    pub lead: Number,
+    pub(crate) lead: Number,
     #[cube(comptime)]
-    pub shape: TileShape,
+    pub(crate) shape: TileShape,
 }
 
 #[cube]
 impl Tiles {
     /// The coordinates of a tile's first element, which wrap around if they are negative.
-    pub fn corner(&self, tile: u32) -> Array<u32> {
+    pub(crate) fn corner(&self, tile: u32) -> Array<u32> {
         let rank = self.axes.len().comptime();
         let mut corner = Array::<u32>::new(rank);
         let mut rest = tile;
@@ -67,7 +67,7 @@ impl Tiles {
     }
 
     /// The coordinates of an element, and whether it is in the output along the axes from `first` on.
-    pub fn locate(
+    pub(crate) fn locate(
         &self,
         corner: &Array<u32>,
         local: u32,
@@ -100,7 +100,13 @@ impl Tiles {
     }
 
     /// Writes an element of 32 bits to an output of words.
-    pub fn store_word(&self, corner: &Array<u32>, local: u32, word: u32, output: &mut Output) {
+    pub(crate) fn store_word(
+        &self,
+        corner: &Array<u32>,
+        local: u32,
+        word: u32,
+        output: &mut Output,
+    ) {
         let (coordinates, inside) = self.locate(corner, local, 0usize);
         if inside && local < self.elements.get() {
             output.store_bits(self.position(&coordinates), word, 0xffff_ffffu32);
@@ -108,7 +114,7 @@ impl Tiles {
     }
 
     /// Copies the tile to the output.
-    pub fn write(&self, corner: &Array<u32>, tile: &[Atomic<u32>], output: &mut Output) {
+    pub(crate) fn write(&self, corner: &Array<u32>, tile: &[Atomic<u32>], output: &mut Output) {
         let shape = comptime!(self.shape);
         if comptime!(shape.ragged.is_some()) {
             self.write_ragged(corner, tile, output);
@@ -170,14 +176,14 @@ impl Tiles {
 
 /// The unit's place in its cube, with a bound that the compiler can see.
 #[cube]
-pub fn unit(#[comptime] shape: TileShape) -> u32 {
+pub(crate) fn unit(#[comptime] shape: TileShape) -> u32 {
     UNIT_POS_X % comptime!(shape.units)
 }
 
 /// Where a word of a chunk lies in shared memory. A chunk's words lie in separate planes, so that
 /// neighbouring units read neighbouring banks.
 #[cube]
-pub fn slot(chunk: u32, word: u32, #[comptime] shape: TileShape) -> usize {
+pub(crate) fn slot(chunk: u32, word: u32, #[comptime] shape: TileShape) -> usize {
     let mut place = chunk;
     if comptime!(shape.swizzle.is_some()) {
         place ^=
@@ -188,6 +194,6 @@ pub fn slot(chunk: u32, word: u32, #[comptime] shape: TileShape) -> usize {
 
 /// Where a word of the tile lies in shared memory.
 #[cube]
-pub fn word_slot(word: u32, #[comptime] shape: TileShape) -> usize {
+pub(crate) fn word_slot(word: u32, #[comptime] shape: TileShape) -> usize {
     slot(word / comptime!(shape.width), word % comptime!(shape.width), shape)
 }

@@ -13,22 +13,23 @@ use crate::{
 #[derive(CubeLaunch, CubeType)]
 pub struct Columns {
     /// From a tile to the lowest position of its first column, in the second sum.
-    pub tiles: Sequence<Term>,
-    pub start: u32,
-    pub stride: u32,
+    pub(crate) tiles: Sequence<Term>,
+    pub(crate) start: u32,
+    pub(crate) stride: u32,
     /// Whether every column of every tile starts on a word.
     #[cube(comptime)]
-    pub aligned: bool,
+    pub(crate) aligned: bool,
     /// Whether the rows run against the source.
     #[cube(comptime)]
-    pub flipped: bool,
+    pub(crate) flipped: bool,
     /// The words of a tile's column and of its row, powers of two.
     #[cube(comptime)]
-    pub column_words: u32,
+    pub(crate) column_words: u32,
     #[cube(comptime)]
-    pub row_words: u32,
+    pub(crate) row_words: u32,
 }
 
+/// Builds each tile from its columns in `data`.
 #[cube(launch_unchecked)]
 pub fn transpose(data: &[u32], columns: Columns, tiles: Tiles, output: &mut Output) {
     let index = CUBE_POS as u32;
