@@ -77,12 +77,19 @@ impl Npy {
             Some(&[2 | 3, 0, a, b, c, d, ..]) => (12, u32::from_le_bytes([a, b, c, d])),
             _ => return Err(bad_header("it does not start as a .npy file does")),
         };
-        let header = start.get(..text + size as usize);
+        let header = start.get_mut(..text + size as usize);
         let header = header.ok_or_else(|| bad_header("it is cut short, or too long"))?;
         // Only records nest, and the parser takes exponential time over nesting.
         if header[text..].iter().filter(|byte| b"{[(".contains(byte)).count() > 2 {
             return Err(bad_array(name, "holds records, not numbers"));
         }
+        // Python 2 wrote an extent as `3L`.
+        for k in text + 1..header.len() {
+            if header[k] == b'L' && header[k - 1].is_ascii_digit() {
+                header[k] = b' ';
+            }
+        }
+        let header = &*header;
         let parse = || npyz::NpyHeader::from_reader(header).map_err(|e| bad_header(&e.to_string()));
         let parsed = guard(path, parse)?;
         Ok(Self {

@@ -1,6 +1,11 @@
 //! The descriptors of the well-known layouts. All have `uint64` indices and no optional keys.
 
-use super::{Descriptor, Level, names, reshape::stored_order, saturating_product, total_rank};
+use super::{
+    Descriptor, Level,
+    names::{self, COOR, CSC, CSR, CVEC, DMATC, DMATR, DVEC, NamedFormat},
+    reshape::stored_order,
+    saturating_product, total_rank,
+};
 use crate::{DType, Error, Result};
 
 impl Descriptor {
@@ -11,44 +16,45 @@ impl Descriptor {
         value_type: DType,
         stored_values: u64,
     ) -> Result<Self> {
-        let format = names::NamedFormat::find(name).ok_or_else(|| names::unknown_format(name))?;
+        let format = NamedFormat::find(name).ok_or_else(|| names::unknown_format(name))?;
         let rank = total_rank(format.levels);
         if shape.len() != rank {
             let message = format!("{name} holds a tensor of rank {rank}, not of shape {shape:?}");
             return Err(Error::request(message));
         }
-        let plain = Self::new(shape, format.levels.to_vec(), value_type, stored_values);
-        Ok(Self { format: Some(format.name), ..plain.transposed(format.transpose()) })
+        Ok(Self::in_format(format, shape, value_type, stored_values))
+    }
+
+    fn in_format(format: &NamedFormat, shape: Vec<u64>, value_type: DType, count: u64) -> Self {
+        let plain = Self::new(shape, format.levels.to_vec(), value_type, count);
+        Self { format: Some(format.name), ..plain.transposed(format.transpose()) }
     }
 
     /// Every value, with the last axis innermost; or with the first, if `column_major`.
     pub fn dense(shape: &[u64], value_type: DType, column_major: bool) -> Self {
         let (rank, count) = (shape.len(), saturating_product(shape.iter().copied()));
-        let name = if rank == 1 {
-            "DVEC"
-        } else if column_major {
-            "DMATC"
-        } else {
-            "DMATR"
+        let format = match (rank, column_major) {
+            (0, _) => return Self::new(Vec::new(), Vec::new(), value_type, count),
+            (1, _) => DVEC,
+            (2, false) => DMATR,
+            (2, true) => DMATC,
+            _ => {
+                let plain = Self::new(shape.into(), vec![Level::Dense(rank)], value_type, count);
+                return plain.transposed(column_major.then(|| (0..rank).rev().collect()));
+            }
         };
-        Self::named(name, shape.into(), value_type, count).unwrap_or_else(|_| {
-            let levels = Vec::from_iter((rank > 0).then_some(Level::Dense(rank)));
-            let reversed = (column_major && rank > 0).then(|| (0..rank).rev().collect());
-            Self::new(shape.into(), levels, value_type, count).transposed(reversed)
-        })
+        Self::in_format(&format, shape.into(), value_type, count)
     }
 
     /// A sorted list of `entries`, with one array of coordinates for each axis. A scalar has none,
     /// so it is dense.
     pub fn coo(shape: &[u64], value_type: DType, entries: u64) -> Self {
-        let name = match shape.len() {
-            0 => return Self::dense(shape, value_type, false),
-            1 => "CVEC",
-            _ => "COOR",
-        };
-        Self::named(name, shape.into(), value_type, entries).unwrap_or_else(|_| {
-            Self::new(shape.into(), vec![Level::Sparse(shape.len())], value_type, entries)
-        })
+        match shape.len() {
+            0 => Self::dense(shape, value_type, false),
+            1 => Self::in_format(&CVEC, shape.into(), value_type, entries),
+            2 => Self::in_format(&COOR, shape.into(), value_type, entries),
+            rank => Self::new(shape.into(), vec![Level::Sparse(rank)], value_type, entries),
+        }
     }
 
     /// Compressed rows of so many row-major `blocks`, padded where they overhang; or why not.
@@ -88,8 +94,7 @@ impl Descriptor {
         match (shape.len(), compressed) {
             (1, []) => return Ok(Self::coo(shape, value_type, entries)),
             (2, &[axis @ (0 | 1)]) => {
-                let matrix = Self::named(["CSR", "CSC"][axis], shape.into(), value_type, entries);
-                return matrix.map_err(|error| error.to_string());
+                return Ok(Self::in_format(&[CSR, CSC][axis], shape.into(), value_type, entries));
             }
             (rank, _) if order.len() != rank || compressed.is_empty() || rest.is_empty() => {
                 return Err(format!(

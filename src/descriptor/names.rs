@@ -15,18 +15,26 @@ pub(super) struct NamedFormat {
     by_column: bool,
 }
 
-const FORMATS: &[NamedFormat] = &[
-    NamedFormat { name: "DVEC", levels: &[Dense(1)], by_column: false },
-    NamedFormat { name: "CVEC", levels: &[Sparse(1)], by_column: false },
-    NamedFormat { name: "DMATR", levels: &[Dense(1), Dense(1)], by_column: false },
-    NamedFormat { name: "DMATC", levels: &[Dense(1), Dense(1)], by_column: true },
-    NamedFormat { name: "CSR", levels: &[Dense(1), Sparse(1)], by_column: false },
-    NamedFormat { name: "CSC", levels: &[Dense(1), Sparse(1)], by_column: true },
-    NamedFormat { name: "DCSR", levels: &[Sparse(1), Sparse(1)], by_column: false },
-    NamedFormat { name: "DCSC", levels: &[Sparse(1), Sparse(1)], by_column: true },
-    NamedFormat { name: "COOR", levels: &[Sparse(2)], by_column: false },
-    NamedFormat { name: "COOC", levels: &[Sparse(2)], by_column: true },
-];
+const fn by_row(name: &'static str, levels: &'static [Level]) -> NamedFormat {
+    NamedFormat { name, levels, by_column: false }
+}
+
+const fn by_column(name: &'static str, levels: &'static [Level]) -> NamedFormat {
+    NamedFormat { name, levels, by_column: true }
+}
+
+pub(super) const DVEC: NamedFormat = by_row("DVEC", &[Dense(1)]);
+pub(super) const CVEC: NamedFormat = by_row("CVEC", &[Sparse(1)]);
+pub(super) const DMATR: NamedFormat = by_row("DMATR", &[Dense(1), Dense(1)]);
+pub(super) const DMATC: NamedFormat = by_column("DMATC", DMATR.levels);
+pub(super) const CSR: NamedFormat = by_row("CSR", &[Dense(1), Sparse(1)]);
+pub(super) const CSC: NamedFormat = by_column("CSC", CSR.levels);
+const DCSR: NamedFormat = by_row("DCSR", &[Sparse(1), Sparse(1)]);
+const DCSC: NamedFormat = by_column("DCSC", DCSR.levels);
+pub(super) const COOR: NamedFormat = by_row("COOR", &[Sparse(2)]);
+const COOC: NamedFormat = by_column("COOC", COOR.levels);
+
+const FORMATS: &[NamedFormat] = &[DVEC, CVEC, DMATR, DMATC, CSR, CSC, DCSR, DCSC, COOR, COOC];
 
 impl NamedFormat {
     pub fn find(name: &str) -> Option<&'static Self> {

@@ -125,6 +125,15 @@ fn npy_is_read_in_any_order() {
 }
 
 #[test]
+fn npy_from_python_2_is_read() {
+    let header = b"{'descr': '|u1', 'fortran_order': False, 'shape': (1L, 2L), }\n";
+    let read =
+        from_bytes([b"\x93NUMPY\x01\0", &[header.len() as u8, 0][..], header, &[5, 6]].concat());
+    let read = read.unwrap();
+    assert_eq!((&read.descriptor.shape, integers(&read, "values")), (&vec![1, 2], vec![5, 6]));
+}
+
+#[test]
 fn duplicates_are_summed_in_the_value_type() {
     let sum = |values: Part| {
         let summed = parts::coo(&[1], vec![vec![0u8, 0].into()], values, None).unwrap();

@@ -169,6 +169,16 @@ def test_a_user_block_is_not_dropped(cli):
     stored.assert_same(cli.load("a.h5"), MATRIX)
 
 
+def test_an_integer_of_odd_precision_is_named_as_that(cli):
+    stored.write("a.h5", "DVEC", [3], values=[1, 2, 4])
+    narrow = h5py.h5t.STD_I32LE.copy()
+    narrow.set_precision(24)
+    with h5py.File("a.h5", "a") as file:
+        del file["values"]
+        h5py.h5d.create(file.id, b"values", narrow, h5py.h5s.create_simple((3,)))
+    assert "a precision of 24 bits" in cli("validate", "a.h5", status=1)
+
+
 def test_matrix_market_keeps_every_digit_of_a_key(cli):
     cli("convert", "matrix.npy", "a.json")
     key = '"id": [\n123456789012345678901234567890],'

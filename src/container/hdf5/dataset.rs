@@ -34,7 +34,10 @@ pub(super) fn open(source: &Arc<Source>, name: &str, data: H5Dataset) -> Result<
     };
     let datatype = data.datatype().map_err(&fail)?;
     let (dtype, big_endian) = element::recognize(&datatype).ok_or_else(|| {
-        bad_array(name, format_args!("has the type {datatype}, which no tensor has"))
+        bad_array(
+            name,
+            format_args!("has the type {}, which no tensor has", element::name(&datatype)),
+        )
     })?;
     let size = dtype.bytes(1) as u128;
     let total = u128::from(len) * size;

@@ -110,3 +110,16 @@ pub(super) fn recognize(found: &DatatypeMessage) -> Option<(DType, bool)> {
     let dtype = CARRIERS.iter().find(|&&dtype| datatype(dtype) == little)?;
     (order != ByteOrder::Vax).then_some((*dtype, order == ByteOrder::BigEndian))
 }
+
+/// The library names a number by its size alone, which can be that of a type that we do read.
+pub(super) fn name(found: &DatatypeMessage) -> String {
+    match found {
+        DatatypeMessage::FixedPoint { bit_precision, .. } => {
+            format!("{found} with a precision of {bit_precision} bits")
+        }
+        DatatypeMessage::FloatingPoint { exponent_size, mantissa_size, .. } => {
+            format!("{found} with {exponent_size} exponent and {mantissa_size} mantissa bits")
+        }
+        _ => found.to_string(),
+    }
+}
