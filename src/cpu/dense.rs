@@ -2,7 +2,7 @@
 
 use rayon::prelude::*;
 
-use super::{ACROSS_BAND_BITS, Output};
+use super::{ACROSS_BAND_BITS, Output, transpose::Transpose};
 use crate::{
     Result,
     layout::{Layout, Region, bands, corner, count, position},
@@ -36,10 +36,16 @@ fn for_each(
 fn copy_window(window: &Gather, start: usize, output: &Output) -> Result<()> {
     let (shape, bits) = (window.shape(), window.dtype().bits() as u64);
     for layer in window.layers() {
-        let (values, positions) = (layer.chain()?.read()?, layer.layout.positions_in_bounds());
+        let (values, positions) = layer.dense_values()?;
+        let triangle = window.triangle().filter(|_| !layer.mirrored);
+        let view = positions.clone().coalesced(false).strided_view();
+        if let (Some(transpose), None) = (view.and_then(Transpose::of), &triangle) {
+            transpose.copy(&values, start, output);
+            continue;
+        }
         for_each(bands(&shape, PART_BITS / bits, &[]).collect(), |part| {
             let start = start + position(corner(part), &shape) as usize;
-            match window.triangle().filter(|_| !layer.mirrored) {
+            match &triangle {
                 Some(triangle) => copy_triangle(
                     &values,
                     &positions.window(part),

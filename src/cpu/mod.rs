@@ -4,6 +4,7 @@ mod dense;
 mod output;
 mod quantize;
 mod scatter;
+mod transpose;
 
 use rayon::prelude::*;
 

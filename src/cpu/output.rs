@@ -12,7 +12,7 @@ use crate::bits;
 pub(super) struct Output<'a> {
     start: *mut u8,
     len: usize,
-    bits: usize,
+    pub bits: usize,
     /// The bytes of an atomic store: they divide the address of every element.
     unit: usize,
     borrow: PhantomData<&'a mut [u8]>,

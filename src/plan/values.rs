@@ -3,7 +3,7 @@
 use super::{Gather, Layer};
 use crate::{
     Buffer, DType, Diagnostic, Error, Number, Result, Symmetry, bits,
-    layout::{Layout, Preimages},
+    layout::{Layout, Preimages, count},
     memory,
     storage::{Batch, Chain, Piece, Scales, Storage},
 };
@@ -72,6 +72,19 @@ impl Layer<'_> {
     /// All values within the bounds of the layout.
     pub fn chain(&self) -> Result<Chain> {
         Chain::new(self.walk(|batch| self.piece(&batch))?)
+    }
+
+    /// The values of a dense storage, and where the view's are among them. Those in memory stay
+    /// there if they need no work.
+    pub fn dense_values(&self) -> Result<(Buffer, Layout)> {
+        let Storage { shape, first, .. } = &*self.gather.storage;
+        match self.gather.storage.values().in_memory().filter(|_| !self.converts()) {
+            Some(values) => {
+                let block = Layout::strided(&[count(shape) as u64], &[1], *first as i64);
+                Ok((values.clone(), self.layout.positions_in(shape).over(&block)))
+            }
+            None => Ok((self.chain()?.read()?, self.layout.positions_in_bounds())),
+        }
     }
 
     /// The batch's values in the gather's type. One that cannot be converted is an error only if

@@ -1,6 +1,6 @@
 //! Stride views, and the view operations' own rules.
 
-use binsparse::{DType, Plan, Span, Tensor};
+use binsparse::{DType, Dense, Device, Plan, Span, Tensor, ViewOp};
 use ndarray::{ArrayD, Dimension};
 
 use crate::{devices, for_seeds, oracle, random};
@@ -79,6 +79,37 @@ fn a_chain_of_views_is_a_view_of_the_same_memory() {
                 );
             }
         }
+    });
+}
+
+#[test]
+fn large_transposes_are_exact_at_every_width() {
+    let dtypes = [DType::U2, DType::U4, DType::U8, DType::U16, DType::U32, DType::U64, DType::C128];
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("dense.h5");
+    for_seeds(140, |rng| {
+        let dtype = rng.choice(dtypes).unwrap();
+        let mut shape = vec![rng.u64(9..600), rng.u64(9..300), rng.u64(1..5)];
+        rng.shuffle(&mut shape);
+        let cells = |_| rng.u128(..) >> (128 - dtype.bits());
+        let mut expected = ArrayD::from_shape_fn(oracle::sizes(&shape), cells);
+        let packed = |array: &ArrayD<u128>| {
+            oracle::pack(&array.iter().copied().collect::<Vec<_>>(), dtype.bits())
+        };
+        let mut trim = |&extent| Span::from(rng.i64(0..=i64::from(extent > 2))..extent as i64);
+        let spans = shape.iter().map(&mut trim).collect();
+        let dense = Dense { shape, dtype, values: packed(&expected).into(), scales: None };
+        let mut view = Tensor::from_dense(dense).unwrap();
+        if rng.bool() {
+            view.save(&path, &Default::default()).unwrap();
+            view = binsparse::open(&path).unwrap();
+        }
+        let (flipped, mut order) = ((0..3).filter(|_| rng.bool()).collect(), vec![0, 1, 2]);
+        rng.shuffle(&mut order);
+        for op in [ViewOp::Slice(spans), ViewOp::Flip(flipped), ViewOp::Permute(order)] {
+            (view, expected) = (view.view(&op).unwrap(), oracle::apply_op(expected, &op));
+        }
+        assert!(view.to_dense(&Device::Cpu).unwrap().values[..] == packed(&expected));
     });
 }
 

@@ -1,0 +1,73 @@
+//! Dense storage across its order: squares of elements turn in a buffer that stays in the cache.
+
+use rayon::prelude::*;
+
+use super::Output;
+use crate::{
+    Strided, bits,
+    layout::{count, row_major},
+};
+
+/// Narrower squares cost more to set up than they save.
+const LEAST_SIDE: u64 = 8;
+/// The elements that are worth a thread.
+const PART: u64 = 1 << 17;
+
+/// A view whose columns, not its rows, lie together in the source.
+pub(super) struct Transpose {
+    view: Strided,
+    /// The axis along which the source is contiguous.
+    down: usize,
+}
+
+impl Transpose {
+    pub fn of(view: Strided) -> Option<Self> {
+        let last = view.shape.len() - 1;
+        let down = (0..last).find(|&axis| view.strides[axis].abs() == 1)?;
+        let is_wide = view.shape[down].min(view.shape[last]) >= LEAST_SIDE;
+        (is_wide && view.strides[last].abs() > 1).then_some(Self { view, down })
+    }
+
+    /// Writes the view from element `start` of the output on.
+    pub fn copy(&self, values: &[u8], start: usize, output: &Output) {
+        let (Strided { shape, strides, offset }, down) = (&self.view, self.down);
+        let (last, pitches, bits) = (shape.len() - 1, row_major(shape), output.bits);
+        // A side covers whole memory lines, both when it is read and when it is written.
+        let side = (1024 / bits as u64).clamp(64, 256);
+        let step = |axis| if axis == down || axis == last { side.min(shape[axis]) } else { 1 };
+        let grid: Vec<_> = (0..=last).map(|axis| shape[axis].div_ceil(step(axis))).collect();
+        let copy_square = |columns: &mut Vec<u8>, square: usize| {
+            let (mut rest, mut from, mut to) = (square as u64, *offset as i64, start);
+            let (mut height, mut width) = (0, 0);
+            for axis in (0..=last).rev() {
+                let corner = rest % grid[axis] * step(axis);
+                rest /= grid[axis];
+                from += corner as i64 * strides[axis];
+                to += (corner * pitches[axis]) as usize;
+                let taken = step(axis).min(shape[axis] - corner) as usize;
+                height = if axis == down { taken } else { height };
+                width = if axis == last { taken } else { width };
+            }
+            let is_flipped = strides[down] < 0;
+            let lowest = if is_flipped { from - (height as i64 - 1) } else { from };
+            for column in 0..width {
+                let from = (lowest + column as i64 * strides[last]) as usize;
+                bits::copy(values, from, columns, column * height, height, bits);
+            }
+            for row in 0..height {
+                let from = if is_flipped { height - 1 - row } else { row };
+                let to = to + row * pitches[down] as usize;
+                // SAFETY: squares do not overlap, and the caller has the view's place to itself.
+                unsafe { output.copy_strided(columns, from, height as isize, to, width) };
+            }
+        };
+        let (squares, area) = (0..count(&grid) as usize, step(down) * step(last));
+        let buffer = || vec![0; (area as usize * bits).div_ceil(8)];
+        if count(shape) <= PART.into() {
+            let mut columns = buffer();
+            return squares.for_each(|square| copy_square(&mut columns, square));
+        }
+        let squares = squares.into_par_iter().with_min_len((PART / area) as usize);
+        squares.for_each_init(buffer, copy_square);
+    }
+}
