@@ -7,6 +7,7 @@ use serde_json::Value;
 use super::{
     Contents,
     fault::{check_expansion, least_stored},
+    replace::is_staged,
 };
 use crate::{
     Descriptor, Diagnostic, Error, Result,
@@ -93,6 +94,10 @@ pub(super) fn no_descriptor(group: &[&str], tensors: &[String]) -> Error {
 pub(super) fn keep_others(path: &Path, others: &[String], mend: &str) -> Result<()> {
     match others {
         [] => Ok(()),
+        _ if others.iter().all(|name| is_staged(name)) => Err(Error::request(format!(
+            "{path:?} holds the unfinished write {}; remove it if no program is writing there",
+            quoted(others)
+        ))),
         _ => Err(Error::request(format!(
             "to write {path:?} would drop {}, which it holds too; {mend}",
             quoted(others)

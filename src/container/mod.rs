@@ -1,5 +1,6 @@
 //! Files that hold a descriptor and its arrays.
 
+mod access;
 pub(crate) mod bspnpy;
 mod chunks;
 mod codec;

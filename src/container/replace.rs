@@ -7,11 +7,16 @@ use std::{
     time::SystemTime,
 };
 
-use same_file::Handle;
 use tempfile::{Builder, NamedTempFile, TempDir};
 
-use super::fault::at;
+use super::{
+    access::{check_unprotected, inherit, take_turn},
+    fault::at,
+};
 use crate::{Error, Result, human_size, memory::ALWAYS_FITS};
+
+/// How the name of an unfinished output starts and ends.
+const STAGED: [&str; 2] = ["binsparse-", ".partial"];
 
 /// Tells one version of a file from the next.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -61,29 +66,17 @@ pub(super) fn stage(
 
 impl Staged<'_> {
     fn commit(self) -> Result<()> {
+        if let Ok(old) = fs::metadata(&self.target) {
+            inherit(self.file.path(), &old).map_err(at(self.path))?;
+        }
         self.file.persist(&self.target).map(drop).map_err(|failure| at(self.path)(failure.error))
     }
 
     /// Takes the place if `check` agrees. No other caller gets between the two.
     pub(super) fn commit_if(self, check: impl FnOnce() -> Result<()>) -> Result<()> {
-        // A file system without locks still gets the check.
         let _turn = take_turn(&self.target);
         check().and_then(|()| self.commit())
     }
-}
-
-/// Locks a file beside `target`, since HDF5's readers and users' scripts lock `target` itself.
-fn take_turn(target: &Path) -> io::Result<NamedTempFile<Handle>> {
-    let name = crc32fast::hash(target.file_name().unwrap_or_default().as_encoded_bytes());
-    let lock = |path: &Path| loop {
-        let held = Handle::from_file(File::options().append(true).create(true).open(path)?)?;
-        held.as_file().lock()?;
-        // Each holder removes the file before it lets go.
-        if Handle::from_path(path).is_ok_and(|named| named == held) {
-            return Ok(held);
-        }
-    };
-    staging().rand_bytes(0).suffix(&format!("{name:08x}.lock")).make_in(parent(target), lock)
 }
 
 fn stage_file(target: &Path) -> io::Result<NamedTempFile> {
@@ -92,11 +85,11 @@ fn stage_file(target: &Path) -> io::Result<NamedTempFile> {
         if !old.is_file() {
             return Err(io::Error::other("not a regular file"));
         }
-        // A rename would replace a write-protected file too.
-        File::options().write(true).open(target)?;
+        check_unprotected(target)?;
     }
     let create = |name: &Path| File::options().read(true).write(true).create_new(true).open(name);
     let staged = staging().make_in(parent(target), create)?;
+    // From the start, so that private data is never open to others.
     old.map(|old| staged.as_file().set_permissions(old.permissions())).transpose()?;
     Ok(staged)
 }
@@ -124,20 +117,24 @@ pub(super) fn replace_directory(
     let down = |from: &Path, steps: &[&str]| {
         steps.iter().fold(from.to_owned(), |path, step| path.join(step))
     };
-    // The holder ends up with the old directory, and removes it.
+    // The holder ends up with the old directory, and removes it. It is made in turn, so that a
+    // writer who would replace the directory around it sees it.
+    let turn = take_turn(&resolved);
     let holder =
         staging().tempdir_in(parent(&down(&resolved, &steps[..first]))).map_err(at(root))?;
+    drop(turn);
     let new = holder.path().join("new");
     fs::create_dir(&new).map_err(at(root))?;
     write(&new)?;
-    // Each race that is lost has made one more of the directories.
+    let _turn = take_turn(&resolved);
+    // Each race that is lost to another kind of program has made one more of the directories.
     let mut races = steps.len() + 1;
     loop {
         let Vacancy { depth, is_taken } = survey()?;
         let made_meanwhile = steps.get(first..depth).ok_or_else(|| changed_meanwhile(root))?;
         let (staged, target) = (down(&new, made_meanwhile), down(&resolved, &steps[..depth]));
         if let Ok(old) = fs::metadata(&target) {
-            fs::set_permissions(&staged, old.permissions()).map_err(at(root))?;
+            check_unprotected(&target).and_then(|()| inherit(&staged, &old)).map_err(at(root))?;
         }
         if is_taken {
             return swap(root, holder, &staged, &target);
@@ -183,14 +180,21 @@ fn exchange(_: &Path, _: &Path) -> io::Result<()> {
 }
 
 /// The name is visible, so that people find what a killed process leaves behind.
-fn staging<'a>() -> Builder<'static, 'a> {
+fn staging() -> Builder<'static, 'static> {
     let mut builder = Builder::new();
-    builder.prefix("binsparse-").suffix(".partial");
+    builder.prefix(STAGED[0]).suffix(STAGED[1]);
     builder
+}
+
+/// Whether `name` is that of an output that is not finished.
+pub(super) fn is_staged(name: &str) -> bool {
+    name.starts_with(STAGED[0]) && name.ends_with(STAGED[1])
 }
 
 /// An output that is a symbolic link stays one.
 fn resolve(path: &Path) -> io::Result<PathBuf> {
+    // With a slash at its end, a path names what the link leads to.
+    let path = path.components().as_path();
     match fs::canonicalize(path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => match fs::read_link(path) {
             Ok(link) => resolve(&parent(path).join(link)),

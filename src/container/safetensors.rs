@@ -3,10 +3,13 @@
 use std::{collections::BTreeMap, io::Write, path::Path};
 
 use ::safetensors::{Dtype, tensor::TensorInfo};
+use serde::de::IgnoredAny;
 use serde_json::{Map, json};
 
-use super::{Outgoing, fault::at, replace_file};
+use super::{Outgoing, fault::at, members, replace_file, source::Source};
 use crate::{DType, Error, Result};
+
+const METADATA: &str = "__metadata__";
 
 fn file_type(dtype: DType) -> Result<Dtype> {
     Ok(match dtype {
@@ -34,13 +37,24 @@ fn file_type(dtype: DType) -> Result<Dtype> {
     })
 }
 
+/// The tensors that we do not write, if `path` is a `.safetensors` file.
+fn others(path: &Path) -> Option<Vec<String>> {
+    let old = Source::open(path).ok()?;
+    let size = u64::from_le_bytes(old.bytes(0, 8).ok()?.try_into().ok()?);
+    let header: BTreeMap<String, IgnoredAny> =
+        serde_json::from_slice(&old.bytes(8, size).ok()?).ok()?;
+    let is_ours = |name: &str| matches!(name, METADATA | "values" | "scales");
+    Some(header.into_keys().filter(|name| !is_ours(name)).collect())
+}
+
 /// Writes tensors with the given shapes, in order. A packed one is `U8`, and its shape counts bytes.
 pub(crate) fn write(
     path: &Path,
     tensors: Vec<(Outgoing, Vec<u64>)>,
     metadata: BTreeMap<String, String>,
 ) -> Result<()> {
-    let mut header = Map::from_iter([("__metadata__".into(), json!(metadata))]);
+    members::keep_others(path, &others(path).unwrap_or_default(), "write to a new file")?;
+    let mut header = Map::from_iter([(METADATA.into(), json!(metadata))]);
     let mut end = 0;
     for (tensor, shape) in &tensors {
         let (dtype, bytes) = (file_type(tensor.dtype)?, tensor.bytes()?);

@@ -169,6 +169,25 @@ def test_a_user_block_is_not_dropped(cli):
     stored.assert_same(cli.load("a.h5"), MATRIX)
 
 
+def test_other_tensors_of_a_safetensors_file_are_not_dropped(cli):
+    for _ in range(2):
+        cli("load", "matrix.npy", "-o", "ours.safetensors")
+    safetensors.numpy.save_file({"bias": np.ones(3)}, "model.safetensors")
+    assert '"bias"' in cli("load", "matrix.npy", "-o", "model.safetensors", status=1)
+    assert list(safetensors.numpy.load_file("model.safetensors")) == ["bias"]
+
+
+@pytest.mark.parametrize("options", [[], ["--group", "b"]])
+def test_a_file_that_h5py_is_writing_is_not_replaced(cli, options):
+    cli("convert", "matrix.npy", "a.h5")
+    with h5py.File("a.h5", "r"):
+        cli("convert", "matrix.npy", "a.h5", *options)
+    with h5py.File("a.h5", "a") as file:
+        assert "open for writing" in cli("convert", "matrix.npy", "a.h5", *options, status=2)
+        file["later"] = [3]
+    assert "later" in h5py.File("a.h5")
+
+
 def test_an_integer_of_odd_precision_is_named_as_that(cli):
     stored.write("a.h5", "DVEC", [3], values=[1, 2, 4])
     narrow = h5py.h5t.STD_I32LE.copy()

@@ -1,6 +1,6 @@
 //! Writes a tensor to a new HDF5 file, or to a group in a copy of the old one.
 
-use std::{io, path::Path};
+use std::{fs::TryLockError, io, path::Path};
 
 use rayon::prelude::*;
 use rust_hdf5::{H5File, H5Group, Hdf5Error, LibverBound, LinkClass};
@@ -29,10 +29,11 @@ pub(in crate::container) fn write(
 ) -> Result<()> {
     let (steps, revision) = (members::group_steps(options.group.as_deref())?, Revision::of(path));
     let names: Vec<_> = arrays.iter().map(|array| array.name.clone()).collect();
-    let (kept, replaced) = survey(path, &steps, &names, options)?;
+    let (old, replaced) = survey(path, &steps, &names, options)?;
+    let kept = old.as_ref().filter(|_| options.group.is_some());
     let staged = stage(path, |staged| {
         let settings = H5File::options().no_locking();
-        if let Some(old) = &kept {
+        if let Some(old) = kept {
             io::copy(&mut &old.file, staged.as_file_mut()).map_err(at(path))?;
         }
         let file = call(path, || match kept {
@@ -55,7 +56,7 @@ pub(in crate::container) fn write(
     })
 }
 
-/// The old file if it is to be copied, and the datasets to remove from the copy.
+/// The old file, locked against HDF5's own writers, and the datasets to remove from a copy of it.
 fn survey(
     path: &Path,
     steps: &[&str],
@@ -64,8 +65,12 @@ fn survey(
 ) -> Result<(Option<Source>, Vec<String>)> {
     match Source::open(path) {
         Ok(old) if is_hdf5(&old)? => {
+            // Such a writer would go on writing to a file that has lost its name.
+            if let Err(TryLockError::WouldBlock) = old.file.try_lock_shared() {
+                return Err(at(path)(io::Error::other("another program has it open for writing")));
+            }
             let replaced = guard(path, || replaced(path, steps, arrays, options));
-            Ok((options.group.as_ref().map(|_| old), replaced.map_err(members::unreadable(path))?))
+            Ok((Some(old), replaced.map_err(members::unreadable(path))?))
         }
         Ok(old) if old.len > 0 && options.group.is_some() => {
             Err(Error::request(format!("{path:?} is not HDF5, so it cannot get a group")))

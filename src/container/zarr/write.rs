@@ -44,6 +44,7 @@ pub(in crate::container) fn write(
         for step in &steps[kept..] {
             describe(&place, &group("{}")).map_err(at(path))?;
             place.push(step);
+            fs::create_dir(&place).map_err(at(path))?;
         }
         describe(&place, &group(&attributes)).map_err(at(path))?;
         arrays.into_iter().try_for_each(|array| write_array(path, &place, array, options.level()))
@@ -65,7 +66,7 @@ fn survey(root: &Path, steps: &[&str]) -> Result<(Vacancy, Group)> {
             return Ok((Vacancy { depth, is_taken: false }, Group::default()));
         };
         if depth == steps.len() {
-            let mend = "write to a new directory, or to a new group with --group";
+            let mend = "write to a new directory, or to a new group with --out-group";
             members::keep_others(&place, &others(&place, &group, names)?, mend)?;
             return Ok((Vacancy { depth, is_taken: true }, group));
         }
@@ -101,7 +102,6 @@ fn others(place: &Path, group: &Group, names: Vec<String>) -> Result<Vec<String>
 }
 
 fn describe(place: &Path, metadata: &impl Display) -> io::Result<()> {
-    fs::create_dir_all(place)?;
     fs::write(place.join("zarr.json"), format!("{metadata:#}\n"))
 }
 
@@ -122,7 +122,9 @@ fn write_array(path: &Path, group: &Path, array: Outgoing, level: Option<u8>) ->
         "fill_value": 0,
         "codecs": codecs,
     });
-    describe(&place, &metadata).and_then(|()| fs::create_dir(place.join("c"))).map_err(at(path))?;
+    // Not `create_dir_all`, which would hide that the group has been taken away.
+    [&place, &place.join("c")].iter().try_for_each(fs::create_dir).map_err(at(path))?;
+    describe(&place, &metadata).map_err(at(path))?;
     let batch = level.map_or(1, |_| rayon::current_num_threads());
     array.stream_units(path, batch * chunk, |offset, bytes| {
         bytes.par_chunks(chunk).enumerate().try_for_each(|(k, bytes)| {
