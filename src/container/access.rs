@@ -1,13 +1,12 @@
-//! Who may write an output: its protection, its owner, and whose turn it is.
+//! Who may write an output: its protection, its owner, and locks.
 
 use std::{
     fs::{self, File, Metadata},
     io,
-    path::Path,
+    path::{Path, PathBuf},
 };
 
 use same_file::Handle;
-use tempfile::{Builder, NamedTempFile};
 
 /// Visits all that is under `path` and then `path`, without following a link.
 fn walk(path: &Path, visit: &dyn Fn(&Path, &Metadata) -> io::Result<()>) -> io::Result<()> {
@@ -34,50 +33,56 @@ pub(super) fn check_unprotected(old: &Path) -> io::Result<()> {
     })
 }
 
-/// Gives `new` the permissions of `old`, and its owner and group as far as the system lets us.
-pub(super) fn inherit(new: &Path, old: &Metadata) -> io::Result<()> {
-    walk(new, &|path, _| {
-        if path == new {
-            fs::set_permissions(new, old.permissions())?;
+/// Gives each part of `new` the permissions of that part of `old`, and the owner and group of `old`
+/// as far as the system lets us.
+pub(super) fn inherit(new: &Path, old: &Path) -> io::Result<()> {
+    let Ok(top) = fs::metadata(old) else { return Ok(()) };
+    walk(new, &|path, found| {
+        let before = old.iter().chain(path.iter().skip(new.iter().count())).collect::<PathBuf>();
+        match fs::symlink_metadata(before) {
+            Ok(before) if before.file_type() == found.file_type() => {
+                fs::set_permissions(path, before.permissions())?;
+            }
+            _ => {}
         }
         #[cfg(unix)]
         {
             use std::os::unix::fs::{MetadataExt, lchown};
-            _ = lchown(path, Some(old.uid()), Some(old.gid()))
-                .or_else(|_| lchown(path, None, Some(old.gid())));
+            _ = lchown(path, Some(top.uid()), Some(top.gid()))
+                .or_else(|_| lchown(path, None, Some(top.gid())));
         }
         Ok(())
     })
 }
 
-/// While it lives, no other writer of ours replaces the same output.
-pub(super) type Turn = NamedTempFile<Handle>;
-
-/// Waits for the turn to replace `target`. The lock is on a file of its own, since HDF5's readers
-/// and users' scripts lock the output itself.
-pub(super) fn take_turn(target: &Path) -> Option<Turn> {
-    let name = crc32fast::hash(target.file_name().unwrap_or_default().as_encoded_bytes());
-    let name = format!("binsparse-{name:08x}.lock");
-    // A store may be writable where the folder around it is not.
-    let mut folders = target.parent().into_iter().chain([target]);
-    folders.find_map(|folder| Builder::new().prefix(&name).rand_bytes(0).make_in(folder, lock).ok())
-}
-
-/// Locks the file at `path`, if its file system has locks.
-fn lock(path: &Path) -> io::Result<Handle> {
-    let attempt = || -> io::Result<Handle> {
-        // Another user's file can only be read, which is enough.
-        let file = File::options().append(true).create(true).open(path);
-        let held = Handle::from_file(file.or_else(|_| File::open(path))?)?;
-        _ = held.as_file().lock();
-        Ok(held)
-    };
-    // Each holder removes the file before it lets go. The bound is for file systems without inodes.
-    for _ in 0..1000 {
-        let held = attempt()?;
-        if Handle::from_path(path).is_ok_and(|named| named == held) {
+/// Locks the file at `path`, if its file system has locks. Its holder removes it before letting go.
+pub(super) fn lock(path: &Path) -> io::Result<Handle> {
+    // The bound is for file systems whose files have no lasting identity.
+    let mut attempts = 1000;
+    loop {
+        attempts -= 1;
+        let held = match open_for_all(path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound && attempts > 0 => continue,
+            file => Handle::from_file(file?)?,
+        };
+        while held.as_file().lock().is_err_and(|e| e.kind() == io::ErrorKind::Interrupted) {}
+        if attempts == 0 || Handle::from_path(path).is_ok_and(|named| named == held) {
             return Ok(held);
         }
     }
-    attempt()
+}
+
+/// Opens or makes a file that every user can write, which NFS asks of those who lock it.
+fn open_for_all(path: &Path) -> io::Result<File> {
+    match File::create_new(path) {
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
+            File::options().read(true).write(true).open(path).or_else(|_| File::open(path))
+        }
+        #[cfg(unix)]
+        Ok(file) => {
+            _ = file.set_permissions(std::os::unix::fs::PermissionsExt::from_mode(0o666));
+            Ok(file)
+        }
+        other => other,
+    }
 }

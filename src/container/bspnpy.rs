@@ -49,5 +49,5 @@ pub(super) fn write(path: &Path, descriptor: &str, arrays: Vec<Outgoing>) -> Res
             npy::write_vector(path, &mut file.map_err(at(path))?, array)
         })
     };
-    replace_directory(path, &[], survey(path)?.depth, || survey(path), fill)
+    replace_directory(path, &[], survey(path)?, || survey(path), fill)
 }

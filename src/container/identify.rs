@@ -34,7 +34,7 @@ pub(crate) fn identify(path: &Path) -> Result<Found> {
     Ok(match (&head[..], text) {
         ([b'P', b'K', 3, 4, ..] | [b'P', b'K', 5, 6, ..], _) => Found::Zip(source),
         _ if head.starts_with(npy::MAGIC) => Found::Npy(source),
-        _ if is_hdf5(&source)? => Found::Hdf5(source),
+        _ if hdf5_start(&source)?.is_some() => Found::Hdf5(source),
         ([0x1f, 0x8b, ..], _) => Found::Gzip(source),
         ([], _) => return unknown("is empty"),
         ([0xff, 0xfe, ..] | [0xfe, 0xff, ..], _) => return unknown("is UTF-16; save it as UTF-8"),
@@ -54,13 +54,13 @@ pub(crate) fn identify(path: &Path) -> Result<Found> {
     })
 }
 
-/// The signature comes first, or after a user block of 512 bytes times a power of two.
-pub(super) fn is_hdf5(source: &Source) -> Result<bool> {
+/// Where HDF5's signature is: first, or after a user block of 512 bytes times a power of two.
+pub(super) fn hdf5_start(source: &Source) -> Result<Option<u64>> {
     let offsets = [0].into_iter().chain((9..63).map(|power| 1 << power));
     for offset in offsets.take_while(|offset| offset + 8 <= source.len) {
         if source.bytes(offset, 8)? == b"\x89HDF\r\n\x1a\n" {
-            return Ok(true);
+            return Ok(Some(offset));
         }
     }
-    Ok(false)
+    Ok(None)
 }

@@ -211,7 +211,9 @@ pub(super) fn write(
     arrays: Vec<Outgoing>,
     level: Option<u8>,
 ) -> Result<()> {
-    if let Ok(Found::Zip(old)) = identify(path) {
+    if Source::existing(path)?.is_some()
+        && let Ok(Found::Zip(old)) = identify(path)
+    {
         let others = Npz::open(old).map_err(members::unreadable(path))?.others();
         members::keep_others(path, &others, "write to a new file")?;
     }

@@ -7,10 +7,11 @@ use std::{
     time::SystemTime,
 };
 
+use same_file::Handle;
 use tempfile::{Builder, NamedTempFile, TempDir};
 
 use super::{
-    access::{check_unprotected, inherit, take_turn},
+    access::{check_unprotected, inherit, lock},
     fault::at,
 };
 use crate::{Error, Result, human_size, memory::ALWAYS_FITS};
@@ -66,9 +67,7 @@ pub(super) fn stage(
 
 impl Staged<'_> {
     fn commit(self) -> Result<()> {
-        if let Ok(old) = fs::metadata(&self.target) {
-            inherit(self.file.path(), &old).map_err(at(self.path))?;
-        }
+        inherit(self.file.path(), &self.target).map_err(at(self.path))?;
         self.file.persist(&self.target).map(drop).map_err(|failure| at(self.path)(failure.error))
     }
 
@@ -77,6 +76,16 @@ impl Staged<'_> {
         let _turn = take_turn(&self.target);
         check().and_then(|()| self.commit())
     }
+}
+
+/// Waits until no other writer of ours is replacing `target`, and keeps them out until the result is
+/// dropped. The lock is on a file of its own, since HDF5's readers lock the output itself.
+pub(super) fn take_turn(target: &Path) -> Option<NamedTempFile<Handle>> {
+    let name = crc32fast::hash(target.file_name().unwrap_or_default().as_encoded_bytes());
+    let name = format!("{}lock-{name:08x}", STAGED[0]);
+    let lock_in = |folder| staging().prefix(&name).rand_bytes(0).make_in(folder, lock).ok();
+    // A store may be writable where the folder around it is not.
+    lock_in(parent(target)).or_else(|| lock_in(target))
 }
 
 fn stage_file(target: &Path) -> io::Result<NamedTempFile> {
@@ -103,25 +112,24 @@ pub(super) struct Vacancy {
     pub is_taken: bool,
 }
 
-/// Lets `write` fill a new directory for the one that the `first` of `steps` lead to from `root`.
-/// `survey` gave that depth, and fails if anything but an old tensor would be lost. It is asked
-/// again at the end, since other programs may have added to the tree meanwhile.
+/// Lets `write` fill a new directory for the `first` vacancy that `survey` found on the `steps` from
+/// `root`. That fails if anything but an old tensor would be lost, and is asked again at the end,
+/// since other programs may have added to the tree meanwhile.
 pub(super) fn replace_directory(
     root: &Path,
     steps: &[&str],
-    first: usize,
+    first: Vacancy,
     survey: impl Fn() -> Result<Vacancy>,
     write: impl FnOnce(&Path) -> Result<()>,
 ) -> Result<()> {
-    let resolved = resolve(root).map_err(at(root))?;
+    // With a slash at its end, a link that leads nowhere yet would not be seen as one.
+    let resolved = resolve(root.components().as_path()).map_err(at(root))?;
     let down = |from: &Path, steps: &[&str]| {
         steps.iter().fold(from.to_owned(), |path, step| path.join(step))
     };
-    // The holder ends up with the old directory, and removes it. It is made in turn, so that a
-    // writer who would replace the directory around it sees it.
+    // In turn, so that a writer who would replace the directory around the holder sees it.
     let turn = take_turn(&resolved);
-    let holder =
-        staging().tempdir_in(parent(&down(&resolved, &steps[..first]))).map_err(at(root))?;
+    let holder = hold(&down(&resolved, &steps[..first.depth]), first.is_taken).map_err(at(root))?;
     drop(turn);
     let new = holder.path().join("new");
     fs::create_dir(&new).map_err(at(root))?;
@@ -131,11 +139,10 @@ pub(super) fn replace_directory(
     let mut races = steps.len() + 1;
     loop {
         let Vacancy { depth, is_taken } = survey()?;
-        let made_meanwhile = steps.get(first..depth).ok_or_else(|| changed_meanwhile(root))?;
+        let made_meanwhile =
+            steps.get(first.depth..depth).ok_or_else(|| changed_meanwhile(root))?;
         let (staged, target) = (down(&new, made_meanwhile), down(&resolved, &steps[..depth]));
-        if let Ok(old) = fs::metadata(&target) {
-            check_unprotected(&target).and_then(|()| inherit(&staged, &old)).map_err(at(root))?;
-        }
+        inherit(&staged, &target).map_err(at(root))?;
         if is_taken {
             return swap(root, holder, &staged, &target);
         }
@@ -146,6 +153,16 @@ pub(super) fn replace_directory(
             outcome => return outcome.map_err(at(root)),
         }
     }
+}
+
+/// A directory beside `target` to build in. It ends up with the old directory, and removes it.
+fn hold(target: &Path, is_taken: bool) -> io::Result<TempDir> {
+    let holder = staging().tempdir_in(parent(target))?;
+    if is_taken {
+        check_unprotected(target)?;
+        fs::set_permissions(&holder, fs::metadata(target)?.permissions())?;
+    }
+    Ok(holder)
 }
 
 pub(super) fn changed_meanwhile(path: &Path) -> Error {
@@ -180,7 +197,7 @@ fn exchange(_: &Path, _: &Path) -> io::Result<()> {
 }
 
 /// The name is visible, so that people find what a killed process leaves behind.
-fn staging() -> Builder<'static, 'static> {
+fn staging<'a>() -> Builder<'a, 'static> {
     let mut builder = Builder::new();
     builder.prefix(STAGED[0]).suffix(STAGED[1]);
     builder
@@ -193,8 +210,6 @@ pub(super) fn is_staged(name: &str) -> bool {
 
 /// An output that is a symbolic link stays one.
 fn resolve(path: &Path) -> io::Result<PathBuf> {
-    // With a slash at its end, a path names what the link leads to.
-    let path = path.components().as_path();
     match fs::canonicalize(path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => match fs::read_link(path) {
             Ok(link) => resolve(&parent(path).join(link)),

@@ -37,9 +37,8 @@ fn file_type(dtype: DType) -> Result<Dtype> {
     })
 }
 
-/// The tensors that we do not write, if `path` is a `.safetensors` file.
-fn others(path: &Path) -> Option<Vec<String>> {
-    let old = Source::open(path).ok()?;
+/// The tensors that we do not write, if `old` is a `.safetensors` file.
+fn others(old: Source) -> Option<Vec<String>> {
     let size = u64::from_le_bytes(old.bytes(0, 8).ok()?.try_into().ok()?);
     let header: BTreeMap<String, IgnoredAny> =
         serde_json::from_slice(&old.bytes(8, size).ok()?).ok()?;
@@ -53,7 +52,8 @@ pub(crate) fn write(
     tensors: Vec<(Outgoing, Vec<u64>)>,
     metadata: BTreeMap<String, String>,
 ) -> Result<()> {
-    members::keep_others(path, &others(path).unwrap_or_default(), "write to a new file")?;
+    let others = Source::existing(path)?.and_then(others).unwrap_or_default();
+    members::keep_others(path, &others, "write to a new file")?;
     let mut header = Map::from_iter([(METADATA.into(), json!(metadata))]);
     let mut end = 0;
     for (tensor, shape) in &tensors {

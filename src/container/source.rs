@@ -34,6 +34,11 @@ impl Source {
         Ok(Self { file, path: path.into(), len })
     }
 
+    /// The file that an output would replace. One that cannot be read may hold anything.
+    pub(super) fn existing(path: &Path) -> Result<Option<Self>> {
+        path.try_exists().map_err(at(path))?.then(|| Self::open(path)).transpose()
+    }
+
     /// A reader from `offset` on. It moves the file's cursor, so there is one at a time.
     pub(crate) fn reader(&self, offset: u64) -> Result<impl Read + Seek + Send> {
         (&self.file).seek(SeekFrom::Start(offset)).map_err(reading(&self.path))?;

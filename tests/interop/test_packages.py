@@ -188,6 +188,16 @@ def test_a_file_that_h5py_is_writing_is_not_replaced(cli, options):
     assert "later" in h5py.File("a.h5")
 
 
+def test_a_file_with_a_swmr_writer_is_not_replaced(cli):
+    with h5py.File("a.h5", "w", libver="latest") as file:
+        file["notes"] = [1]
+        file.swmr_mode = True
+        assert "h5clear" in cli("convert", "matrix.npy", "a.h5", "--group", "a", status=2)
+    for group in "ab":
+        cli("convert", "matrix.npy", "a.h5", "--group", group)
+    assert list(h5py.File("a.h5")) == ["a", "b", "notes"]
+
+
 def test_an_integer_of_odd_precision_is_named_as_that(cli):
     stored.write("a.h5", "DVEC", [3], values=[1, 2, 4])
     narrow = h5py.h5t.STD_I32LE.copy()

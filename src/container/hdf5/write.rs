@@ -11,7 +11,7 @@ use crate::{
     container::{
         Outgoing, WriteOptions, codec,
         fault::{at, guard},
-        identify::is_hdf5,
+        identify::hdf5_start,
         members::{self, DESCRIPTOR},
         replace::{Revision, changed_meanwhile, stage},
         source::Source,
@@ -49,6 +49,8 @@ pub(in crate::container) fn write(
         // After a failure too: a file that is only dropped syncs, and prints its errors.
         written.and(call(path, || file.close_no_sync()))
     })?;
+    // Windows replaces no file that is open.
+    let _locked = old.filter(|_| !cfg!(windows));
     staged.commit_if(|| match options.group {
         _ if Revision::of(path) == revision => Ok(()),
         Some(_) => Err(changed_meanwhile(path)),
@@ -63,19 +65,30 @@ fn survey(
     arrays: &[String],
     options: &WriteOptions,
 ) -> Result<(Option<Source>, Vec<String>)> {
-    match Source::open(path) {
-        Ok(old) if is_hdf5(&old)? => {
-            // Such a writer would go on writing to a file that has lost its name.
-            if let Err(TryLockError::WouldBlock) = old.file.try_lock_shared() {
-                return Err(at(path)(io::Error::other("another program has it open for writing")));
-            }
-            let replaced = guard(path, || replaced(path, steps, arrays, options));
-            Ok((Some(old), replaced.map_err(members::unreadable(path))?))
+    let Some(old) = Source::existing(path)? else { return Ok((None, Vec::new())) };
+    match hdf5_start(&old)? {
+        Some(start) => check_closed(&old, start)?,
+        None if old.len > 0 && options.group.is_some() => {
+            return Err(Error::request(format!("{path:?} is not HDF5, so it cannot get a group")));
         }
-        Ok(old) if old.len > 0 && options.group.is_some() => {
-            Err(Error::request(format!("{path:?} is not HDF5, so it cannot get a group")))
+        None => return Ok((None, Vec::new())),
+    }
+    let replaced = guard(path, || replaced(path, steps, arrays, options));
+    Ok((Some(old), replaced.map_err(members::unreadable(path))?))
+}
+
+/// Fails if another program is writing the file, since all that it wrote later would be lost.
+fn check_closed(old: &Source, superblock: u64) -> Result<()> {
+    let refuse = |why| Err(at(&old.path)(io::Error::other(why)));
+    if let Err(TryLockError::WouldBlock) = old.file.try_lock_shared() {
+        return refuse("another program has it locked or open for writing");
+    }
+    // In SWMR mode a writer lets go of the lock, and leaves only these flags.
+    match old.bytes(superblock + 8, 4).as_deref() {
+        Ok(&[3, _, _, flags]) if flags & 0b101 != 0 => {
+            refuse("it is marked as open for writing; if no program has it open, run `h5clear -s`")
         }
-        _ => Ok((None, Vec::new())),
+        _ => Ok(()),
     }
 }
 

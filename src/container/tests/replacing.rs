@@ -136,11 +136,33 @@ fn a_group_is_not_lost_to_a_writer_that_replaces_its_parent() {
 }
 
 #[test]
+fn an_attribute_that_is_set_during_a_write_is_kept() {
+    let directory = tempdir().unwrap();
+    let path = directory.path().join("a.zarr");
+    save(&path, &vector(vec![1u32]), None, 0).unwrap();
+    let note = || edit(&path.join("zarr.json"), |group| group["attributes"]["note"] = json!(1));
+    refused(save_around(&path, None, note), "meanwhile");
+    save(&path, &vector(vec![2u32]), None, 0).unwrap();
+    assert!(fs::read_to_string(path.join("zarr.json")).unwrap().contains(r#""note":1"#));
+}
+
+#[test]
+fn a_slash_after_a_file_does_not_hide_it() {
+    let directory = tempdir().unwrap();
+    for name in ["a.h5", "a.npz", "a.json"] {
+        let path = directory.path().join(name);
+        save(&path, &vector(vec![1u32]), None, 0).unwrap();
+        assert!(save(&path.join(""), &vector(vec![2u32]), None, 0).is_err());
+        assert_eq!(values(&path, None).unwrap(), [1]);
+    }
+}
+
+#[test]
 fn a_writer_waits_for_its_turn() {
     let directory = tempdir().unwrap();
     for name in ["a.h5", "a.zarr", "a.bspnpy"] {
         let path = directory.path().canonicalize().unwrap().join(name);
-        let turn = access::take_turn(&path).unwrap();
+        let turn = replace::take_turn(&path).unwrap();
         thread::scope(|scope| {
             scope.spawn(|| save(&path, &vector(vec![1u32]), None, 0).unwrap());
             thread::sleep(Duration::from_millis(100));
@@ -229,6 +251,9 @@ fn outputs_keep_permissions_and_links_and_inputs_follow_no_link() {
     symlink("a.h5", at("link.h5")).unwrap();
     save(&at("link.h5"), &vector(vec![2u32]), None, 0).unwrap();
     assert_eq!((mode("a.h5") & 0o777, values(&at("a.h5"), None).unwrap()), (0o640, vec![2]));
+    fs::set_permissions(at("a.bspnpy/values.npy"), PermissionsExt::from_mode(0o600)).unwrap();
+    save(&at("a.bspnpy"), &contents, None, 0).unwrap();
+    assert_eq!(mode("a.bspnpy/values.npy") & 0o777, 0o600);
     symlink("folder/new.zarr", at("link.zarr")).unwrap();
     save(&at("link.zarr/"), &contents, None, 0).unwrap();
     assert_eq!(values(&at("folder/new.zarr"), None).unwrap(), [1]);

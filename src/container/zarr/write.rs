@@ -15,7 +15,7 @@ use crate::{
         Outgoing, WriteOptions, codec, directory,
         fault::at,
         members::{self, DESCRIPTOR},
-        replace::{Vacancy, replace_directory},
+        replace::{Vacancy, changed_meanwhile, replace_directory},
     },
 };
 
@@ -30,7 +30,8 @@ pub(in crate::container) fn write(
 ) -> Result<()> {
     let steps = members::group_steps(options.group.as_deref())?;
     let survey = || survey(path, &steps).map_err(members::unreadable(path));
-    let (Vacancy { depth: kept, .. }, old) = survey()?;
+    let (first, old) = survey()?;
+    let kept = foreign_attributes(&old);
     let mut attributes = old.attributes;
     let descriptor = RawValue::from_string(descriptor.into()).map_err(|e| at(path)(e.into()))?;
     attributes.insert(DESCRIPTOR.into(), descriptor);
@@ -38,10 +39,13 @@ pub(in crate::container) fn write(
     let group = |attributes: &str| {
         format!(r#"{{"zarr_format": 3, "node_type": "group", "attributes": {attributes}}}"#)
     };
-    let vacancy = || survey().map(|(vacancy, _)| vacancy);
-    replace_directory(path, &steps, kept, vacancy, |staged| {
+    let vacancy = || match survey()? {
+        (vacancy, now) if foreign_attributes(&now) == kept => Ok(vacancy),
+        _ => Err(changed_meanwhile(path)),
+    };
+    replace_directory(path, &steps, first, vacancy, |staged| {
         let mut place = staged.to_owned();
-        for step in &steps[kept..] {
+        for step in &steps[first.depth..] {
             describe(&place, &group("{}")).map_err(at(path))?;
             place.push(step);
             fs::create_dir(&place).map_err(at(path))?;
@@ -51,8 +55,13 @@ pub(in crate::container) fn write(
     })
 }
 
-/// The directory to replace, and the group that is there now. Fails
-/// if anything but the old tensor would be lost.
+fn foreign_attributes(group: &Group) -> Vec<(String, String)> {
+    let foreign = group.attributes.iter().filter(|(key, _)| *key != DESCRIPTOR);
+    foreign.map(|(key, value)| (key.clone(), value.get().into())).collect()
+}
+
+/// The directory to replace, and the group that is there now. Fails if anything but the old tensor
+/// would be lost.
 fn survey(root: &Path, steps: &[&str]) -> Result<(Vacancy, Group)> {
     let mut depth = 0;
     loop {
