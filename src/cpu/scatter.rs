@@ -3,7 +3,7 @@
 use super::Output;
 use crate::{
     Result,
-    layout::{Axis, Preimages, Stage, count, extents, position, row_major},
+    layout::{Preimages, Stage, count, extents, position, row_major},
     plan::{Gather, Layer, Window},
     storage::Batch,
 };
@@ -63,9 +63,13 @@ impl<'a> BlockRuns<'a> {
             && !layer.layout.is_empty();
         let stage = layer.layout.single_stage().filter(|_| simple)?;
         let (tail, bounds) = (layer.gather.storage.tail, stage.bounds());
-        // Such blocks are all cut. With none stored, they can be of any size.
-        let in_block = stage.digits().filter(|digit| digit.dim >= tail);
-        if count(in_block.map(|digit| digit.extent)) > layer.gather.count()
+        let mut reach = vec![0; stage.axes.len()];
+        for (axis, digit, weight) in stage.placed_digits().filter(|(_, digit, _)| digit.dim >= tail)
+        {
+            reach[axis] += (digit.extent - 1) * weight;
+        }
+        // Such blocks are all cut. Their sizes and strides need not fit in 64 bits.
+        if reach.iter().zip(&stage.axes).any(|(&reach, axis)| reach >= axis.extent)
             || count(extents(&bounds[tail..])) >= 1 << 63
         {
             return None;
@@ -74,10 +78,8 @@ impl<'a> BlockRuns<'a> {
         let first = (tail..bounds.len())
             .map(|dim| (stage.base[dim] as u64 - bounds[dim].start) * block_strides[dim - tail]);
         let (mut len, mut starts) = (1, vec![(first.sum::<u64>() as usize, 0)]);
-        let mut reach = vec![0; stage.axes.len()];
         for (index, axis) in stage.axes.iter().enumerate().rev() {
             for (digit, weight) in axis.weighted().filter(|(digit, _)| digit.dim >= tail) {
-                reach[index] += (digit.extent - 1) * weight;
                 let from = (digit.stride * block_strides[digit.dim - tail] as i64) as isize;
                 let to = (weight * strides[index]) as usize;
                 if (from, to) == (len as isize, len) {
@@ -177,6 +179,9 @@ impl<'a> BlockRuns<'a> {
 fn linear(stage: &Stage, strides: &[u64]) -> Option<[u64; 3]> {
     let mut terms = [0_u64; 3];
     for (axis, stride) in stage.axes.iter().zip(strides) {
+        if !axis.is_uncut() {
+            return None;
+        }
         for (digit, weight) in axis.weighted().filter(|(digit, _)| digit.dim < 2) {
             if digit.stride.abs() != 1 || terms[1 + digit.dim] != 0 {
                 return None;
@@ -186,5 +191,5 @@ fn linear(stage: &Stage, strides: &[u64]) -> Option<[u64; 3]> {
             terms[0] = terms[0].wrapping_sub(factor.wrapping_mul(stage.base[digit.dim] as u64));
         }
     }
-    stage.axes.iter().all(Axis::is_uncut).then_some(terms)
+    Some(terms)
 }

@@ -1,6 +1,6 @@
 //! Small windows of huge tensors, and what a window reads.
 
-use binsparse::{DType, Descriptor, Result, Span, Structure, Symmetry, Tensor};
+use binsparse::{DType, Descriptor, Level, Part, Result, Span, Structure, Symmetry, Tensor};
 use fastrand::Rng;
 
 use crate::{devices, for_seeds, random::pick};
@@ -69,6 +69,31 @@ fn windows_of_reshaped_hypersparse_matrices() {
             expected
         );
     });
+}
+
+/// The window's rows are far apart in one stored dimension, which lies in the blocks or around them.
+#[test]
+fn a_window_across_the_seam_of_vast_merged_axes() -> Result<()> {
+    for (long, sparse) in [1_u64 << 31, 1 << 61].into_iter().flat_map(|n| [(n, 1), (n, 2)]) {
+        let levels = vec![Level::Sparse(sparse), Level::Dense(3 - sparse)];
+        let indices: &[Vec<u64>] = match sparse {
+            1 => &[vec![0, long - 1]],
+            _ => &[vec![0, 0, long - 1, long - 1], vec![0, 1, 0, 1]],
+        };
+        let named =
+            |(dim, list): (_, &Vec<_>)| (format!("indices_{dim}"), Part::from(list.clone()));
+        let stored = ("values".into(), Vec::from_iter(0..64_i32).into());
+        let arrays = indices.iter().enumerate().map(named).chain([stored]);
+        let tensor =
+            Tensor::from_parts(Descriptor::new(vec![long, 2, 16], levels, DType::I32, 64), arrays)?;
+        let merged = tensor.permute([1, 0, 2])?.reshape([2 * long as i64, 16])?;
+        let window = merged.slice([Span::from(long as i64 - 1..long as i64 + 1)])?;
+        let mut expected = Vec::from_iter((32..48).chain(16..32));
+        assert_eq!(values(&window), expected);
+        expected.reverse();
+        assert_eq!(values(&window.flip([0, 1])?), expected);
+    }
+    Ok(())
 }
 
 #[test]
