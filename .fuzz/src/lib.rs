@@ -51,7 +51,8 @@ pub fn exercise(opened: Result<Tensor>, input: &[u8]) {
         shown(tensor.repaired().and_then(|repaired| repaired.validate()));
     }
     // The most entries that the view can have, and whether it may have far fewer.
-    let (mut entries, mut cut) = (tensor.descriptor().stored_values, false);
+    let source = tensor.descriptor();
+    let (mut entries, mut cut) = (source.stored_values, source.slice.is_some());
     let mut view = tensor;
     for _ in 0..rng.usize(..4) {
         let operation = operation(rng, view.shape());

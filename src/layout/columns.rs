@@ -4,7 +4,7 @@ use std::{mem::take, ops::Range};
 
 use strength_reduce::StrengthReducedU64 as Divisor;
 
-use super::{Layout, Stage, count};
+use super::{Axis, Cut, Layout, Stage, count};
 
 /// Coordinates, as one column for each dimension.
 pub(crate) type Columns = Vec<Vec<u64>>;
@@ -124,6 +124,22 @@ impl Layout {
     pub fn repeats(&self) -> u128 {
         let digits = self.stages.iter().flat_map(Stage::digits);
         count(digits.filter(|digit| digit.stride == 0).map(|digit| digit.extent))
+    }
+
+    /// Where to cut the view so that the parts have fewer `repeats` in vain: between two values of
+    /// the outer digit of the axis that hides most.
+    pub fn seam(&self) -> Cut {
+        let hidden = |axis: &Axis| axis.uncut() / u128::from(axis.extent);
+        let cut = self.top().axes.iter().enumerate().filter(|(_, axis)| !axis.is_uncut());
+        let Some((index, axis)) = cut.max_by_key(|(_, axis)| hidden(axis)) else {
+            return Cut::middle(&self.shape());
+        };
+        let (_, weight) = axis.weighted().last().expect("a cut axis has digits");
+        let before = match axis.offset {
+            0 => axis.extent - axis.extent % weight,
+            offset => weight - offset,
+        };
+        Cut { axis: index, before }
     }
 }
 

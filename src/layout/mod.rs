@@ -18,8 +18,8 @@ pub(crate) use columns::{Columns, Preimages};
 #[cfg(feature = "gpu")]
 pub(crate) use program::{Edge, Program};
 pub(crate) use region::{
-    Region, bands, bytes, corner, count, extents, grid_shape, inverse, position, row_major, split,
-    whole,
+    Cut, Region, bands, bytes, corner, count, extents, grid_shape, inverse, position, row_major,
+    split, split_at, whole,
 };
 pub(crate) use stage::{Group, Stage};
 pub use view::{Span, ViewOp};

@@ -61,15 +61,34 @@ pub(crate) fn split(
     shape: &[u64],
     take: &mut dyn FnMut(&Region) -> crate::Result<bool>,
 ) -> crate::Result<()> {
+    split_at(shape, &mut |region| Ok((!take(region)?).then(|| Cut::middle(&extents(region)))))
+}
+
+/// A plane across a box.
+pub(crate) struct Cut {
+    pub axis: usize,
+    /// The coordinates of the box that lie before it.
+    pub before: u64,
+}
+
+impl Cut {
+    /// Halves the outermost axis that can be halved.
+    pub fn middle(shape: &[u64]) -> Self {
+        let axis = shape.iter().position(|&extent| extent > 1).expect("a single element is taken");
+        Self { axis, before: shape[axis] / 2 }
+    }
+}
+
+/// Like [`split`], where `take` declines a box by saying where to cut it.
+pub(crate) fn split_at(
+    shape: &[u64],
+    take: &mut dyn FnMut(&Region) -> crate::Result<Option<Cut>>,
+) -> crate::Result<()> {
     let mut pending = if shape.contains(&0) { Vec::new() } else { vec![whole(shape)] };
     while let Some(mut first) = pending.pop() {
-        if !take(&first)? {
-            let axis = extents(&first)
-                .iter()
-                .position(|&extent| extent > 1)
-                .expect("a single element is taken");
-            let (mut second, middle) = (first.clone(), first[axis].start.midpoint(first[axis].end));
-            (first[axis].end, second[axis].start) = (middle, middle);
+        if let Some(Cut { axis, before }) = take(&first)? {
+            let (mut second, at) = (first.clone(), first[axis].start + before);
+            (first[axis].end, second[axis].start) = (at, at);
             pending.extend([second, first]);
         }
     }

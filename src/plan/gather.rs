@@ -3,10 +3,12 @@
 use std::{ops::Range, sync::Arc};
 
 use crate::{
-    Buffer, DType, Result,
-    layout::{Layout, Preimages, Region, Step, bands, corner, count, extents, split, whole},
+    Buffer, DType, Error, Result,
+    layout::{Layout, Preimages, Region, Step, bands, corner, count, extents, split_at, whole},
     storage::{Batch, Storage},
 };
+
+const MOST_WINDOWS: u64 = 1 << 14;
 
 #[derive(Clone)]
 pub(crate) struct Gather {
@@ -35,7 +37,7 @@ pub(crate) struct Layer<'a> {
     pub mirrored: bool,
 }
 
-/// A part of a view whose elements follow each other in row-major order.
+/// A box of a view.
 pub(crate) struct Window {
     pub corner: Vec<u64>,
     pub gather: Gather,
@@ -128,17 +130,24 @@ impl Gather {
         self.mirror.is_none() && fills_box && self.layout.positions_in_bounds().is_contiguous()
     }
 
-    /// Windows in which following stored elements forward costs no more than the output does.
-    pub fn invertible_windows(&self) -> Result<Vec<Window>> {
-        let mut windows = Vec::new();
-        split(&self.shape(), &mut |region| {
+    /// Visits windows in which following stored elements forward costs no more than the output does.
+    pub fn for_each_invertible(&self, mut visit: impl FnMut(Window) -> Result<()>) -> Result<()> {
+        // They are never more than the elements, so only a vast view needs a limit.
+        let mut left = if self.count() > 1 << 32 { MOST_WINDOWS } else { u64::MAX };
+        split_at(&self.shape(), &mut |region| {
             let gather = self.window(region);
             let most = gather.count().saturating_mul(4).max(64);
-            let cheap = gather.layers().iter().all(|layer| layer.layout.repeats() <= most);
-            windows.extend(cheap.then(|| Window { corner: corner(region), gather }));
-            Ok(cheap)
-        })?;
-        Ok(windows)
+            if let Some(layer) = gather.layers().iter().find(|layer| layer.layout.repeats() > most)
+            {
+                return Ok(Some(layer.layout.seam()));
+            }
+            left = left.checked_sub(1).ok_or_else(|| {
+                let message =
+                    format!("the view cuts repeated values into over {MOST_WINDOWS} pieces");
+                Error::TooLarge(message + "; slice it")
+            })?;
+            visit(Window { corner: corner(region), gather }).map(|()| None)
+        })
     }
 
     /// Whether bands of `most` elements each read only their own share of the stored arrays.
@@ -171,13 +180,14 @@ impl Gather {
     /// About how many entries a broadcast makes of the stored elements; 0 if nothing repeats.
     pub fn repeated(&self) -> Result<u128> {
         let mut total = 0_u128;
-        for Window { gather, .. } in self.invertible_windows()? {
+        self.for_each_invertible(|Window { gather, .. }| {
             for layer in gather.layers().iter().filter(|layer| layer.layout.repeats() > 1) {
                 let stored: u128 = layer.walk(|batch| Ok(batch.elements() as u128))?.iter().sum();
                 let most = stored.saturating_mul(layer.layout.repeats()).min(gather.count());
                 total = total.saturating_add(most);
             }
-        }
+            Ok(())
+        })?;
         Ok(total)
     }
 
@@ -188,7 +198,7 @@ impl Gather {
         visit: impl Fn(Preimages, &Buffer) -> Result<T> + Sync,
     ) -> Result<Vec<T>> {
         let mut all = Vec::new();
-        for Window { corner, gather } in self.invertible_windows()? {
+        self.for_each_invertible(|Window { corner, gather }| {
             for layer in gather.layers() {
                 let batches = layer.walk(|batch| {
                     let (values, mut results) = (read(&layer, &batch)?, Vec::new());
@@ -205,7 +215,8 @@ impl Gather {
                 })?;
                 all.extend(batches.into_iter().flatten());
             }
-        }
+            Ok(())
+        })?;
         Ok(all)
     }
 }

@@ -157,14 +157,15 @@ impl Layer<'_> {
             return Ok((0..sources.len()).find(mirrored).map(|k| sources[k]));
         }
         let mut shown = None;
-        for window in self.gather.invertible_windows()? {
+        self.gather.for_each_invertible(|window| {
             for layer in window.gather.layers().iter().filter(|one| one.mirrored == self.mirrored) {
                 layer.locate(batch, elements.iter().copied(), &mut |found| {
                     shown = shown.or(found.sources.first().copied());
                     false
                 });
             }
-        }
+            Ok(())
+        })?;
         Ok(shown)
     }
 }

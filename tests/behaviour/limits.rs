@@ -290,6 +290,29 @@ fn one_value_for_a_vast_matrix_is_not_written_out() {
 }
 
 #[test]
+fn a_vast_view_that_cuts_repeated_values_is_refused_or_finished_at_once() {
+    let folder = Folder::new();
+    let two_blocks = |stored: u64, indices: &[u8]| {
+        let keys = json!({
+            "format": "custom", "custom": levels(&[("sparse", 1), ("dense", 2)]),
+            "shape": [1_u64 << 50, 4], "storage_shape": [2, 1_u64 << 50, 255],
+            "combine_dims": [[1], [0, 2]], "slice": [[0, 1_u64 << 50], [253, 257]],
+            "number_of_stored_values": stored,
+            "data_types": {"indices_0": "uint8", "values": "iso[int8]"},
+        });
+        folder.write("a.json", container(keys, json!({"indices_0": indices, "values": [1]})));
+    };
+    two_blocks(0, &[]);
+    folder.passes("convert a.json out.h5 --format COO");
+    folder.passes("inspect a.json --spy out.png");
+    two_blocks(255 << 50, &[1]);
+    folder.refuses("convert a.json out.h5 --format COO", "of memory");
+    folder.refuses("inspect a.json --spy out.png", "too many entries");
+    let narrow = "--slice :,1: --expand 7,1125899906842624,3 --reshape=-1,7168 --slice :,:1";
+    folder.refuses(&format!("convert a.json out.h5 --format COO {narrow}"), "pieces");
+}
+
+#[test]
 fn an_empty_extent_under_a_vast_one_leaves_nothing_to_check() {
     let folder = Folder::new();
     let keys = json!({
