@@ -11,7 +11,7 @@ use crate::{
 /// Places the stored elements in an output that already holds the fill.
 pub(super) fn scatter(gather: &Gather, output: &Output) -> Result<()> {
     let (shape, strides) = (gather.shape(), row_major(&gather.shape()));
-    gather.for_each_invertible(|Window { corner, gather }| {
+    gather.for_each_invertible(u64::MAX, |Window { corner, gather }| {
         let start = position(corner, &shape);
         for layer in gather.layers() {
             let runs = BlockRuns::new(layer, &strides);

@@ -17,9 +17,11 @@ pub(crate) use axis::{Axis, Digit};
 pub(crate) use columns::{Columns, Preimages};
 #[cfg(feature = "gpu")]
 pub(crate) use program::{Edge, Program};
+#[cfg(feature = "gpu")]
+pub(crate) use region::split;
 pub(crate) use region::{
     Cut, Region, bands, bytes, corner, count, extents, grid_shape, inverse, position, row_major,
-    split, split_at, whole,
+    split_at, whole,
 };
 pub(crate) use stage::{Group, Stage};
 pub use view::{Span, ViewOp};

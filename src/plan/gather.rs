@@ -8,7 +8,8 @@ use crate::{
     storage::{Batch, Storage},
 };
 
-const MOST_WINDOWS: u64 = 1 << 14;
+/// For work whose result is not dense, and so sets no bound of its own.
+pub(super) const MOST_WINDOWS: u64 = 1 << 17;
 
 #[derive(Clone)]
 pub(crate) struct Gather {
@@ -131,9 +132,13 @@ impl Gather {
     }
 
     /// Visits windows in which following stored elements forward costs no more than the output does.
-    pub fn for_each_invertible(&self, mut visit: impl FnMut(Window) -> Result<()>) -> Result<()> {
-        // They are never more than the elements, so only a vast view needs a limit.
-        let mut left = if self.count() > 1 << 32 { MOST_WINDOWS } else { u64::MAX };
+    /// They are never more than the elements; more than `limit` are an error.
+    pub fn for_each_invertible(
+        &self,
+        limit: u64,
+        mut visit: impl FnMut(Window) -> Result<()>,
+    ) -> Result<()> {
+        let mut left = limit;
         split_at(&self.shape(), &mut |region| {
             let gather = self.window(region);
             let most = gather.count().saturating_mul(4).max(64);
@@ -142,9 +147,8 @@ impl Gather {
                 return Ok(Some(layer.layout.seam()));
             }
             left = left.checked_sub(1).ok_or_else(|| {
-                let message =
-                    format!("the view cuts repeated values into over {MOST_WINDOWS} pieces");
-                Error::TooLarge(message + "; slice it")
+                let message = format!("the view cuts repeated values into over {limit} pieces");
+                Error::TooLarge(message + "; slice it, or load it dense")
             })?;
             visit(Window { corner: corner(region), gather }).map(|()| None)
         })
@@ -180,7 +184,7 @@ impl Gather {
     /// About how many entries a broadcast makes of the stored elements; 0 if nothing repeats.
     pub fn repeated(&self) -> Result<u128> {
         let mut total = 0_u128;
-        self.for_each_invertible(|Window { gather, .. }| {
+        self.for_each_invertible(MOST_WINDOWS, |Window { gather, .. }| {
             for layer in gather.layers().iter().filter(|layer| layer.layout.repeats() > 1) {
                 let stored: u128 = layer.walk(|batch| Ok(batch.elements() as u128))?.iter().sum();
                 let most = stored.saturating_mul(layer.layout.repeats()).min(gather.count());
@@ -198,7 +202,7 @@ impl Gather {
         visit: impl Fn(Preimages, &Buffer) -> Result<T> + Sync,
     ) -> Result<Vec<T>> {
         let mut all = Vec::new();
-        self.for_each_invertible(|Window { corner, gather }| {
+        self.for_each_invertible(MOST_WINDOWS, |Window { corner, gather }| {
             for layer in gather.layers() {
                 let batches = layer.walk(|batch| {
                     let (values, mut results) = (read(&layer, &batch)?, Vec::new());

@@ -1,6 +1,6 @@
 //! What happens to stored values before they are placed: mirroring, scaling and casts.
 
-use super::{Gather, Layer};
+use super::{Gather, Layer, gather::MOST_WINDOWS};
 use crate::{
     Buffer, DType, Diagnostic, Error, Number, Result, Symmetry, bits,
     layout::{Layout, Preimages, count},
@@ -157,7 +157,7 @@ impl Layer<'_> {
             return Ok((0..sources.len()).find(mirrored).map(|k| sources[k]));
         }
         let mut shown = None;
-        self.gather.for_each_invertible(|window| {
+        self.gather.for_each_invertible(MOST_WINDOWS, |window| {
             for layer in window.gather.layers().iter().filter(|one| one.mirrored == self.mirrored) {
                 layer.locate(batch, elements.iter().copied(), &mut |found| {
                     shown = shown.or(found.sources.first().copied());

@@ -310,6 +310,11 @@ fn a_vast_view_that_cuts_repeated_values_is_refused_or_finished_at_once() {
     folder.refuses("inspect a.json --spy out.png", "too many entries");
     let narrow = "--slice :,1: --expand 7,1125899906842624,3 --reshape=-1,7168 --slice :,:1";
     folder.refuses(&format!("convert a.json out.h5 --format COO {narrow}"), "pieces");
+    let rows = format!("{narrow} --slice :140000");
+    folder.refuses(&format!("convert a.json out.h5 --format COO {rows}"), "pieces");
+    folder.passes(&format!("load a.json -o out.npy {rows}"));
+    let loaded = binsparse::open(folder.path("out.npy")).unwrap().to_ndarray::<i8>().unwrap();
+    assert!(loaded.iter().copied().eq((0..140_000).map(|row| i8::from(row * 7168 % 3 > 0))));
 }
 
 #[test]
