@@ -5,7 +5,7 @@ use rayon::prelude::*;
 use super::Output;
 use crate::{
     Strided, bits,
-    layout::{count, row_major},
+    layout::{count, grid_shape, row_major},
 };
 
 /// Narrower squares cost more to set up than they save.
@@ -34,17 +34,18 @@ impl Transpose {
         let (last, pitches, bits) = (shape.len() - 1, row_major(shape), output.bits);
         // A side covers whole memory lines, both when it is read and when it is written.
         let side = (1024 / bits as u64).clamp(64, 256);
-        let step = |axis| if axis == down || axis == last { side.min(shape[axis]) } else { 1 };
-        let grid: Vec<_> = (0..=last).map(|axis| shape[axis].div_ceil(step(axis))).collect();
+        let mut block = vec![1; shape.len()];
+        (block[down], block[last]) = (side.min(shape[down]), side.min(shape[last]));
+        let grid = grid_shape(shape, &block);
         let copy_square = |columns: &mut Vec<u8>, square: usize| {
             let (mut rest, mut from, mut to) = (square as u64, *offset as i64, start);
             let (mut height, mut width) = (0, 0);
             for axis in (0..=last).rev() {
-                let corner = rest % grid[axis] * step(axis);
+                let corner = rest % grid[axis] * block[axis];
                 rest /= grid[axis];
                 from += corner as i64 * strides[axis];
                 to += (corner * pitches[axis]) as usize;
-                let taken = step(axis).min(shape[axis] - corner) as usize;
+                let taken = block[axis].min(shape[axis] - corner) as usize;
                 height = if axis == down { taken } else { height };
                 width = if axis == last { taken } else { width };
             }
@@ -61,7 +62,7 @@ impl Transpose {
                 unsafe { output.copy_strided(columns, from, height as isize, to, width) };
             }
         };
-        let (squares, area) = (0..count(&grid) as usize, step(down) * step(last));
+        let (squares, area) = (0..count(&grid) as usize, block[down] * block[last]);
         let buffer = || vec![0; (area as usize * bits).div_ceil(8)];
         if count(shape) <= PART.into() {
             let mut columns = buffer();
