@@ -4,7 +4,7 @@ use binsparse::{Codes, DType, Scheme};
 use burn_tensor::{Tensor, TensorData, module::linear};
 use ndarray::{Array2, Ix2};
 
-const WEIGHT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../fixtures/bsr_11x37.bsp.h5");
+const WEIGHT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/examples/weight.bsp.h5");
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let device = binsparse_burn::device()?;
