@@ -11,62 +11,56 @@
 
 #![deny(missing_docs)]
 
-mod array;
-mod bits;
-mod container;
 mod cpu;
-mod dense;
-mod descriptor;
-mod diagnostic;
-mod dtype;
-mod element;
 mod encode;
-mod error;
-#[cfg(feature = "gpu")]
+mod format;
 mod gpu;
-mod import;
-mod indices;
-mod json;
+mod io;
 mod layout;
-mod memory;
-mod packing;
-mod panics;
-// Without a device, a plan is still chosen and printed, but nothing reads its details.
-#[cfg_attr(not(feature = "gpu"), expect(dead_code, unused_imports))]
 mod plan;
-mod save;
-mod scalar;
-mod scheme;
-mod spy;
 mod storage;
-mod symmetry;
+mod system;
 mod tensor;
+mod values;
 
-pub use array::Buffer;
-pub use container::WriteOptions;
 #[cfg(feature = "gpu")]
 pub use cubecl;
-pub use dense::Dense;
-pub use descriptor::{Descriptor, Level, Quantization, Structure};
-pub use diagnostic::{Diagnostic, Diagnostics, Severity};
-pub use dtype::DType;
-pub use element::Element;
 pub use encode::{EncodeOptions, Format};
-pub use error::{Error, Result};
+pub use format::{
+    array::Buffer,
+    descriptor::{Descriptor, Level, Structure},
+    diagnostic::{Diagnostic, Diagnostics, Severity},
+    dtype::DType,
+    element::Element,
+    error::{Detail, Error, Reason, Result},
+    formula::{Formula, Operand, Quantization, Role},
+    number::Number,
+    symmetry::Symmetry,
+};
 #[cfg(feature = "gpu")]
 pub use gpu::{Gpu, GpuTensor, Resident, Shard};
-pub use import::Part;
-pub use layout::{Span, Strided, ViewOp};
-pub use memory::human_size;
-pub use packing::{Packing, ScaleGrid, Unit};
+pub use half;
+pub use io::WriteOptions;
+pub use layout::{
+    Span, Strided, ViewOp,
+    packing::{Packing, ScaleGrid, Unit},
+};
+pub use ndarray;
+pub use num_complex;
 pub use plan::{Plan, Strategy};
-pub use save::{SaveOptions, Stamp, StoreOptions};
-pub use scalar::Number;
-pub use scheme::{Codes, Scheme};
-pub use symmetry::Symmetry;
+pub use storage::import::Part;
+pub use system::{
+    memory::human_size,
+    watch::{Progress, Watcher},
+};
 pub use tensor::{
-    Device, HostView, Inspection, ShapeStep, StoredArray, Tensor, Validation, open, open_group,
-    validate,
+    Device, HostView, Inspection, ShapeStep, StoredArray, Tensor,
+    open::{Validation, open, open_group, validate},
+    save::{SaveOptions, Stamp, StoreOptions},
+};
+pub use values::{
+    dense::Dense,
+    scheme::{Codes, Scheme},
 };
 
 /// Runs the examples of the manual.

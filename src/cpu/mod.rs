@@ -12,10 +12,11 @@ use output::Output;
 pub(crate) use quantize::quantize;
 
 use crate::{
-    Buffer, Result, bits,
+    Buffer, Result,
+    format::bits,
     layout::{bands, bytes},
-    memory,
     plan::Gather,
+    system::memory,
 };
 
 /// A band that stays in the cache between being built and being written.

@@ -5,7 +5,7 @@ use std::{
     sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering::Relaxed},
 };
 
-use crate::bits;
+use crate::format::bits;
 
 /// Stored indices decide where [`copy_runs`](Self::copy_runs) writes. In a broken file two batches
 /// can meet before a third finds the fault, so it uses relaxed atomics, which are plain moves.

@@ -6,12 +6,12 @@ use rayon::prelude::*;
 
 use super::{BAND_BITS, Output, to_buffer};
 use crate::{
-    Buffer, Number, Result, Scheme, bits,
+    Buffer, Number, Result, Scheme,
+    format::{bits, number::Minifloat},
     layout::{Layout, Region, bands, bytes, corner, count, grid_shape, position},
-    memory,
     plan::Gather,
-    scalar::Minifloat,
-    scheme::{not_finite, scale_out_of_range},
+    system::memory,
+    values::scheme::{not_finite, scale_out_of_range},
 };
 
 /// The codes and the scales of a view of `float32` values. Each block's largest magnitude counts as

@@ -4,7 +4,8 @@ use rayon::prelude::*;
 
 use super::Output;
 use crate::{
-    Strided, bits,
+    Strided,
+    format::bits,
     layout::{count, grid_shape, row_major},
 };
 

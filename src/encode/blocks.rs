@@ -10,9 +10,10 @@ use super::{
     sort::cut,
 };
 use crate::{
-    Buffer, Descriptor, Error, Result, bits,
+    Buffer, Descriptor, Error, Result,
+    format::bits,
     layout::{Preimages, count, whole},
-    memory,
+    system::memory,
 };
 
 /// The entries that one thread takes at a time, unless a block has more.
@@ -45,7 +46,7 @@ impl<'a, E: Entry> Blocks<'a, E> {
         let len = if tail == 0 { 1 } else { counts().sum::<usize>() };
         let size = count(&target.storage_shape[tail..]) as u64;
         if u128::from(size) * len as u128 >= 1 << 59 {
-            return Err(Error::TooLarge(format!("no memory holds {len} blocks of {size} values")));
+            return Err(Error::too_large(format!("no memory holds {len} blocks of {size} values")));
         }
         let mut heads = Cow::Borrowed(all);
         if len != all.len() {

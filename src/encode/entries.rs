@@ -12,10 +12,11 @@ use bytemuck::Zeroable;
 
 use super::{keys::Keys, scales};
 use crate::{
-    Descriptor, Error, Result, Structure, Tensor, bits,
+    Descriptor, Error, Result, Structure, Tensor,
+    format::bits,
     layout::{Layout, Preimages},
-    memory,
     plan::Gather,
+    system::memory,
 };
 
 /// A key and the bits of a value, in as few words as they need.
@@ -138,7 +139,7 @@ impl<'a> Elements<'a> {
             let pairs = keys.of(columns, sources.len()).into_iter().zip(&sources);
             let thread = rayon::current_thread_index().unwrap_or(0) % threads;
             let mut arena = arenas[thread].lock().expect("no thread panics");
-            let full = |_| Error::TooLarge(format!("{WHAT} needs more memory than is free"));
+            let full = |_| Error::too_large(format!("{WHAT} needs more memory than is free"));
             arena.try_reserve(sources.len()).map_err(full)?;
             let start = arena.len();
             match self.width {

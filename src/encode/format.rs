@@ -4,9 +4,8 @@ use std::{path::Path, str::FromStr};
 
 use crate::{
     DType, Descriptor, Error, Result, Tensor,
-    container::Opened,
-    descriptor::Provenance,
-    import,
+    format::descriptor::Provenance,
+    io::Opened,
     layout::{Step, count, inverse},
 };
 
@@ -27,7 +26,7 @@ pub enum Format {
 impl Format {
     /// The layout of the descriptor in a file, which needs no arrays if it is JSON.
     pub fn of_file(path: impl AsRef<Path>) -> Result<Self> {
-        Ok(Self::Like(Box::new(match import::open(path.as_ref(), None)? {
+        Ok(Self::Like(Box::new(match crate::io::open(path.as_ref(), None)? {
             Opened::Tensor(contents) => contents.descriptor,
             Opened::DescriptorOnly(descriptor, _) => descriptor,
         })))
@@ -36,8 +35,8 @@ impl Format {
     fn for_shape(&self, shape: &[u64]) -> Result<Descriptor> {
         match self {
             Self::Named(name) => Descriptor::named(name, shape.into(), ANY, 0),
-            Self::Bsr(block) => Descriptor::bsr(shape, *block, ANY, 0).map_err(Error::Request),
-            Self::Gcxs(axes) => Descriptor::gcxs(shape, axes, ANY, 0).map_err(Error::Request),
+            Self::Bsr(block) => Descriptor::bsr(shape, *block, ANY, 0).map_err(Error::request),
+            Self::Gcxs(axes) => Descriptor::gcxs(shape, axes, ANY, 0).map_err(Error::request),
             Self::Like(model) => refitted(model, shape).ok_or_else(|| {
                 Error::request(format!(
                     "the descriptor lays out the shape {:?}, and the tensor has {shape:?}",
@@ -84,7 +83,7 @@ pub(super) fn layout(tensor: &Tensor, format: &Option<Format>) -> Result<Descrip
         None => kept(tensor)?,
     };
     let refuse = |why: &str| {
-        Error::TooLarge(format!("this layout cannot hold the shape {:?}: {why}", tensor.shape()))
+        Error::too_large(format!("this layout cannot hold the shape {:?}: {why}", tensor.shape()))
     };
     let (stored, tail) = (&layout.storage_shape, layout.tail_start());
     let block = count(stored.iter().skip(tail));

@@ -6,9 +6,10 @@ use rayon::prelude::*;
 
 use super::entries::Elements;
 use crate::{
-    Descriptor, Error, Result, bits,
+    Descriptor, Error, Result,
+    format::bits,
     layout::{Columns, count, row_major},
-    memory,
+    system::memory,
 };
 
 /// An entry's key is its block's key, above the bits of its offset in the block.
@@ -40,7 +41,7 @@ impl Keys {
         let keys = Self { offset_bits, blocks, tail, tail_strides: row_major(&shape[tail..]) };
         match keys.bits() < u64::BITS {
             true => Ok(keys),
-            false => Err(Error::TooLarge("the blocks would hold 2^61 values or more".into())),
+            false => Err(Error::too_large("the blocks would hold 2^61 values or more")),
         }
     }
 

@@ -6,10 +6,13 @@ use rayon::prelude::*;
 
 use super::{Encoded, entries::Entry, keys::Keys, sort::digit};
 use crate::{
-    Buffer, DType, Descriptor, Error, Result, bits,
-    descriptor::{indices_name, pointers_name, sparse_dims},
+    Buffer, DType, Descriptor, Error, Result,
+    format::{
+        bits,
+        descriptor::{indices_name, pointers_name, sparse_dims},
+    },
     layout::{bytes, count},
-    memory,
+    system::memory,
 };
 
 const PIECE: usize = 1 << 15;
@@ -28,7 +31,7 @@ pub(super) fn reserve(target: &Descriptor) -> Result<()> {
 
 fn reserve_pointers(parents: u128, dim: usize) -> Result<()> {
     memory::reserve(parents.saturating_mul(4), &format!("`pointers_to_{dim}`")).map_err(|error| {
-        Error::TooLarge(format!("{error}; a layout with no dense level, such as COO, needs none"))
+        Error::too_large(format!("{error}; a layout with no dense level, such as COO, needs none"))
     })
 }
 

@@ -16,11 +16,13 @@ pub use format::Format;
 
 use crate::{
     Buffer, DType, Descriptor, Device, Error, Quantization, Result, Scheme, Tensor,
-    array::{Arrays, MemoryArray},
-    bits,
+    format::{
+        array::{Arrays, MemoryArray},
+        bits,
+    },
     layout::{Step, count},
-    memory,
     plan::Gather,
+    system::memory,
     tensor::Origin,
 };
 use blocks::Blocks;
@@ -191,7 +193,7 @@ impl Encoded {
             None if data.is_empty() => single(dtype, dtype.one())?,
             None => data.slice(0..dtype.bytes(1)),
         };
-        self.descriptor.quantization = Some(Quantization { block, scale_type: dtype });
+        self.descriptor.quantization = Some(Quantization::scaled(crate::Operand { block, dtype }));
         self.put("scales", dtype, data);
         Ok(())
     }

@@ -4,7 +4,8 @@ use num_integer::gcd;
 
 use super::{Encoded, blocks::Blocks, entries::Entry, format, is_uniform};
 use crate::{
-    Buffer, DType, Dense, Descriptor, Device, Error, Number, Result, Scheme, Tensor, bits,
+    Buffer, DType, Dense, Descriptor, Device, Error, Number, Result, Scheme, Tensor,
+    format::bits,
     layout::{Layout, Preimages, count, extents, grid_shape, row_major, whole},
     plan::Layer,
     storage::Batch,

@@ -8,7 +8,7 @@ use super::{
     entries::Entry,
     keys::{BlockKeys, Keys},
 };
-use crate::{Result, memory};
+use crate::{Result, system::memory};
 
 /// A bucket of about this size is sorted within one core's cache.
 const BUCKET_BYTES: usize = 128 << 10;

@@ -14,10 +14,10 @@ use cubecl::{prelude::*, server::Handle};
 
 use super::inputs::{Input, Inputs, Keys};
 use crate::{
-    DType, bits,
+    DType,
+    format::{bits, number::Minifloat},
+    gpu::choice::{KEY, Term, TileAxis, TileSource, size},
     layout::{Edge, Program, count},
-    plan::{KEY, Term, TileAxis, TileSource, size},
-    scalar::Minifloat,
 };
 
 /// The whole of a buffer, as elements of `words` words.

@@ -7,9 +7,10 @@ use super::{
     plane::{Plane, padded},
 };
 use crate::{
-    Buffer, DType, Dense, Error, Result, ScaleGrid, bits,
+    Buffer, DType, Dense, Error, Result, ScaleGrid,
+    format::bits,
     layout::{Layout, Region, Step, bytes, count, row_major},
-    memory,
+    system::memory,
 };
 
 impl GpuTensor {

@@ -15,7 +15,7 @@ use super::{
     fault::{explain, finish, guard},
     staging::Staging,
 };
-use crate::{Error, Result, human_size, plan::TILE_WORDS, storage::Chain};
+use crate::{Error, Result, gpu::choice::TILE_WORDS, human_size, storage::Chain};
 
 /// A device that runs the kernels. Clones share it, and so can threads.
 #[derive(Clone)]
@@ -52,7 +52,7 @@ impl Gpu {
                 Err(error) => Err(format!("no GPU can be used: {error}")),
             }
         };
-        DEFAULT.get_or_init(start).clone().map_err(Error::Device)
+        DEFAULT.get_or_init(start).clone().map_err(Error::device)
     }
 
     /// The caller's client, of any runtime. Uploads then go through the client's own, slower, path.
@@ -104,14 +104,14 @@ impl Gpu {
         /// For a device that does not say; below this, it is the allocation that fails.
         const LARGEST: u64 = 1 << 39;
         if self.software {
-            crate::memory::reserve(bytes, "the dense tensor")?;
+            crate::system::memory::reserve(bytes, "the dense tensor")?;
         }
         let (limit, has) = self.memory.map_or((LARGEST, "has less than"), |memory| (memory, "has"));
         if bytes <= limit.into() {
             return Ok(());
         }
         let (needed, limit) = (human_size(bytes), human_size(limit.into()));
-        Err(Error::TooLarge(format!(
+        Err(Error::too_large(format!(
             "the dense tensor needs {needed} of memory, and the GPU {has} {limit}"
         )))
     }
@@ -127,8 +127,10 @@ impl Gpu {
             let handle = self.allocate(chain.len() as u64);
             return staging.write(&self.client, &handle, chain).map(|()| handle);
         }
-        let mut words =
-            crate::memory::zeroed::<u32>(chain.len().max(1).div_ceil(16) as u64 * 4, "an upload")?;
+        let mut words = crate::system::memory::zeroed::<u32>(
+            chain.len().max(1).div_ceil(16) as u64 * 4,
+            "an upload",
+        )?;
         chain.read_all_into(&mut bytemuck::cast_slice_mut(&mut words)[..chain.len()])?;
         Ok(self.client.create(cubecl::bytes::Bytes::from_elems(words)))
     }

@@ -20,10 +20,10 @@ use cubecl::{
     server::{IoError, LaunchError, ServerError},
 };
 
-use crate::{Error, Result, panics};
+use crate::{Error, Result, system::panics};
 
 pub(super) fn out_of_memory() -> Error {
-    Error::Device("the GPU is out of memory".into())
+    Error::device("the GPU is out of memory")
 }
 
 /// A panic carries only text.
@@ -59,9 +59,7 @@ pub(super) fn guard<T>(client: &Client, calls: impl FnOnce() -> Result<T>) -> Re
     });
     // A loss shows as any kind of error in the calls that follow it.
     if outcome.is_err() && is_lost(client) {
-        return Err(Error::Device(
-            "the GPU was lost, as after a reset or a timeout of its driver".into(),
-        ));
+        return Err(Error::device("the GPU was lost, as after a reset or a timeout of its driver"));
     }
     GUARDS.fetch_sub(1, Relaxed);
     outcome
@@ -117,5 +115,5 @@ pub(super) fn failed(error: impl fmt::Display) -> Error {
     let text = error.to_string();
     let cause: Vec<_> =
         text.lines().take_while(|line| !line.contains("acktrace")).map(str::trim).collect();
-    Error::Device(format!("the GPU failed: {}", cause.join(" ")))
+    Error::device(format!("the GPU failed: {}", cause.join(" ")))
 }

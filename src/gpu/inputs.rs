@@ -7,9 +7,11 @@ use rayon::prelude::*;
 
 use super::{Gpu, plane::Plane};
 use crate::{
-    Buffer, DType, Result, bits,
+    Buffer, DType, Result,
+    format::bits,
+    gpu::choice::LAUNCH_LIMIT,
     layout::{Layout, count, extents, row_major, whole},
-    plan::{Gather, LAUNCH_LIMIT, Layer},
+    plan::{Gather, Layer},
     storage::{Batch, Chain, Piece, Storage},
 };
 

@@ -18,8 +18,10 @@ use super::{
 };
 use crate::{
     DType, Result,
+    gpu::choice::{
+        Job, Kernel, LAUNCH_LIMIT, Scatter, TILE_WORDS, TileAxis, Transpose, alignment, size,
+    },
     layout::{Layout, Program, Region, corner, count, extents, position, split, whole},
-    plan::{Job, Kernel, LAUNCH_LIMIT, Scatter, TILE_WORDS, TileAxis, Transpose, alignment, size},
 };
 
 /// Where a window lies in its buffer, in elements of at most 32 bits.

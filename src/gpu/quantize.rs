@@ -16,8 +16,9 @@ use super::{
 };
 use crate::{
     DType, Result, Scheme,
+    gpu::choice::{Job, Kernel, LAUNCH_LIMIT, Nesting},
     layout::{self, Layout, Stage, count, row_major, split},
-    plan::{Gather, Job, Kernel, LAUNCH_LIMIT, Nesting},
+    plan::Gather,
 };
 
 /// The floats that are held at once for a view that tiles cannot read directly.

@@ -11,8 +11,9 @@ use super::{
 };
 use crate::{
     DType, Result, Scheme,
+    gpu::choice::LAUNCH_LIMIT,
     layout::{self, Layout, Region, Step, bands, bytes, count, extents, grid_shape},
-    plan::{Gather, LAUNCH_LIMIT},
+    plan::Gather,
 };
 
 /// A tensor on the device that is still sparse. See [`Tensor::upload`](crate::Tensor::upload).

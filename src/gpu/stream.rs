@@ -2,10 +2,11 @@
 
 use super::{Gpu, GpuTensor, plane::Plane};
 use crate::{
-    Buffer, Result, bits,
+    Buffer, Result,
+    format::bits,
     layout::{bands, bytes, count, extents},
-    memory,
     plan::Gather,
+    system::memory,
 };
 
 impl Gpu {

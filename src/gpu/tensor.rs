@@ -12,7 +12,7 @@ use super::{Gpu, launch::Launch, plane::Plane};
 use crate::{
     DType, Error, Packing, Result, Strided, Unit, ViewOp,
     layout::{self, Region, Step, extents, grid_shape, view_methods},
-    scheme::{not_finite, scale_out_of_range},
+    values::scheme::{not_finite, scale_out_of_range},
 };
 
 /// A dense tensor on a device: one [`Shard`], or several if it is larger than a buffer.

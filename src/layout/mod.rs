@@ -6,6 +6,7 @@ mod axis;
 mod columns;
 mod grain;
 mod nesting;
+pub(crate) mod packing;
 mod program;
 mod region;
 mod stage;

@@ -133,7 +133,7 @@ impl Step {
                 .map(Self::Expand)
                 .map_err(|why| format!("cannot expand {shape:?} to {new:?}: {why}")),
         };
-        let step = step.map_err(Error::Request)?;
+        let step = step.map_err(Error::request)?;
         match step.shape_after(shape).len() {
             rank if rank > MAX_RANK => {
                 Err(Error::request(format!("rank {rank} is above the limit of {MAX_RANK}")))

@@ -148,7 +148,7 @@ impl Gather {
             }
             left = left.checked_sub(1).ok_or_else(|| {
                 let message = format!("the view cuts repeated values into over {limit} pieces");
-                Error::TooLarge(message + "; slice it, or load it dense")
+                Error::too_large(message + "; slice it, or load it dense")
             })?;
             visit(Window { corner: corner(region), gather }).map(|()| None)
         })

@@ -1,21 +1,16 @@
 //! Lowering: from a view to strides or to one gather. No device is involved.
 
 mod gather;
-mod kernel;
-mod tiling;
 mod values;
 
 use std::fmt;
 
-use gather::Mirror;
-pub(crate) use gather::{Gather, Layer, Window};
-pub(crate) use kernel::{Job, Kernel, LAUNCH_LIMIT, Nesting, Scatter, Transpose};
-pub(crate) use tiling::{KEY, Term, TileAxis, TileSource, alignment, size};
+pub(crate) use gather::{Gather, Layer, Mirror, Window};
 
-use crate::layout::{bands, count, extents};
-
-/// The shared memory of a tile, in words. Every device has this much.
-pub(crate) const TILE_WORDS: u64 = 4096;
+use crate::{
+    gpu::choice::{Kernel, LAUNCH_LIMIT, Scatter, TILE_WORDS, size},
+    layout::{bands, count, extents},
+};
 
 /// How a tensor becomes dense.
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]

@@ -2,10 +2,11 @@
 
 use super::{Gather, Layer, gather::MOST_WINDOWS};
 use crate::{
-    Buffer, DType, Diagnostic, Error, Number, Result, Symmetry, bits,
+    Buffer, DType, Diagnostic, Error, Number, Result, Symmetry,
+    format::bits,
     layout::{Layout, Preimages, count},
-    memory,
     storage::{Batch, Chain, Piece, Scales, Storage},
+    system::memory,
 };
 
 impl Gather {

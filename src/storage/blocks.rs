@@ -6,7 +6,8 @@ use rayon::prelude::*;
 
 use super::{Batch, Piece, Storage, walk::gather_faults};
 use crate::{
-    Buffer, Result, bits,
+    Buffer, Result,
+    format::bits,
     layout::{count, extents, row_major},
 };
 

@@ -6,8 +6,10 @@ use rayon::prelude::*;
 
 use crate::{
     Buffer, DType, Result,
-    array::{Array, MemoryArray},
-    bits,
+    format::{
+        array::{Array, MemoryArray},
+        bits,
+    },
 };
 
 /// Some bits of an array, from byte `start` on.

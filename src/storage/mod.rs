@@ -2,6 +2,8 @@
 
 mod blocks;
 mod chain;
+pub(crate) mod import;
+pub(crate) mod indices;
 mod scales;
 mod triangle;
 mod walk;
@@ -12,15 +14,26 @@ pub(crate) use chain::{Chain, Piece};
 pub(crate) use scales::Scales;
 pub(crate) use walk::{Batch, gather_faults};
 
+use indices::IndexArray;
+
 use crate::{
-    DType, Diagnostic, Level, Number, Result, Structure, Symmetry,
-    array::Array,
-    bits,
-    container::Contents,
-    descriptor::{indices_name, pointers_name},
-    indices::IndexArray,
+    DType, Descriptor, Diagnostic, Diagnostics, Level, Number, Result, Role, Structure, Symmetry,
+    format::{
+        array::{Array, Arrays},
+        bits,
+        descriptor::{indices_name, pointers_name},
+    },
     layout::{Layout, grid_shape},
 };
+
+/// A checked descriptor and arrays of the right types and lengths, whose data is not checked yet.
+#[derive(Clone)]
+pub(crate) struct Contents {
+    pub descriptor: Descriptor,
+    pub arrays: Arrays,
+    /// The dialects that the file uses.
+    pub warnings: Diagnostics,
+}
 
 /// Blocks of values at the positions that the levels list.
 ///
@@ -86,14 +99,16 @@ impl Storage {
             layout = Layout::blocks(stored_shape, &one_per_block);
         }
         let layout = layout.described_by(descriptor);
-        if let Some(quantization) = &descriptor.quantization {
+        if let Some(quantization) =
+            descriptor.quantization.as_ref().and_then(|q| q.get(Role::Scales))
+        {
             let block = quantization.block.clone().unwrap_or(one_per_block);
             let scales = Self {
                 shape: grid(&block),
                 values: arrays["scales"].clone(),
-                dtype: quantization.scale_type,
+                dtype: quantization.dtype,
                 iso: quantization.block.is_none(),
-                fill: quantization.scale_type.one(),
+                fill: quantization.dtype.one(),
                 ..storage.clone()
             };
             storage.scales = Some(Scales { storage: Arc::new(scales), block });

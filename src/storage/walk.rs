@@ -7,8 +7,8 @@ use rayon::prelude::*;
 use super::{SparseLevel, Storage, StoredLevel};
 use crate::{
     Diagnostic, Error, Result,
-    indices::{check_order, check_range},
     layout::{Columns, Region, bands, count, extents, whole},
+    storage::indices::{check_order, check_range},
 };
 
 /// The positions that one thread takes at a time: their columns stay in its cache.

@@ -1,7 +1,7 @@
 //! The arrays of a tensor as it is stored, and their repair.
 
 use super::{Origin, Tensor};
-use crate::{Buffer, DType, Result, array::MemoryArray, import};
+use crate::{Buffer, DType, Result, format::array::MemoryArray, storage::import};
 
 /// One of the arrays that a descriptor implies.
 #[derive(Clone, Debug)]

@@ -7,14 +7,12 @@ use ndarray::{Array, Dimension};
 use super::Tensor;
 use crate::{
     Buffer, DType, Dense, Descriptor, Element, Error, Packing, Part, Quantization, Result,
-    ScaleGrid,
-    array::{Arrays, MemoryArray},
-    container::{self, Contents},
-    cpu,
-    import::parts,
+    ScaleGrid, cpu,
+    format::array::{Arrays, MemoryArray},
+    io,
     layout::count,
     plan::Gather,
-    storage::Storage,
+    storage::{Contents, Storage, import::parts},
 };
 
 /// The descriptor of a row-major dense tensor, with the block and the type of its scales.
@@ -25,13 +23,13 @@ pub(crate) fn dense_descriptor(
 ) -> Result<Descriptor> {
     if count(shape) >= 1 << 63 {
         let message = format!("a dense tensor of shape {shape:?} has 2^63 elements or more");
-        return Err(Error::TooLarge(message));
+        return Err(Error::too_large(message));
     }
     let mut descriptor = Descriptor::dense(shape, dtype, false);
     descriptor.quantization = scales.map(|(block, scale_type)| {
         let several =
             shape.contains(&0) || block.iter().zip(shape).any(|(block, extent)| block < extent);
-        Quantization { block: several.then_some(block), scale_type }
+        Quantization::scaled(crate::Operand { block: several.then_some(block), dtype: scale_type })
     });
     Ok(descriptor)
 }
@@ -176,7 +174,7 @@ impl Tensor {
 
     /// The tensor in the text of a JSON container.
     pub fn from_json(text: &str) -> Result<Self> {
-        Self::opened(container::json::parse(text)?)
+        Self::opened(io::json::parse(text)?)
     }
 
     pub(crate) fn from_arrays(descriptor: Descriptor, arrays: Arrays) -> Result<Self> {

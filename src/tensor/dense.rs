@@ -8,8 +8,8 @@ use super::{Device, Tensor};
 use crate::{
     Buffer, Dense, Element, Error, Plan, Result, ScaleGrid, Strided, cpu,
     layout::{Layout, count},
-    memory,
     plan::Gather,
+    system::memory,
 };
 
 /// Values in memory with strides over them. It shares the tensor's own memory where it can.
@@ -121,7 +121,7 @@ impl Tensor {
             )));
         }
         if count(self.shape.iter().map(|&extent| extent.max(1))) > isize::MAX as u128 {
-            return Err(Error::TooLarge(format!(
+            return Err(Error::too_large(format!(
                 "no array in memory can have the shape {:?}",
                 self.shape
             )));

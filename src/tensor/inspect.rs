@@ -4,9 +4,8 @@ use std::{fmt, path::Path};
 
 use super::{Origin, Tensor};
 use crate::{
-    Descriptor, Plan, Result, ViewOp,
-    container::Opened,
-    human_size, import,
+    Descriptor, Plan, Result, ViewOp, human_size,
+    io::Opened,
     layout::{Step, bytes, count, grid_shape},
 };
 
@@ -51,7 +50,7 @@ impl Inspection {
     pub fn of_file(path: impl AsRef<Path>, group: Option<&str>, ops: &[ViewOp]) -> Result<Self> {
         let inspect =
             |tensor| ops.iter().try_fold(tensor, |view: Tensor, op| view.view(op))?.inspect();
-        match import::open(path.as_ref(), group)? {
+        match crate::io::open(path.as_ref(), group)? {
             Opened::DescriptorOnly(descriptor, _) => {
                 Ok(Self { stored_bytes: None, ..inspect(Tensor::without_data(descriptor)?)? })
             }
@@ -63,10 +62,11 @@ impl Inspection {
 impl Tensor {
     /// A stand-in whose arrays are zeros, which is all that a plan needs.
     fn without_data(descriptor: Descriptor) -> Result<Self> {
-        let zeros =
-            |(name, dtype)| (name, crate::array::MemoryArray::shared(dtype, vec![0_u64; 2]));
+        let zeros = |(name, dtype)| {
+            (name, crate::format::array::MemoryArray::shared(dtype, vec![0_u64; 2]))
+        };
         let arrays = descriptor.array_types().into_iter().map(zeros).collect();
-        Self::from_contents(crate::container::Contents {
+        Self::from_contents(crate::storage::Contents {
             descriptor,
             arrays,
             warnings: Default::default(),

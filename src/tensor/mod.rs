@@ -7,11 +7,11 @@ mod device;
 #[cfg(feature = "gpu")]
 mod gpu;
 mod inspect;
+pub(crate) mod open;
+mod pattern;
+pub(crate) mod save;
 
-use std::{
-    path::Path,
-    sync::{Arc, OnceLock},
-};
+use std::sync::{Arc, OnceLock};
 
 pub use arrays::StoredArray;
 pub(crate) use build::dense_descriptor;
@@ -21,11 +21,9 @@ pub use inspect::{Inspection, ShapeStep};
 
 use crate::{
     DType, Descriptor, Diagnostics, Error, Number, Plan, Result, Scheme, Symmetry, ViewOp,
-    container::{Contents, Opened},
-    import,
     layout::{Layout, Step, view_methods, whole},
     plan::Gather,
-    storage::{Storage, gather_faults},
+    storage::{Contents, Storage, gather_faults},
 };
 
 /// A tensor in a file or in memory, seen through any number of view operations.
@@ -60,55 +58,7 @@ pub(crate) struct Quantized {
     on_cpu: OnceLock<Tensor>,
 }
 
-/// Opens the tensor in a file of any known kind. Checks the descriptor and the arrays' types and
-/// lengths; the data of a binsparse container is not read.
-pub fn open(path: impl AsRef<Path>) -> Result<Tensor> {
-    open_group(path, None)
-}
-
-/// Like [`open`], for the tensor in a group of an HDF5 or Zarr container.
-pub fn open_group(path: impl AsRef<Path>, group: Option<&str>) -> Result<Tensor> {
-    Tensor::opened(import::open(path.as_ref(), group)?)
-}
-
-/// What a valid file holds.
-#[derive(Clone, Debug)]
-pub struct Validation {
-    /// Its descriptor.
-    pub descriptor: Descriptor,
-    /// The dialects that it uses.
-    pub warnings: Diagnostics,
-    /// False for a JSON descriptor without arrays, which is checked alone.
-    pub has_arrays: bool,
-}
-
-/// Checks a file's descriptor and all its data. A broken file gives [`Error::Invalid`].
-pub fn validate(path: impl AsRef<Path>, group: Option<&str>) -> Result<Validation> {
-    match import::open(path.as_ref(), group)? {
-        Opened::DescriptorOnly(descriptor, warnings) => {
-            Ok(Validation { descriptor, warnings, has_arrays: false })
-        }
-        Opened::Tensor(contents) => {
-            Tensor::from_contents(contents.clone())?.validate()?;
-            Ok(Validation {
-                descriptor: contents.descriptor,
-                warnings: contents.warnings,
-                has_arrays: true,
-            })
-        }
-    }
-}
-
 impl Tensor {
-    pub(crate) fn opened(opened: Opened) -> Result<Self> {
-        match opened {
-            Opened::Tensor(contents) => Self::from_contents(contents),
-            Opened::DescriptorOnly(..) => Err(Error::request(
-                "the file has a descriptor but no \"arrays\", so it holds no tensor",
-            )),
-        }
-    }
-
     pub(crate) fn from_contents(contents: Contents) -> Result<Self> {
         let (storage, layout) = Storage::new(&contents)?;
         let shape = contents.descriptor.shape.clone();
@@ -188,8 +138,8 @@ impl Tensor {
     /// dequantized. Reading a value that is out of the type's range, or whose imaginary part would
     /// be dropped, is an error.
     pub fn astype(&self, dtype: DType) -> Result<Self> {
-        if dtype == DType::F8E8M0 {
-            return Err(Error::request(format!("{dtype} is a type for scales only")));
+        if !dtype.is_value() {
+            return Err(Error::request(format!("{dtype} is a type for codes or scales only")));
         }
         let mut converted = self.clone();
         converted

@@ -92,9 +92,8 @@ fn pattern(tensor: &Tensor) -> ArrayD<bool> {
 #[test]
 fn plain_values_and_their_pattern_survive_any_layout() {
     for_seeds(2500, |rng| {
-        let dtype = Some(pick(rng, DType::ALL))
-            .filter(|&dtype| dtype != DType::F8E8M0)
-            .unwrap_or(DType::F32);
+        let dtype =
+            Some(pick(rng, DType::ALL)).filter(|dtype| dtype.is_value()).unwrap_or(DType::F32);
         let value = |rng: &mut Rng| if rng.u32(..6) == 0 { 0 } else { any_bits(rng, dtype) };
         let (tensor, expected) = viewed(rng, Kind { dtype, scale_type: None, value: &value });
         let options = EncodeOptions {
@@ -128,7 +127,7 @@ fn plain_values_and_their_pattern_survive_any_layout() {
 #[test]
 fn codes_and_their_values_survive_any_layout() {
     for_seeds(1200, |rng| {
-        let (dtype, scale_type) = (pick(rng, DType::CODES), Some(pick(rng, DType::SCALES)));
+        let (dtype, scale_type) = (pick(rng, crate::random::CODES), Some(pick(rng, DType::SCALES)));
         let (tensor, expected) =
             viewed(rng, Kind { dtype, scale_type, value: &|rng| any_bits(rng, dtype) });
         let options = EncodeOptions {
@@ -318,7 +317,16 @@ fn scale_blocks_stay_coarse() {
         let options = EncodeOptions { quantize: Some(scheme), ..Format::Bsr([16, 16]).into() };
         encoded(&Tensor::from_ndarray(values.clone()).unwrap(), &options)
     };
-    let block = |tensor: Tensor| tensor.descriptor().quantization.clone().unwrap().block;
+    let block = |tensor: Tensor| {
+        tensor
+            .descriptor()
+            .quantization
+            .clone()
+            .unwrap()
+            .get(binsparse::Role::Scales)
+            .unwrap()
+            .block
+    };
     let rows = quantize(Scheme::new(Codes::Q4S).with_block([8]));
     assert_eq!(block(to(&rows, "bsr:4x32")), Some(vec![1, 1, 1, 8]));
     assert_eq!(block(to(&rows.permute([1, 0]).unwrap(), "bsr:5x5")), Some(vec![1, 1, 1, 1]));

@@ -1,18 +1,11 @@
-//! The library and the command, as users see them. One binary, because each takes seconds to link.
+//! The library as users see it. One binary, because each takes seconds to link.
 
-mod command;
 mod convert;
 mod damage;
-#[cfg(all(feature = "gpu", target_os = "linux"))]
-mod device_faults;
-// It is a library of its own, named here only for the lints.
-#[cfg(all(clippy, target_os = "linux"))]
-mod failing_driver;
+mod frozen;
 #[cfg(feature = "gpu")]
 mod gpu;
-#[cfg(unix)]
 mod limits;
-mod manual;
 mod oracle;
 mod packed;
 mod properties;

@@ -183,7 +183,7 @@ fn every_bit_pattern_of_the_narrow_floats() -> Result<()> {
                 .then(|| dense(DType::I8, vec![1_u8; all.len()].into(), Some(as_scales))),
         );
         roles.extend(
-            DType::CODES
+            crate::random::CODES
                 .contains(&dtype)
                 .then(|| Ok(codes(dtype, &shape, &all, Some((&shape, &[1.0]))))),
         );

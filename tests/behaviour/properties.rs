@@ -68,9 +68,8 @@ fn assert_same<T: PartialEq + std::fmt::Debug>(
 
 fn plain_values_move(cases: u64, road: Road) {
     for_seeds(cases, |rng| {
-        let dtype = Some(pick(rng, DType::ALL))
-            .filter(|&dtype| dtype != DType::F8E8M0)
-            .unwrap_or(DType::F32);
+        let dtype =
+            Some(pick(rng, DType::ALL)).filter(|dtype| dtype.is_value()).unwrap_or(DType::F32);
         let (tensor, mut expected) = random::tensor(
             rng,
             Kind { dtype, scale_type: None, value: &|rng| any_bits(rng, dtype) },
@@ -88,7 +87,7 @@ fn canonical(x: f32) -> u32 {
 
 fn quantized_values_move(cases: u64, road: Road) {
     for_seeds(cases, |rng| {
-        let (dtype, scale_type) = (pick(rng, DType::CODES), Some(pick(rng, DType::SCALES)));
+        let (dtype, scale_type) = (pick(rng, crate::random::CODES), Some(pick(rng, DType::SCALES)));
         let (tensor, mut expected) =
             random::tensor(rng, Kind { dtype, scale_type, value: &|rng| any_bits(rng, dtype) });
         let ops = random::ops(rng, &mut expected, 4);

@@ -329,7 +329,8 @@ pub fn tensor(rng: &mut Rng, Kind { dtype, scale_type, value }: Kind) -> (Tensor
             .map(|position| oracle::value(scale_type, grid[&cell(position)]))
             .collect();
         arrays.push(("scales".into(), part(scale_type, &grid.into_values().collect::<Vec<_>>())));
-        descriptor.quantization = Some(Quantization { block, scale_type });
+        descriptor.quantization =
+            Some(Quantization::scaled(binsparse::Operand { block, dtype: scale_type }));
     }
 
     let normal = |bits: u128| if dtype == DType::Bool { (bits != 0).into() } else { bits };
@@ -351,3 +352,7 @@ pub fn tensor(rng: &mut Rng, Kind { dtype, scale_type, value }: Kind) -> (Tensor
     }
     (Tensor::from_parts(descriptor, arrays).unwrap(), dense)
 }
+
+/// The codes that the schemes have.
+pub const CODES: &[DType] =
+    &[DType::I8, DType::I4, DType::I2, DType::F4E2M1, DType::F8E4M3, DType::F8E5M2];

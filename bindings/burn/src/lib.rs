@@ -129,5 +129,5 @@ fn gpu_of(device: &CubeDevice) -> Result<Gpu> {
 }
 
 fn refuse(why: impl Into<String>) -> Error {
-    Error::Request(why.into())
+    Error::request(why)
 }

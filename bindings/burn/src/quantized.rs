@@ -62,7 +62,7 @@ pub fn export(tensor: &GpuTensor, coarsest: &[u64], device: &CubeDevice) -> Resu
     };
     let size = bits(&codes, codes.dtype()).saturating_add(bits(&scales, widened)) / 8;
     if size > gpu.buffer_limit().into() {
-        return Err(Error::TooLarge(format!(
+        return Err(Error::too_large(format!(
             "Burn needs codes and scales in one buffer: they take {}, and a buffer holds {}",
             human_size(size),
             human_size(gpu.buffer_limit().into())

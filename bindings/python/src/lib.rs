@@ -59,7 +59,7 @@ impl Handle {
 
     fn view(&self, op: &str) -> PyResult<Self> {
         let op = serde_json::from_str(op)
-            .map_err(|_| Error::Request(format!("{op} needs integers that fit in 64 bits")));
+            .map_err(|_| Error::request(format!("{op} needs integers that fit in 64 bits")));
         handle(op.and_then(|op| self.0.view(&op)))
     }
 

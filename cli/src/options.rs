@@ -1,0 +1,138 @@
+//! The options that several commands share.
+
+use std::{path::PathBuf, str::FromStr};
+
+use binsparse::{Codes, DType, Device, Result, Scheme, Tensor, ViewOp};
+use clap::{Arg, ArgAction, ArgMatches, Args, FromArgMatches, ValueEnum};
+
+/// A tensor in a file.
+#[derive(Args)]
+pub struct Input {
+    /// A binsparse container, or a SciPy, PyData/Sparse, Matrix Market or NumPy file
+    pub file: PathBuf,
+    /// The group that holds the tensor in an HDF5 or Zarr container
+    #[arg(long, value_name = "NAME")]
+    pub group: Option<String>,
+}
+
+impl Input {
+    pub fn open(&self) -> Result<Tensor> {
+        binsparse::open_group(&self.file, self.group.as_deref())
+    }
+}
+
+/// The view operations, in the order typed.
+pub struct Views(pub Vec<ViewOp>);
+
+type Parse = fn(&str) -> Result<ViewOp, String>;
+
+const VIEWS: [(&str, &str, &str, Parse); 5] = [
+    ("reshape", "SHAPE", "A new shape, such as 8,-1", |text| list(text).map(ViewOp::Reshape)),
+    ("permute", "AXES", "A new order of the axes, such as 2,0,1", |text| {
+        list(text).map(ViewOp::Permute)
+    }),
+    ("slice", "RANGES", "Ranges along the first axes, such as 0:4,:,2:", |text| {
+        list(text).map(ViewOp::Slice)
+    }),
+    ("flip", "AXES", "Axes to reverse, such as 0,-1", |text| list(text).map(ViewOp::Flip)),
+    ("expand", "SHAPE", "A shape to broadcast to, such as 4,8,16", |text| {
+        list(text).map(ViewOp::Expand)
+    }),
+];
+
+fn list<T: FromStr<Err: ToString>>(text: &str) -> Result<Vec<T>, String> {
+    let items = text.trim().split_terminator(',');
+    items.map(|item| item.trim().parse().map_err(|error: T::Err| error.to_string())).collect()
+}
+
+impl Args for Views {
+    fn augment_args(command: clap::Command) -> clap::Command {
+        command.args(VIEWS.map(|(name, value, help, parse)| {
+            let arg = Arg::new(name).long(name).value_name(value).help(help).value_parser(parse);
+            arg.action(ArgAction::Append)
+                .allow_hyphen_values(true)
+                .help_heading("View operations (repeatable, applied in order)")
+        }))
+    }
+
+    fn augment_args_for_update(command: clap::Command) -> clap::Command {
+        Self::augment_args(command)
+    }
+}
+
+impl FromArgMatches for Views {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        let given = |name| Some(matches.indices_of(name)?.zip(matches.get_many::<ViewOp>(name)?));
+        let mut ops: Vec<_> = VIEWS.iter().filter_map(|(name, ..)| given(name)).flatten().collect();
+        ops.sort_by_key(|&(index, _)| index);
+        Ok(Self(ops.into_iter().map(|(_, op)| op.clone()).collect()))
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        Self::from_arg_matches(matches).map(|views| *self = views)
+    }
+}
+
+impl Views {
+    pub fn apply(&self, tensor: Tensor) -> Result<Tensor> {
+        self.0.iter().try_fold(tensor, |view, op| view.view(op))
+    }
+}
+
+/// What the values become, after the view operations.
+#[derive(Args)]
+#[command(next_help_heading = "Values")]
+pub struct Values {
+    /// Convert the values to this type; one that is out of its range is an error
+    #[arg(long, value_name = "TYPE", conflicts_with = "quantize")]
+    pub dtype: Option<DType>,
+    /// Quantize the values: q8s, q8f, q4s, q4f, q2s, q2f, e2m1, e4m3 or e5m2
+    #[arg(long, value_name = "SCHEME")]
+    quantize: Option<Codes>,
+    /// The elements along the last axes that share a scale, such as 1,32 [default: all]
+    #[arg(long, value_name = "EXTENTS", requires = "quantize", value_delimiter = ',')]
+    block: Option<Vec<u64>>,
+    /// float32, float16, bfloat16, float8_e4m3 or float8_e8m0 [default: float32]
+    #[arg(long, value_name = "TYPE", requires = "quantize")]
+    scale_type: Option<DType>,
+}
+
+impl Values {
+    pub fn scheme(&self) -> Option<Scheme> {
+        let scale_type = self.scale_type.unwrap_or(DType::F32);
+        self.quantize.map(|codes| Scheme { codes, block: self.block.clone(), scale_type })
+    }
+}
+
+#[derive(Clone, Copy, Default, ValueEnum)]
+pub enum DeviceChoice {
+    /// The fastest for the job: the CPU, since the result is wanted on the host
+    #[default]
+    Auto,
+    /// All cores
+    Cpu,
+    /// Any adapter, a software one too; never the CPU path
+    Gpu,
+}
+
+impl DeviceChoice {
+    pub fn start(self) -> Result<Device> {
+        match self {
+            Self::Auto | Self::Cpu => Ok(Device::Cpu),
+            #[cfg(feature = "gpu")]
+            Self::Gpu => binsparse::Gpu::new().map(Device::Gpu),
+            #[cfg(not(feature = "gpu"))]
+            Self::Gpu => Err(binsparse::Error::device(
+                "this build has no GPU support; build with the `gpu` feature",
+            )),
+        }
+    }
+}
+
+pub fn device_name(device: &Device) -> &str {
+    match device {
+        #[cfg(feature = "gpu")]
+        Device::Gpu(gpu) => gpu.name(),
+        _ => "the CPU",
+    }
+}

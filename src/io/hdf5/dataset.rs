@@ -1,0 +1,143 @@
+//! A dataset as an array.
+
+use std::{io, sync::Arc};
+
+use rust_hdf5::{
+    FilterPipeline, H5Dataset, Hdf5Error, StorageLayout,
+    format::messages::filter::{FILTER_DEFLATE, FILTER_SHUFFLE, reverse_filters_masked_into},
+};
+
+use super::{element, read_error};
+use crate::{
+    DType, Result,
+    format::array::Array,
+    io::{
+        chunks::{self, Chunked, Decoder},
+        codec::Codec,
+        fault::{at, bad_array, check_expansion, damaged, external, guard, reading},
+        source::{Bytes, FileArray, Source, swap_bytes},
+    },
+    system::memory,
+};
+
+pub(super) fn open(source: &Arc<Source>, name: &str, data: H5Dataset) -> Result<Arc<dyn Array>> {
+    let fail = read_error(&source.path);
+    if data.storage_layout().map_err(&fail)? == StorageLayout::Virtual {
+        return Err(external(name, "a virtual dataset"));
+    }
+    if !data.external_files().map_err(&fail)?.is_empty() {
+        return Err(external(name, "stored in another file"));
+    }
+    let shape = data.shape().map_err(&fail)?;
+    let [len] = shape[..] else {
+        return Err(bad_array(name, format_args!("is not 1-D: {shape:?}")));
+    };
+    let datatype = data.datatype().map_err(&fail)?;
+    let (dtype, big_endian) = element::recognize(&datatype).ok_or_else(|| {
+        bad_array(
+            name,
+            format_args!("has the type {}, which no tensor has", element::name(&datatype)),
+        )
+    })?;
+    let size = dtype.bytes(1) as u128;
+    let total = u128::from(len) * size;
+    let dataset = Dataset { source: source.clone(), name: name.into(), data, dtype };
+    let bytes: Arc<dyn Bytes> = match dataset.data.chunk_dims().as_deref() {
+        None => {
+            check_expansion(format_args!("{name:?}"), total, source.len)?;
+            Arc::new(dataset)
+        }
+        Some(&[extent]) if extent > 0 => {
+            let chunk = u128::from(extent) * size;
+            check_expansion(format_args!("{name:?}"), chunks::cost(total, chunk), source.len)?;
+            let pipeline = FilterPipeline { filters: dataset.data.filters().map_err(&fail)? };
+            let filtered = Filtered { dataset, pipeline, chunk: chunk as u64, big_endian };
+            Arc::new(Chunked::new(filtered, total as u64, chunk as u64))
+        }
+        Some(_) => return Err(damaged(format_args!("{name:?}"), "its chunks are not 1-D")),
+    };
+    Ok(Arc::new(FileArray { bytes, offset: 0, dtype, len, big_endian: false }))
+}
+
+/// A dataset that the library reads: a contiguous one with a single positioned read.
+struct Dataset {
+    source: Arc<Source>,
+    name: String,
+    data: H5Dataset,
+    dtype: DType,
+}
+
+impl Dataset {
+    fn read<T>(&self, read: impl FnOnce(&H5Dataset) -> rust_hdf5::Result<T>) -> Result<T> {
+        let Source { file, path, len } = &*self.source;
+        let outcome = guard(path, || {
+            read(&self.data).map_err(|error| match error {
+                Hdf5Error::Io(error) => reading(path)(error),
+                other => damaged(format_args!("{:?}", self.name), other),
+            })
+        });
+        // Past the end of a file that has shrunk, the library reads zeros.
+        if file.metadata().map_err(at(path))?.len() < *len {
+            return Err(reading(path)(io::ErrorKind::UnexpectedEof.into()));
+        }
+        outcome
+    }
+}
+
+impl Bytes for Dataset {
+    fn read_at(&self, offset: u64, out: &mut [u8]) -> Result<()> {
+        let start = offset / self.dtype.bytes(1) as u64;
+        self.read(|data| element::read(data, self.dtype, start, out))
+    }
+}
+
+/// A chunked dataset, whose chunks are inflated on the caller's thread.
+struct Filtered {
+    dataset: Dataset,
+    pipeline: FilterPipeline,
+    chunk: u64,
+    big_endian: bool,
+}
+
+impl Filtered {
+    /// Undoes the filters that `mask` does not skip.
+    fn unfilter(&self, index: u64, stored: &[u8], mask: u32, out: &mut [u8]) -> Result<()> {
+        let Dataset { name, source, .. } = &self.dataset;
+        let fail = |cause: String| damaged(format_args!("chunk {index} of {name:?}"), cause);
+        let ids: Vec<_> = self.pipeline.filters.iter().map(|filter| filter.id).collect();
+        // Our inflate is the faster one.
+        match (&ids[..], mask) {
+            ([FILTER_DEFLATE], 0) => Codec::Zlib.decompress(stored, out).map_err(fail),
+            ([FILTER_SHUFFLE, FILTER_DEFLATE], 0) => {
+                let mut shuffled = memory::zeroed(self.chunk, "a compressed chunk")?;
+                Codec::Zlib.decompress(stored, &mut shuffled).map_err(fail)?;
+                self.unfilter(index, &shuffled, 0b10, out)
+            }
+            _ => guard(&source.path, || {
+                let undone = reverse_filters_masked_into(&self.pipeline, stored, mask, out);
+                undone.map(drop).map_err(|cause| fail(cause.to_string()))
+            }),
+        }
+    }
+}
+
+impl Decoder for Filtered {
+    fn decode(&self, index: u64, out: &mut [u8]) -> Result<()> {
+        // Only the library knows whether a partial last chunk is filtered, and what a chunk holds
+        // that was never written.
+        let whole = out.len() as u64 == self.chunk;
+        let raw =
+            self.dataset.read(|data| match whole.then(|| data.read_chunk_raw_at(&[index])) {
+                Some(Err(Hdf5Error::InvalidState(_))) => Ok(None),
+                raw => raw.transpose(),
+            })?;
+        let Some((stored, mask)) = raw else {
+            return self.dataset.read_at(index * self.chunk, out);
+        };
+        self.unfilter(index, &stored, mask, out)?;
+        if self.big_endian {
+            swap_bytes(out, self.dataset.dtype);
+        }
+        Ok(())
+    }
+}

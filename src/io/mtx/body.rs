@@ -1,0 +1,288 @@
+//! The lines of numbers: all cores parse one round of text while the next is read.
+
+use std::{io::Read, path::Path};
+
+use rayon::prelude::*;
+
+use super::header::{Header, line_fault};
+use crate::{
+    Buffer, DType, Number, Result,
+    io::fault::{broken, reading},
+    storage::import::invalid,
+    system::memory,
+};
+
+/// The text that one task parses. It is also the limit on a line, and on text without entries.
+const PIECE: usize = 256 << 10;
+
+/// The entries in the file's order, in the lower triangle if there is a symmetry.
+pub(super) struct Body {
+    pub indices: [Buffer; 2],
+    pub values: Buffer,
+}
+
+impl Body {
+    /// The text has `room` for no more entries than that.
+    pub(super) fn read(
+        text: impl Read + Send,
+        header: &Header,
+        room: u64,
+        path: &Path,
+    ) -> Result<Self> {
+        let index = if header.coordinate { header.index_type().bytes(1) } else { 0 };
+        let sizes = [index, index, if header.is_pattern() { 0 } else { header.dtype.bytes(1) }];
+        let what = "the matrix's entries";
+        memory::reserve(u128::from(room) * sizes.iter().sum::<usize>() as u128, what)?;
+        let column =
+            |size| memory::zeroed::<u64>(room.saturating_mul(size as u64).div_ceil(8), what);
+        let mut columns = [column(sizes[0])?, column(sizes[1])?, column(sizes[2])?];
+        let mut free = columns.each_mut().map(|words| bytemuck::cast_slice_mut::<_, u8>(words));
+
+        let round = || (0..4 * rayon::current_num_threads()).map(|_| Piece::default()).collect();
+        let (mut current, mut next): (Vec<_>, Vec<_>) = (round(), round());
+        let mut lines = Lines { text, rest: Vec::new(), path };
+        let (mut count, mut line) = (0, header.lines);
+        lines.fill(&mut current)?;
+        while !current[0].text.is_empty() {
+            let parse =
+                || current.par_iter_mut().with_max_len(1).for_each(|piece| piece.parse(header));
+            let (filled, ()) = rayon::join(|| lines.fill(&mut next), parse);
+            let mut copies = Vec::new();
+            for piece in &current {
+                (count, line) = (count + piece.count, line + piece.lines);
+                piece.check(line, count > room, header)?;
+                for (free, bytes) in free.iter_mut().zip(&piece.columns) {
+                    copies.push((free.split_off_mut(..bytes.len()).expect("counted"), bytes));
+                }
+            }
+            copies.into_par_iter().for_each(|(place, bytes)| place.copy_from_slice(bytes));
+            filled?;
+            std::mem::swap(&mut current, &mut next);
+        }
+        if count < header.entries {
+            return Err(invalid(format!(
+                "the file ends after {count} of {} entries",
+                header.entries
+            )));
+        }
+        let mut lengths = sizes.into_iter().map(|size| size * count as usize);
+        let [rows, columns, values] =
+            columns.map(|words| Buffer::from(words).slice(0..lengths.next().unwrap_or(0)));
+        Ok(Self { indices: [rows, columns], values })
+    }
+}
+
+/// Cuts text into pieces of whole lines.
+struct Lines<'a, R> {
+    text: R,
+    /// The start of a line that the last piece did not take.
+    rest: Vec<u8>,
+    path: &'a Path,
+}
+
+impl<R: Read> Lines<'_, R> {
+    /// Past the end of the text, pieces are empty. Any other ends in a line feed.
+    fn fill(&mut self, pieces: &mut [Piece]) -> Result<()> {
+        for Piece { text, .. } in pieces {
+            text.truncate(PIECE);
+            let mut end = self.rest.len();
+            text.resize(text.len().max(end), 0);
+            text[..end].copy_from_slice(&self.rest);
+            self.rest.clear();
+            while end < PIECE {
+                // A small file does not pay for whole pieces.
+                text.resize(text.len().max(4 * end + 256).min(PIECE), 0);
+                match self.text.read(&mut text[end..]) {
+                    Ok(0) => break,
+                    Ok(count) => end += count,
+                    Err(error) if error.kind() == std::io::ErrorKind::Interrupted => {}
+                    Err(error) => return Err(reading(self.path)(error)),
+                }
+            }
+            text.truncate(end);
+            if end == PIECE {
+                let last = text.iter().rposition(|&byte| byte == b'\n').ok_or_else(too_long)?;
+                self.rest.extend(text.drain(last + 1..));
+            } else if text.last().is_some_and(|&byte| byte != b'\n') {
+                text.push(b'\n');
+            }
+        }
+        Ok(())
+    }
+}
+
+fn too_long() -> crate::Error {
+    broken("limit", format!("{} KiB of the file go by without an entry", PIECE >> 10))
+}
+
+#[derive(Default)]
+struct Piece {
+    text: Vec<u8>,
+    /// The bytes of the rows, the columns and the values.
+    columns: [Vec<u8>; 3],
+    count: u64,
+    lines: u64,
+    /// Where the line starts at which parsing stopped, and what was expected there.
+    fault: Option<(usize, Expected)>,
+}
+
+#[derive(Clone, Copy)]
+enum Expected {
+    Index(usize),
+    Value,
+    Negatable,
+    End,
+}
+
+impl Piece {
+    fn parse(&mut self, header: &Header) {
+        self.columns.iter_mut().for_each(Vec::clear);
+        let (mut cursor, mut count, mut lines) = (Cursor(&self.text), 0, 0);
+        let wide = header.index_type() == DType::I64;
+        while !cursor.0.is_empty() {
+            let start = self.text.len() - cursor.0.len();
+            lines += 1;
+            cursor.skip_blanks();
+            if let [b'\n' | b'%', ..] = cursor.0 {
+                cursor.skip_line();
+            } else if let Err(expected) = cursor.entry(header, wide, &mut self.columns) {
+                self.fault = Some((start, expected));
+                break;
+            } else {
+                count += 1;
+            }
+        }
+        (self.count, self.lines) = (count, lines);
+    }
+
+    /// `line` is the number of the last line that was parsed.
+    fn check(&self, line: u64, too_many: bool, header: &Header) -> Result<()> {
+        if too_many {
+            return Err(invalid(format!("the file has more than its {} entries", header.entries)));
+        }
+        let Some((start, expected)) = self.fault else {
+            let idle = self.count == 0 && self.text.len() > PIECE / 2;
+            return if idle { Err(too_long()) } else { Ok(()) };
+        };
+        let expected = match (expected, header.dtype) {
+            (Expected::Index(axis), _) => {
+                format!("a {} from 1 to {}", ["row", "column"][axis], header.shape[axis])
+            }
+            (Expected::Value, DType::C128) => "a real and an imaginary part".into(),
+            (Expected::Value, dtype) => format!("a value that fits {dtype}"),
+            (Expected::Negatable, _) => "a value that can be negated".into(),
+            (Expected::End, _) => "fewer numbers on the line".into(),
+        };
+        let text = self.text[start..].split(|&byte| byte == b'\n').next().unwrap_or_default();
+        Err(line_fault(line, &expected, text))
+    }
+}
+
+/// What is left of a piece. Until it is empty it ends in a line feed.
+struct Cursor<'a>(&'a [u8]);
+
+impl Cursor<'_> {
+    #[inline(always)]
+    fn skip_blanks(&mut self) {
+        while let [b' ' | b'\t' | b'\r', rest @ ..] = self.0 {
+            self.0 = rest;
+        }
+    }
+
+    fn skip_line(&mut self) {
+        self.0 = self.0.splitn(2, |&byte| byte == b'\n').nth(1).unwrap_or_default();
+    }
+
+    /// Moves past a word of `length` bytes and the blanks after it, if the word ends there.
+    #[inline(always)]
+    fn finish_word(&mut self, length: usize) -> bool {
+        let ends = length > 0 && self.0.get(length).is_some_and(u8::is_ascii_whitespace);
+        if ends {
+            self.0 = &self.0[length..];
+            self.skip_blanks();
+        }
+        ends
+    }
+
+    /// The next word, for the spellings that the fast paths leave.
+    #[cold]
+    fn word(&mut self) -> Option<&str> {
+        let word = self.0.split(u8::is_ascii_whitespace).next()?;
+        self.finish_word(word.len());
+        str::from_utf8(word).ok()
+    }
+
+    #[inline(always)]
+    fn integer(&mut self) -> Option<i128> {
+        let negative = self.0.first() == Some(&b'-');
+        let (mut length, mut number) = (usize::from(negative), 0u64);
+        while let Some(digit @ 0..=9) = self.0.get(length).map(|byte| byte.wrapping_sub(b'0')) {
+            number = number.wrapping_mul(10).wrapping_add(digit.into());
+            length += 1;
+        }
+        // Up to 19 digits cannot have wrapped.
+        if length < 20 && length > usize::from(negative) && self.finish_word(length) {
+            return Some(if negative { -i128::from(number) } else { number.into() });
+        }
+        self.word()?.parse().ok()
+    }
+
+    #[inline(always)]
+    fn real(&mut self) -> Option<f64> {
+        match fast_float2::parse_partial(self.0) {
+            Ok((number, length)) if self.finish_word(length) => Some(number),
+            // Fortran writes its exponents with a `D`.
+            _ => self.word()?.replace(['D', 'd'], "e").parse().ok(),
+        }
+    }
+
+    #[inline(always)]
+    fn index(&mut self, header: &Header, axis: usize) -> Result<u64, Expected> {
+        let index = self.integer().filter(|&index| index > 0 && index <= header.shape[axis].into());
+        index.map(|index| index as u64 - 1).ok_or(Expected::Index(axis))
+    }
+
+    /// Parses one line, and adds it to `columns`.
+    #[inline(always)]
+    fn entry(
+        &mut self,
+        header: &Header,
+        wide: bool,
+        columns: &mut [Vec<u8>; 3],
+    ) -> Result<(), Expected> {
+        let mut mirrored = None;
+        if header.coordinate {
+            let mut place = [self.index(header, 0)?, self.index(header, 1)?];
+            if header.symmetry.is_some() && place[0] < place[1] {
+                (place, mirrored) = ([place[1], place[0]], header.symmetry);
+            }
+            for (column, index) in columns.iter_mut().zip(place) {
+                match wide {
+                    true => column.extend_from_slice(&index.to_le_bytes()),
+                    false => column.extend_from_slice(&(index as u32).to_le_bytes()),
+                }
+            }
+        }
+        if !header.is_pattern() {
+            let number = match header.dtype {
+                DType::F64 => self.real().map(Number::Real),
+                DType::C128 => self.real().zip(self.real()).map(|(x, y)| Number::Complex(x, y)),
+                _ => self.integer().filter(|&n| fits(n, header.dtype)).map(Number::Integer),
+            };
+            let number = number.ok_or(Expected::Value)?;
+            match mirrored.map_or(number, |symmetry| symmetry.mirror(number)) {
+                Number::Real(x) => columns[2].extend_from_slice(&x.to_le_bytes()),
+                Number::Complex(x, y) => columns[2].extend_from_slice(bytemuck::bytes_of(&[x, y])),
+                Number::Integer(n) if !fits(n, header.dtype) => return Err(Expected::Negatable),
+                Number::Integer(n) => columns[2].extend_from_slice(&(n as u64).to_le_bytes()),
+            }
+        }
+        self.0 = self.0.strip_prefix(b"\n").ok_or(Expected::End)?;
+        Ok(())
+    }
+}
+
+#[inline(always)]
+fn fits(n: i128, dtype: DType) -> bool {
+    if dtype == DType::U64 { u64::try_from(n).is_ok() } else { i64::try_from(n).is_ok() }
+}

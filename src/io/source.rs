@@ -1,0 +1,128 @@
+//! Open files, and arrays that are read from them range by range.
+
+use std::{
+    fs::{self, File},
+    io::{self, Read, Seek, SeekFrom},
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use super::fault::{at, broken, reading};
+use crate::{DType, Result, format::array::Array, system::memory};
+
+/// Bytes that many threads read at once.
+pub(super) trait Bytes: Send + Sync {
+    /// Fills `out` with the bytes from `offset` on.
+    fn read_at(&self, offset: u64, out: &mut [u8]) -> Result<()>;
+}
+
+/// An open file. It is never mapped: a map of a file that shrinks kills the process.
+pub(crate) struct Source {
+    pub file: File,
+    pub path: PathBuf,
+    pub len: u64,
+}
+
+impl Source {
+    pub(crate) fn open(path: &Path) -> Result<Self> {
+        // To open a pipe would wait for its writer.
+        if !fs::metadata(path).map_err(at(path))?.is_file() {
+            return Err(at(path)(io::Error::other("not a regular file")));
+        }
+        let file = File::open(path).map_err(at(path))?;
+        let len = file.metadata().map_err(at(path))?.len();
+        Ok(Self { file, path: path.into(), len })
+    }
+
+    /// The file that an output would replace. One that cannot be read may hold anything.
+    pub(super) fn existing(path: &Path) -> Result<Option<Self>> {
+        path.try_exists().map_err(at(path))?.then(|| Self::open(path)).transpose()
+    }
+
+    /// A reader from `offset` on. It moves the file's cursor, so there is one at a time.
+    pub(crate) fn reader(&self, offset: u64) -> Result<impl Read + Seek + Send> {
+        (&self.file).seek(SeekFrom::Start(offset)).map_err(reading(&self.path))?;
+        Ok(&self.file)
+    }
+
+    pub(super) fn bytes(&self, offset: u64, len: u64) -> Result<Vec<u8>> {
+        if offset.checked_add(len).is_none_or(|end| end > self.len) {
+            return Err(reading(&self.path)(io::ErrorKind::UnexpectedEof.into()));
+        }
+        let mut bytes = memory::zeroed(len, "a part of the file")?;
+        self.read_at(offset, &mut bytes)?;
+        Ok(bytes)
+    }
+
+    pub(crate) fn text(&self) -> Result<String> {
+        String::from_utf8(self.bytes(0, self.len)?).map_err(|error| {
+            let (path, position) = (&self.path, error.utf8_error().valid_up_to());
+            let message = format!("{path:?} is not UTF-8 at byte {position}; save it as UTF-8");
+            broken("container-format", message)
+        })
+    }
+}
+
+impl Bytes for Source {
+    #[cfg(unix)]
+    fn read_at(&self, offset: u64, out: &mut [u8]) -> Result<()> {
+        std::os::unix::fs::FileExt::read_exact_at(&self.file, out, offset)
+            .map_err(reading(&self.path))
+    }
+
+    #[cfg(windows)]
+    fn read_at(&self, offset: u64, out: &mut [u8]) -> Result<()> {
+        struct At<'a>(&'a File, u64);
+        impl Read for At<'_> {
+            fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
+                std::os::windows::fs::FileExt::seek_read(self.0, out, self.1)
+                    .inspect(|&count| self.1 += count as u64)
+            }
+        }
+        At(&self.file, offset).read_exact(out).map_err(reading(&self.path))
+    }
+}
+
+/// An array that lies in `bytes` from `offset` on.
+#[derive(Clone)]
+pub(super) struct FileArray {
+    pub bytes: Arc<dyn Bytes>,
+    pub offset: u64,
+    pub dtype: DType,
+    pub len: u64,
+    pub big_endian: bool,
+}
+
+impl Array for FileArray {
+    fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    fn len(&self) -> u64 {
+        self.len
+    }
+
+    fn read_into(&self, start: u64, out: &mut [u8]) -> Result<()> {
+        if out.is_empty() {
+            return Ok(());
+        }
+        self.bytes.read_at(self.offset + start * self.dtype.bytes(1) as u64, out)?;
+        if self.big_endian {
+            swap_bytes(out, self.dtype.carrier());
+        }
+        Ok(())
+    }
+}
+
+/// Reverses the bytes of each element.
+pub(super) fn swap_bytes(elements: &mut [u8], dtype: DType) {
+    fn reverse<const N: usize>(elements: &mut [u8]) {
+        elements.as_chunks_mut::<N>().0.iter_mut().for_each(|element| element.reverse());
+    }
+    match dtype.bits() {
+        16 => reverse::<2>(elements),
+        32 => reverse::<4>(elements),
+        64 => reverse::<8>(elements),
+        _ => {}
+    }
+}

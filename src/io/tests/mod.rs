@@ -1,0 +1,246 @@
+mod imports;
+mod replacing;
+
+use std::{fs, io, path::Path};
+
+use serde_json::json;
+use tempfile::tempdir;
+
+use super::*;
+use crate::{DType, Element, format::array::MemoryArray, storage::import::parts};
+
+const EXTENSIONS: [&str; 5] = ["h5", "npz", "zarr", "bspnpy", "json"];
+
+pub(crate) fn open(path: &Path, group: Option<&str>) -> Result<Contents> {
+    super::open(path, group).map(|opened| match opened {
+        Opened::Tensor(contents) => contents,
+        Opened::DescriptorOnly(..) => panic!("{path:?} has no arrays"),
+    })
+}
+
+pub(crate) fn elements<T: bytemuck::Pod>(contents: &Contents, name: &str) -> Result<Vec<T>> {
+    let array = &contents.arrays[name];
+    array.read(0..array.len()).map(|bytes| bytemuck::pod_collect_to_vec(&bytes))
+}
+
+/// Asserts that `outcome` is an error that mentions `words`.
+#[track_caller]
+pub(crate) fn refused<T>(outcome: Result<T>, words: &str) {
+    let message = outcome.err().expect("an error").to_string();
+    assert!(message.contains(words), "{words:?} is not in: {message}");
+}
+
+fn vector<T: Element>(values: Vec<T>) -> Contents {
+    parts::dense(&[values.len() as u64], values.into(), false).unwrap()
+}
+
+fn save(path: &Path, contents: &Contents, group: Option<&str>, level: u8) -> Result<()> {
+    let options = WriteOptions { group: group.map(Into::into), compress: Some(level) };
+    write(path, &contents.descriptor.to_text(), contents.outgoing(), &options)
+}
+
+fn values(path: &Path, group: Option<&str>) -> Result<Vec<u32>> {
+    elements(&open(path, group)?, "values")
+}
+
+fn edit(path: &Path, change: impl FnOnce(&mut serde_json::Value)) {
+    let mut json = serde_json::from_slice(&fs::read(path).unwrap()).unwrap();
+    change(&mut json);
+    fs::write(path, json.to_string()).unwrap();
+}
+
+#[test]
+fn every_type_and_the_users_keys_survive_every_container() {
+    let directory = tempdir().unwrap();
+    for &dtype in DType::ALL.iter().filter(|dtype| dtype.is_value()) {
+        for count in [0, 12] {
+            let bytes: Vec<u8> =
+                (0..dtype.bytes(count)).map(|k| (k * 7 % 61) as u8 | 128).collect();
+            let mut descriptor =
+                Descriptor::named("DVEC", vec![count as u64], dtype, count as u64).unwrap();
+            descriptor.user_keys.insert("née".into(), json!({"by": ["é\u{1f600}", 1]}));
+            let arrays = [("values".into(), MemoryArray::shared(dtype, bytes.clone()))].into();
+            let contents = Contents { descriptor, arrays, warnings: Default::default() };
+            let compressed = EXTENSIONS[..3].iter().map(|extension| (extension, 1));
+            for (extension, level) in EXTENSIONS.iter().zip([0; 5]).chain(compressed) {
+                let path = directory.path().join(format!("a.{extension}"));
+                save(&path, &contents, None, level).unwrap();
+                let read = open(&path, None).unwrap();
+                assert_eq!(elements::<u8>(&read, "values").unwrap(), bytes, "{dtype} {extension}");
+                assert_eq!(read.descriptor.to_json(), contents.descriptor.to_json());
+            }
+        }
+    }
+}
+
+#[test]
+fn pieces_of_any_size_are_written_and_any_range_is_read() {
+    let (directory, all): (_, Vec<u32>) = (tempdir().unwrap(), (0..1_300_003).collect());
+    let descriptor = vector(all.clone()).descriptor.to_json();
+    for (extension, level) in
+        [("h5", 0), ("h5", 1), ("npz", 0), ("npz", 1), ("zarr", 0), ("zarr", 1)]
+    {
+        let path = directory.path().join(format!("a.{extension}"));
+        let produce = |sink: &mut dyn io::Write| {
+            let pieces = bytemuck::cast_slice::<_, u8>(&all).chunks(2_500_001);
+            pieces
+                .flat_map(|piece| [&piece[..3], &piece[3..]])
+                .for_each(|p| sink.write_all(p).unwrap());
+            Ok(())
+        };
+        let (name, count) = ("values".into(), all.len() as u64);
+        let array = Outgoing { name, dtype: DType::U32, count, write: Box::new(produce) };
+        let options = WriteOptions { group: None, compress: Some(level) };
+        write(&path, &descriptor.to_string(), vec![array], &options).unwrap();
+        let array = open(&path, None).unwrap().arrays["values"].clone();
+        for range in [5..6, 65_535..600_000, 1_300_002..count, count..count, 0..count] {
+            let expected = &all[range.start as usize..range.end as usize];
+            assert!(*array.read(range).unwrap() == *bytemuck::cast_slice::<_, u8>(expected));
+        }
+    }
+}
+
+#[test]
+fn bad_paths_and_options_are_told_apart() {
+    let (directory, contents) = (tempdir().unwrap(), vector(vec![1u32]));
+    for extension in EXTENSIONS {
+        let path = directory.path().join(format!("absent/a.{extension}"));
+        assert!(matches!(save(&path, &contents, None, 0), Err(Error::Io { .. })));
+        assert!(matches!(open(&path, None), Err(Error::Io { .. })));
+    }
+    refused(save(&directory.path().join("a.txt"), &contents, None, 0), "extension");
+    refused(save(&directory.path().join("a.h5"), &contents, None, 10), "0 to 9");
+    refused(save(&directory.path().join("a.npz"), &contents, Some("g"), 0), "groups");
+    refused(open(directory.path(), None), "container-format");
+}
+
+#[test]
+fn hdf5_follows_links_only_inside_the_file() {
+    let directory = tempdir().unwrap();
+    let (other, path) = (directory.path().join("other.h5"), directory.path().join("a.h5"));
+    let contents = vector(vec![7u32]);
+    save(&other, &contents, None, 0).unwrap();
+    let file = rust_hdf5::H5File::create(&path).unwrap();
+    let group = |name| {
+        let group = file.create_group(name).unwrap();
+        group.set_attr_string("binsparse", &contents.descriptor.to_text()).unwrap();
+        group
+    };
+    file.new_dataset::<u32>().shape([1]).create("data").unwrap().write_raw(&[8u32]).unwrap();
+    file.create_external_link("away", "other.h5", "/").unwrap();
+    group("soft").create_soft_link("values", "/data").unwrap();
+    group("through").create_soft_link("values", "/away/values").unwrap();
+    group("link").create_external_link("values", "other.h5", "/values").unwrap();
+    let stored = group("stored").new_dataset::<u32>().shape([1]).external(&[("other.h5", 0, 4)]);
+    stored.create("values").unwrap();
+    let vast = group("vast").new_dataset::<u32>().shape([1 << 40]).chunk(&[1 << 20]).resizable();
+    vast.create("values").unwrap();
+    file.close().unwrap();
+    assert_eq!(values(&path, Some("soft")).unwrap(), [8]);
+    for group in ["away", "through", "link", "stored"] {
+        refused(open(&path, Some(group)), "container-external");
+    }
+    refused(open(&path, Some("vast")), "error[limit]");
+}
+
+#[test]
+fn a_file_that_shrinks_or_is_replaced_gives_no_zeros() {
+    let (directory, contents) = (tempdir().unwrap(), vector(vec![1u32; 50_000]));
+    for name in ["a.h5", "a.npz", "a.zarr"] {
+        let path = directory.path().join(name);
+        save(&path, &contents, None, 0).unwrap();
+        let lazy = open(&path, None).unwrap();
+        match fs::File::options().write(true).open(&path) {
+            Ok(file) => file.set_len(100_000).unwrap(),
+            Err(_) => fs::remove_dir_all(&path).unwrap(),
+        }
+        refused(elements::<u32>(&lazy, "values"), "container-damaged");
+    }
+}
+
+#[test]
+fn a_flipped_bit_in_a_stored_npz_is_found() {
+    let directory = tempdir().unwrap();
+    let path = directory.path().join("a.npz");
+    save(&path, &vector(vec![1u32; 50_000]), None, 0).unwrap();
+    let mut bytes = fs::read(&path).unwrap();
+    bytes[100_000] ^= 4;
+    fs::write(&path, bytes).unwrap();
+    refused(values(&path, None), "checksum");
+}
+
+#[test]
+fn zarr_chunks_may_be_absent_but_neither_vast_nor_bombs() {
+    let directory = tempdir().unwrap();
+    let path = directory.path().join("a.zarr");
+    let (metadata, chunk) = (path.join("values/zarr.json"), path.join("values/c/0"));
+    save(&path, &vector(vec![1u32; 3]), None, 1).unwrap();
+    fs::write(&chunk, codec::deflate(&[], 1 << 20, 1, true).unwrap()).unwrap();
+    refused(values(&path, None), "more than its 12 bytes");
+    fs::remove_file(chunk).unwrap();
+    edit(&metadata, |array| array["fill_value"] = json!(5));
+    assert_eq!(values(&path, None).unwrap(), [5; 3]);
+    edit(&metadata, |array| array["shape"] = json!([1 << 20]));
+    refused(open(&path, None), "error[limit]");
+    edit(&metadata, |array| {
+        array["chunk_grid"]["configuration"]["chunk_shape"] = json!([u64::MAX])
+    });
+    refused(open(&path, None), "error[limit]");
+}
+
+#[test]
+fn a_panic_in_a_dependency_is_damage() {
+    refused(fault::guard::<()>(Path::new("a.h5"), || panic!("index")), "container-damaged");
+}
+
+#[test]
+fn json_entries_are_never_cast() {
+    let parse = |dtype: &str, list: &str| {
+        json::parse(&format!(
+            r#"{{"arrays": {{"values": {list}}}, "binsparse": {{"version": "0.1.0", "format": "DVEC",
+            "shape": [2], "number_of_stored_values": 2, "data_types": {{"values": "{dtype}"}}}}}}"#
+        ))
+    };
+    let Ok(Opened::Tensor(read)) = parse("float32", r#"[-0, "-Infinity"]"#) else { panic!() };
+    assert_eq!(elements::<u32>(&read, "values").unwrap(), [0x8000_0000, 0xff80_0000]);
+    for (dtype, list) in [("uint8", "[0, 258]"), ("int8", "[0, 1.5]"), ("float32", "[0, 1e39]")] {
+        refused(parse(dtype, list), "values[1]");
+    }
+    refused(parse("int8", "7"), "not a list");
+    refused(parse("int8", r#"[1, 2], "values": [3, 4]"#), "more than once");
+}
+
+#[test]
+fn safetensors_reads_what_we_write() {
+    let directory = tempdir().unwrap();
+    let path = directory.path().join("a.safetensors");
+    let codes = MemoryArray::shared(DType::I4, vec![0x21u8, 0x43]);
+    let tensors = vec![(Outgoing::from_array("codes", DType::I4, 4, codes), vec![2, 1])];
+    safetensors::write(&path, tensors, [("scheme".into(), "q4s".into())].into()).unwrap();
+    let bytes = fs::read(path).unwrap();
+    let codes = ::safetensors::SafeTensors::deserialize(&bytes).unwrap().tensor("codes").unwrap();
+    assert_eq!((codes.shape(), codes.data()), (&[2, 1][..], &[0x21, 0x43][..]));
+}
+
+pub(crate) fn npy_bytes<T: bytemuck::Pod>(
+    descr: &str,
+    fortran: bool,
+    shape: &[u64],
+    data: &[T],
+) -> Vec<u8> {
+    let mut bytes = npy::header(descr, shape);
+    let order = bytes.windows(5).position(|word| word == b"False").unwrap();
+    bytes[order..][..5].copy_from_slice(if fortran { b"True " } else { b"False" });
+    [&bytes, bytemuck::cast_slice(data)].concat()
+}
+
+pub(crate) fn write_npz(path: &Path, members: &[(&str, Vec<u8>)]) {
+    let mut archive = zip::ZipWriter::new(fs::File::create(path).unwrap());
+    for (name, bytes) in members {
+        archive
+            .start_file(format!("{name}.npy"), zip::write::SimpleFileOptions::default())
+            .unwrap();
+        io::Write::write_all(&mut archive, bytes).unwrap();
+    }
+    archive.finish().unwrap();
+}

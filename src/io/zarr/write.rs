@@ -1,0 +1,148 @@
+//! Writes a tensor as a Zarr group of version 3.
+
+use std::{fmt::Display, fs, io, path::Path};
+
+use rayon::prelude::*;
+use serde_json::{json, value::RawValue};
+
+use super::{
+    GROUP_FILES,
+    metadata::{Group, attributes},
+};
+use crate::{
+    Error, Result,
+    io::{
+        Outgoing, WriteOptions, codec, directory,
+        fault::at,
+        members::{self, DESCRIPTOR},
+        replace::{Vacancy, changed_meanwhile, replace_directory},
+    },
+};
+
+/// The bytes in a chunk, and so in a file.
+const CHUNK: usize = 1 << 20;
+
+pub(in crate::io) fn write(
+    path: &Path,
+    descriptor: &str,
+    arrays: Vec<Outgoing>,
+    options: &WriteOptions,
+) -> Result<()> {
+    let steps = members::group_steps(options.group.as_deref())?;
+    let survey = || survey(path, &steps).map_err(members::unreadable(path));
+    let (first, old) = survey()?;
+    let kept = foreign_attributes(&old);
+    let mut attributes = old.attributes;
+    let descriptor = RawValue::from_string(descriptor.into()).map_err(|e| at(path)(e.into()))?;
+    attributes.insert(DESCRIPTOR.into(), descriptor);
+    let attributes = serde_json::to_string(&attributes).map_err(|e| at(path)(e.into()))?;
+    let group = |attributes: &str| {
+        format!(r#"{{"zarr_format": 3, "node_type": "group", "attributes": {attributes}}}"#)
+    };
+    let vacancy = || match survey()? {
+        (vacancy, now) if foreign_attributes(&now) == kept => Ok(vacancy),
+        _ => Err(changed_meanwhile(path)),
+    };
+    replace_directory(path, &steps, first, vacancy, |staged| {
+        let mut place = staged.to_owned();
+        for step in &steps[first.depth..] {
+            describe(&place, &group("{}")).map_err(at(path))?;
+            place.push(step);
+            fs::create_dir(&place).map_err(at(path))?;
+        }
+        describe(&place, &group(&attributes)).map_err(at(path))?;
+        arrays.into_iter().try_for_each(|array| write_array(path, &place, array, options.level()))
+    })
+}
+
+fn foreign_attributes(group: &Group) -> Vec<(String, String)> {
+    let foreign = group.attributes.iter().filter(|(key, _)| *key != DESCRIPTOR);
+    foreign.map(|(key, value)| (key.clone(), value.get().into())).collect()
+}
+
+/// The directory to replace, and the group that is there now. Fails if anything but the old tensor
+/// would be lost.
+fn survey(root: &Path, steps: &[&str]) -> Result<(Vacancy, Group)> {
+    let mut depth = 0;
+    loop {
+        let Some(place) = directory::entry(root, &steps[..depth])? else {
+            return Ok((Vacancy { depth, is_taken: false }, Group::default()));
+        };
+        // Listed first: a group that appears between the two reads is then still seen as one.
+        let names = directory::names(&place)?;
+        let Some(group) = Group::read(&place)? else {
+            members::keep_others(&place, &names, "write to a new directory")?;
+            return Ok((Vacancy { depth, is_taken: false }, Group::default()));
+        };
+        if depth == steps.len() {
+            let mend = "write to a new directory, or to a new group with --out-group";
+            members::keep_others(&place, &others(&place, &group, names)?, mend)?;
+            return Ok((Vacancy { depth, is_taken: true }, group));
+        }
+        if group.zarr_format != 3 || group.consolidated_metadata.is_some() {
+            return Err(Error::request(format!(
+                "cannot write a group into {place:?}: it is Zarr 2, or has consolidated metadata"
+            )));
+        }
+        depth += 1;
+    }
+}
+
+/// The entries of a group that are no part of its tensor.
+fn others(place: &Path, group: &Group, names: Vec<String>) -> Result<Vec<String>> {
+    let own = members::listed(&group.descriptor().unwrap_or_default());
+    let mut others = Vec::new();
+    for name in names.into_iter().filter(|name| name != ".zmetadata") {
+        if !own.contains(&name) {
+            others.extend((!GROUP_FILES.contains(&&*name)).then_some(name));
+            continue;
+        }
+        others.extend(attributes(&place.join(&name))?.keys().map(|key| format!("{name}/{key}")));
+        let is_chunk = |file: &str| file.trim_start_matches("c.").parse::<u64>().is_ok();
+        for inner in [name.clone(), format!("{name}/c")] {
+            let mut files = directory::names(&place.join(&inner))?;
+            files.retain(|file| {
+                !is_chunk(file) && !["zarr.json", ".zarray", ".zattrs", "c"].contains(&&**file)
+            });
+            others.extend(files.iter().map(|file| format!("{inner}/{file}")));
+        }
+    }
+    Ok(others)
+}
+
+fn describe(place: &Path, metadata: &impl Display) -> io::Result<()> {
+    fs::write(place.join("zarr.json"), format!("{metadata:#}\n"))
+}
+
+/// Chunks of zeros are written too, and with deflate, so that every array stays within the
+/// reader's limit on expansion.
+fn write_array(path: &Path, group: &Path, array: Outgoing, level: Option<u8>) -> Result<()> {
+    let (place, carrier) = (group.join(&array.name), array.dtype.carrier());
+    let chunk = array.bytes()?.clamp(carrier.bytes(1) as u64, CHUNK as u64) as usize;
+    let mut codecs = vec![json!({"name": "bytes", "configuration": {"endian": "little"}})];
+    codecs.extend(level.map(|level| json!({"name": "gzip", "configuration": {"level": level}})));
+    let metadata = json!({
+        "zarr_format": 3,
+        "node_type": "array",
+        "shape": [array.carried()?],
+        "data_type": carrier.name(),
+        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": [chunk / carrier.bytes(1)]}},
+        "chunk_key_encoding": {"name": "default", "configuration": {"separator": "/"}},
+        "fill_value": 0,
+        "codecs": codecs,
+    });
+    // Not `create_dir_all`, which would hide that the group has been taken away.
+    [&place, &place.join("c")].iter().try_for_each(fs::create_dir).map_err(at(path))?;
+    describe(&place, &metadata).map_err(at(path))?;
+    let batch = level.map_or(1, |_| rayon::current_num_threads());
+    array.stream_units(path, batch * chunk, |offset, bytes| {
+        bytes.par_chunks(chunk).enumerate().try_for_each(|(k, bytes)| {
+            let file = place.join(format!("c/{}", offset / chunk as u64 + k as u64));
+            match level {
+                Some(level) => fs::write(file, codec::deflate(bytes, chunk, level, true)?),
+                None if bytes.len() == chunk => fs::write(file, bytes),
+                None => fs::write(file, [bytes, &vec![0; chunk - bytes.len()]].concat()),
+            }
+        })
+    })
+}

@@ -1,0 +1,24 @@
+//! Storage from the arrays of other libraries, whose indices may be unsorted or repeated.
+
+pub(crate) mod level;
+pub(crate) mod parts;
+pub(crate) mod reorder;
+mod repair;
+mod sort;
+
+pub use parts::Part;
+pub(crate) use repair::repair;
+
+use crate::{DType, Diagnostic, Error, Number, format::bits};
+
+pub(crate) fn invalid(message: impl Into<String>) -> Error {
+    Diagnostic::error("import-invalid", message).into()
+}
+
+/// Element `position` of an array of integers.
+pub(crate) fn integer(bytes: &[u8], dtype: DType, position: usize) -> i128 {
+    match Number::decode(dtype, bits::get(bytes, dtype.bits(), position)) {
+        Number::Integer(n) => n,
+        _ => i128::MIN,
+    }
+}

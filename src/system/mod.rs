@@ -1,0 +1,5 @@
+//! The process that we run in: its memory, its threads and its panics.
+
+pub(crate) mod memory;
+pub(crate) mod panics;
+pub(crate) mod watch;

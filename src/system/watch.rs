@@ -1,0 +1,124 @@
+//! Progress and cancellation, for all long work.
+//!
+//! A [`Watcher`] owns the threads that its work runs on, and each of them knows it. So a loop
+//! anywhere in the library can ask whether to stop, and no call has to pass a token along.
+
+use std::{
+    cell::OnceCell,
+    ops::ControlFlow,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+        mpsc::{RecvTimeoutError, channel},
+    },
+    time::Duration,
+};
+
+use rayon::{ThreadPool, ThreadPoolBuilder};
+
+use crate::{Error, Result};
+
+/// How often the caller hears of the work: often enough that Ctrl-C feels immediate.
+const TICK: Duration = Duration::from_millis(50);
+
+/// How far the writing of a file has come.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Progress {
+    /// The part of `total` that is done.
+    pub done: u64,
+    /// All that is to be done, or 0 while that is not known.
+    pub total: u64,
+}
+
+#[derive(Default)]
+struct State {
+    cancelled: AtomicBool,
+    done: AtomicU64,
+    total: AtomicU64,
+}
+
+thread_local! {
+    static WATCHED: OnceCell<Arc<State>> = const { OnceCell::new() };
+}
+
+/// Runs calls of this library so that they report their progress and can be stopped.
+///
+/// ```
+/// use std::ops::ControlFlow;
+///
+/// let values = binsparse::Watcher::new()?.run(
+///     || binsparse::open("fixtures/bsr_11x37.npy")?.to_dense(&Default::default()),
+///     |_progress| ControlFlow::Continue(()),
+/// )?;
+/// assert_eq!(values.shape, [11, 37]);
+/// # Ok::<(), binsparse::Error>(())
+/// ```
+pub struct Watcher {
+    threads: ThreadPool,
+    state: Arc<State>,
+}
+
+impl Watcher {
+    /// Starts a thread for each core. Keep the watcher for further calls.
+    pub fn new() -> Result<Self> {
+        let state = Arc::<State>::default();
+        let shared = state.clone();
+        let introduce = move |_| WATCHED.with(|watched| drop(watched.set(shared.clone())));
+        let threads = ThreadPoolBuilder::new().start_handler(introduce).build();
+        let threads =
+            threads.map_err(|error| Error::too_large(format!("cannot start threads: {error}")))?;
+        Ok(Self { threads, state })
+    }
+
+    /// Does `work`, and meanwhile calls `tick` on this thread 20 times a second.
+    ///
+    /// If `tick` breaks, the work soon ends with [`Error::Cancelled`]. A file that it was about to
+    /// replace then stays as it was, and nothing is left beside it.
+    pub fn run<T: Send>(
+        &mut self,
+        work: impl FnOnce() -> Result<T> + Send,
+        mut tick: impl FnMut(Progress) -> ControlFlow<()>,
+    ) -> Result<T> {
+        let State { cancelled, done, total } = &*self.state;
+        cancelled.store(false, Relaxed);
+        total.store(0, Relaxed);
+        let (finished, outcome) = channel();
+        self.threads.in_place_scope(|scope| {
+            scope.spawn(move |_| drop(finished.send(work())));
+            loop {
+                match outcome.recv_timeout(TICK) {
+                    // On its way up, a cancellation may have been taken for another fault.
+                    Ok(Err(_)) if cancelled.load(Relaxed) => return Err(Error::Cancelled),
+                    Ok(result) => return result,
+                    // The work has panicked, and the scope passes that on.
+                    Err(RecvTimeoutError::Disconnected) => return Err(Error::Cancelled),
+                    Err(RecvTimeoutError::Timeout) if cancelled.load(Relaxed) => {}
+                    Err(RecvTimeoutError::Timeout) => {
+                        let now = Progress { done: done.load(Relaxed), total: total.load(Relaxed) };
+                        cancelled.store(tick(now).is_break(), Relaxed);
+                    }
+                }
+            }
+        })
+    }
+}
+
+/// Fails if the work was cancelled. Every loop that can take a second comes through here.
+pub(crate) fn checkpoint() -> Result<()> {
+    let cancelled = |state: &Arc<State>| state.cancelled.load(Relaxed);
+    match WATCHED.with(|watched| watched.get().is_some_and(cancelled)) {
+        true => Err(Error::Cancelled),
+        false => Ok(()),
+    }
+}
+
+/// Tells the watcher, if there is one, how far the work has come.
+pub(crate) fn report(done: u64, total: u64) {
+    WATCHED.with(|watched| {
+        if let Some(state) = watched.get() {
+            state.done.store(done, Relaxed);
+            state.total.store(total, Relaxed);
+        }
+    });
+}

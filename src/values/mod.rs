@@ -1,0 +1,4 @@
+//! What stored elements mean, and how values become codes.
+
+pub(crate) mod dense;
+pub(crate) mod scheme;

@@ -1,0 +1,26 @@
+//! The files that earlier releases wrote.
+
+use binsparse::DType;
+
+#[test]
+fn files_that_a_release_wrote_still_open_whole() {
+    let expected = binsparse::open("fixtures/bsr_11x37.npy").unwrap().slice([0..6, 0..7]).unwrap();
+    let quantized = [-7.0_f32, 0.0, 3.0, 7.0, 0.0, 0.0, 0.0, 0.0, 1.0, -3.5, 0.5, 2.0];
+    for extension in ["h5", "npz", "zarr", "bspnpy", "json"] {
+        let open = |name: &str| {
+            let tensor = binsparse::open(format!("fixtures/frozen/{name}.{extension}")).unwrap();
+            tensor.validate().unwrap();
+            tensor
+        };
+        for name in ["csr-0.1", "csr-0.1.0", "bsr-0.2.0-reshape"] {
+            assert_eq!(
+                open(name).to_ndarray::<f32>().unwrap(),
+                expected.to_ndarray::<f32>().unwrap()
+            );
+        }
+        let packed = open("q4s-0.2.0-reshape");
+        assert_eq!(packed.to_ndarray::<f32>().unwrap().as_slice().unwrap(), quantized);
+        assert_eq!(packed.quantization(), Some((DType::I4, DType::F16)));
+        assert_eq!(packed.descriptor().user_keys["note"], "kept");
+    }
+}
