@@ -1,10 +1,10 @@
 use std::path::{Path, PathBuf};
 
+use binsparse::ndarray::Dimension;
 use binsparse::{
     DType, Dense, Descriptor, Device, Error, Format, Part, Result, Stamp, StoreOptions,
     StoredArray, Structure, Symmetry, Tensor,
 };
-use ndarray::Dimension;
 use serde_json::{Map, Value};
 
 /// The three programs that the official test suite runs
@@ -101,7 +101,7 @@ fn completed(mut header: Map<String, Value>, tensor: &Tensor, pattern: &Tensor) 
     Ok(header.into())
 }
 
-fn marks(pattern: &Tensor) -> Result<ndarray::ArrayD<bool>> {
+fn marks(pattern: &Tensor) -> Result<binsparse::ndarray::ArrayD<bool>> {
     pattern.astype(DType::Bool)?.to_ndarray()
 }
 

@@ -326,6 +326,7 @@ fn scale_blocks_stay_coarse() {
             .get(binsparse::Role::Scales)
             .unwrap()
             .block
+            .clone()
     };
     let rows = quantize(Scheme::new(Codes::Q4S).with_block([8]));
     assert_eq!(block(to(&rows, "bsr:4x32")), Some(vec![1, 1, 1, 8]));
