@@ -3,6 +3,7 @@
 mod arrays;
 mod dialect;
 mod draft;
+mod keywords;
 mod layouts;
 mod names;
 mod report;

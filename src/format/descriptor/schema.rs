@@ -2,76 +2,64 @@
 
 use std::sync::LazyLock;
 
-use jsonschema::{ValidationError, Validator, error::ValidationErrorKind as Kind};
 use serde_json::Value;
 
 use super::{
+    keywords::{Breach, breaches},
     names::nearest,
     report::{Path, Place, Report},
 };
 use crate::{DType, Diagnostic, format::diagnostic::shortened};
 
-static SCHEMA: LazyLock<Value> = LazyLock::new(|| {
+pub(super) static SCHEMA: LazyLock<Value> = LazyLock::new(|| {
     serde_json::from_str(include_str!("../../../schema/binsparse.schema.json"))
         .expect("the schema is JSON")
 });
 
-static VALIDATOR: LazyLock<Validator> =
-    LazyLock::new(|| jsonschema::draft202012::new(&SCHEMA).expect("the schema is valid"));
-
-const DESCRIPTOR: &str = "/properties/binsparse";
-
 /// The keys that the `binsparse` object can have.
 pub(super) fn descriptor_keys() -> Vec<&'static str> {
-    keys_at(DESCRIPTOR)
+    keys_of(&SCHEMA["properties"]["binsparse"])
 }
 
-fn keys_at(subschema: &str) -> Vec<&'static str> {
-    let properties = SCHEMA.pointer(subschema).and_then(|schema| schema["properties"].as_object());
-    properties.into_iter().flat_map(|keys| keys.keys().map(String::as_str)).collect()
+fn keys_of(schema: &Value) -> Vec<&str> {
+    schema["properties"].as_object().into_iter().flatten().map(|(key, _)| key.as_str()).collect()
 }
 
 /// Reports where `wrapper` breaks the schema, and sets those values aside.
 pub(super) fn check(wrapper: &Value, report: &mut Report) {
-    let mut errors: Vec<_> = VALIDATOR.iter_errors(wrapper).collect();
+    let mut breaches = breaches(&SCHEMA, wrapper);
     // A misspelt key explains a missing one, and a malformed value explains a clash between keys.
-    errors.sort_by_key(|error| match error.kind() {
-        _ if clash(error).is_some() => 3,
-        Kind::AdditionalProperties { .. } => 0,
-        Kind::Required { .. } => 1,
+    breaches.sort_by_key(|breach| match breach.keyword {
+        _ if clash(breach).is_some() => 3,
+        "additionalProperties" => 0,
+        "required" => 1,
         _ => 2,
     });
     let mut clashes = Vec::new();
-    for error in &errors {
-        let path = Path(error.instance_path().iter().map(|step| step.to_string()).collect());
-        match (clash(error), error.kind()) {
+    for breach in &breaches {
+        let path = breach.path.clone();
+        match (clash(breach), breach.keyword) {
             (Some(found), _) if clashes.contains(&found) => {}
             (Some(found), _) => {
                 clashes.push(found);
                 keys_clash(found, path, report);
             }
-            (_, Kind::AdditionalProperties { unexpected }) => {
-                let (subschema, _) = error.schema_path().as_str().rsplit_once('/').unzip();
-                let known = keys_at(subschema.unwrap_or_default());
-                unexpected.iter().for_each(|key| unknown_key(&path, key, &known, report));
+            (_, "additionalProperties") => {
+                unknown_key(&path, &breach.key, &keys_of(breach.schema), report);
             }
-            (_, Kind::Required { property }) => {
-                missing_key(path.join(property.as_str().unwrap_or_default()), report);
-            }
+            (_, "required") => missing_key(path.join(&breach.key), report),
             _ if report.is_set_aside(&path) => {}
             _ => {
-                report.at(path.clone(), bad_value(&path, error));
+                report.at(path.clone(), bad_value(breach));
                 report.set_aside(path);
             }
         }
     }
 }
 
-/// The rule and the message of an error against one of the schema's rules over several keys.
-fn clash(error: &ValidationError) -> Option<(&'static str, &'static str)> {
-    let path = error.schema_path().as_str().strip_prefix(DESCRIPTOR)?.strip_prefix("/allOf/")?;
-    let number: usize = path.split('/').next()?.parse().ok()?;
-    let rule = &SCHEMA.pointer(DESCRIPTOR)?["allOf"][number];
+/// The id and the message of the rule over several keys that is broken, if it is such a one.
+fn clash(breach: &Breach<'static, '_>) -> Option<(&'static str, &'static str)> {
+    let rule = breach.rule?;
     rule["title"].as_str().zip(rule["description"].as_str())
 }
 
@@ -142,12 +130,13 @@ pub(super) fn rule_of(path: &Path) -> &'static str {
     }
 }
 
-fn bad_value(path: &Path, error: &ValidationError) -> Diagnostic {
-    let (name, found) = (path.name(), error.instance());
+fn bad_value(breach: &Breach) -> Diagnostic {
+    let (path, found) = (&breach.path, breach.found);
+    let (name, argument) = (path.name(), &breach.schema[breach.keyword]);
     let mut mend = None;
-    let expected = match error.kind() {
-        Kind::Enum { options } => {
-            let options = options.as_array().into_iter().flatten().filter_map(Value::as_str);
+    let expected = match breach.keyword {
+        "enum" => {
+            let options = argument.as_array().into_iter().flatten().filter_map(Value::as_str);
             let options: Vec<_> = options.collect();
             mend = found.as_str().and_then(|typed| name_mend(typed, &options));
             let (iso, plain): (Vec<_>, Vec<&str>) =
@@ -158,16 +147,15 @@ fn bad_value(path: &Path, error: &ValidationError) -> Diagnostic {
         _ if *path == Path::of("version") => {
             r#""0.1.0", another "0.1.x", or "0.2.0-reshape""#.into()
         }
-        Kind::Minimum { limit } => format!("at least {limit}"),
-        Kind::Maximum { .. } => "less than 2^63".into(),
-        Kind::MinItems { limit: 1 } => "a list that is not empty".into(),
-        Kind::MinItems { .. } | Kind::MaxItems { .. } => "[start, end]".into(),
-        Kind::FalseSchema => "no such key in the element level".into(),
+        "minimum" => format!("at least {argument}"),
+        "maximum" => "less than 2^63".into(),
+        "minItems" if *argument == 1 => "a list that is not empty".into(),
+        "minItems" | "maxItems" => "[start, end]".into(),
+        "false" => "no such key in the element level".into(),
         _ => {
             let unquoted = found.as_str().and_then(|text| text.parse::<Value>().ok());
             mend = unquoted.map(|_| "remove the quotes".into());
-            let kind = SCHEMA.pointer(error.schema_path().as_str()).and_then(Value::as_str);
-            match kind.unwrap_or_default() {
+            match argument.as_str().unwrap_or_default() {
                 "array" => "a list".into(),
                 "boolean" => "true or false".into(),
                 kind => format!("an {kind}"),
