@@ -40,7 +40,6 @@ pub use format::{
 #[cfg(feature = "gpu")]
 pub use gpu::{Gpu, GpuTensor, Resident, Shard};
 pub use half;
-pub use io::WriteOptions;
 pub use layout::{
     Span, Strided, ViewOp,
     packing::{Packing, ScaleGrid, Unit},
@@ -51,12 +50,14 @@ pub use plan::{Plan, Strategy};
 pub use storage::import::Part;
 pub use system::{
     memory::human_size,
+    panics::catches_panic,
     watch::{Progress, Watcher},
 };
 pub use tensor::{
     Device, HostView, Inspection, ShapeStep, StoredArray, Tensor,
     open::{Validation, open, open_group, validate},
-    save::{SaveOptions, Stamp, StoreOptions},
+    pattern::{Pattern, PatternCell},
+    save::{SaveOptions, Stamp, write_file},
 };
 pub use values::{
     dense::Dense,

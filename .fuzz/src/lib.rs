@@ -154,7 +154,7 @@ fn encode(rng: &mut Rng, tensor: &Tensor, valid: bool, quick: bool) {
     let keeps_mirrors = source.structure.is_none() || !drop_zeros && source.tail_start() > 0;
     let rounds = quantize.is_some() || tensor.quantization().is_some();
     let exact = valid && small && keeps_mirrors && !rounds;
-    let options = EncodeOptions { format, drop_zeros, quantize };
+    let options = EncodeOptions { format, drop_zeros, quantize, ..Default::default() };
     let Some(encoded) = shown(tensor.encode(&options)) else { return };
     if exact {
         encoded.validate().expect("what is encoded is valid");

@@ -2,8 +2,8 @@ use std::path::{Path, PathBuf};
 
 use binsparse::ndarray::Dimension;
 use binsparse::{
-    DType, Dense, Descriptor, Device, Error, Format, Part, Result, Stamp, StoreOptions,
-    StoredArray, Structure, Symmetry, Tensor,
+    DType, Dense, Descriptor, Device, Error, Format, Part, Result, SaveOptions, Stamp, StoredArray,
+    Structure, Symmetry, Tensor,
 };
 use serde_json::{Map, Value};
 
@@ -61,8 +61,8 @@ impl Compliance {
                 let wrapper = serde_json::json!({"binsparse": header});
                 let (target, _) = Descriptor::from_json(&format!("{wrapper:#}"))?;
                 let entries = marked_entries(&tensor, &pattern, &fill, &target)?;
-                let options = StoreOptions { stamp: Stamp::Verbatim(header), ..Default::default() };
-                entries.encode(&Format::Like(target.into()).into())?.save(output, &options)
+                let options = SaveOptions::new().with_format(Format::Like(target.into()));
+                entries.save(output, &options.with_stamp(Stamp::Verbatim(header)))
             }
             Self::BinsparseToNpy { input, tensor, pattern, fill } => {
                 let source = open(input)?;

@@ -1,10 +1,10 @@
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use binsparse::{EncodeOptions, Error, Format, Result, Stamp, StoreOptions, Tensor, WriteOptions};
+use binsparse::{EncodeOptions, Error, Format, Result, SaveOptions, Stamp, Tensor};
 
 use crate::{
-    options::{Values, Views},
-    terminal,
+    options::{Values, Views, has_extension},
+    signals, terminal,
 };
 
 /// Store a tensor in another container or layout, without making it dense
@@ -26,7 +26,7 @@ pub struct Convert {
     /// A binsparse container, or a SciPy, PyData/Sparse, Matrix Market or NumPy file
     #[arg(value_name = "IN")]
     input: PathBuf,
-    /// .h5, .hdf5, .npz, .zarr, .bspnpy, .json, .mtx or .mtx.gz; it may be IN
+    /// .h5, .hdf5, .npz, .zarr, .bspnpy, .json, .mtx, .mtx.gz, or dense .npy or .safetensors; it may be IN
     #[arg(value_name = "OUT")]
     output: PathBuf,
     /// A name such as CSR, bsr:RxC, gcxs:AXES, or DESCRIPTOR.json for its levels, reshaping keys
@@ -45,12 +45,18 @@ pub struct Convert {
     /// Leave stored values that equal the fill out of sparse levels
     #[arg(long)]
     drop_zeros: bool,
+    /// Store a symmetric matrix in full, for readers that ignore `structure`
+    #[arg(long)]
+    both_triangles: bool,
     /// Sort unsorted indices and sum duplicates
     #[arg(long)]
     repair: bool,
     /// Write the version as 0.1, which Finch.jl needs
     #[arg(long, value_name = "0.1")]
     stamp: Option<Stamp>,
+    /// Add a user's key to the descriptor, such as epoch=12 or 'source="lab 3"' (repeatable)
+    #[arg(long = "key", value_name = "NAME=JSON", value_parser = user_key)]
+    user_keys: Vec<(String, String)>,
     #[command(flatten)]
     views: Views,
     #[command(flatten)]
@@ -79,27 +85,25 @@ impl FormatChoice {
     }
 }
 
-fn has_extension(path: &Path, known: &[&str]) -> bool {
-    path.extension().is_some_and(|found| known.iter().any(|name| found.eq_ignore_ascii_case(name)))
+fn user_key(text: &str) -> Result<(String, String), &'static str> {
+    let (name, json) = text.split_once('=').ok_or("it needs a name, = and a value")?;
+    Ok((name.into(), json.into()))
 }
 
 impl Convert {
     pub fn run(&self) -> Result<()> {
         let has_groups = has_extension(&self.output, &["h5", "hdf5", "zarr"]);
         let shared_group = self.group.clone().filter(|_| has_groups && self.out_group.is_none());
-        let group = self.out_group.clone().or(shared_group.clone());
-        let store = StoreOptions {
-            container: WriteOptions { group, compress: self.compress },
-            stamp: self.stamp.clone().unwrap_or_default(),
-            progress: None,
-        };
-        store.check(&self.output)?;
-        let encode = EncodeOptions {
-            format: self.format.as_ref().map(FormatChoice::read).transpose()?,
-            drop_zeros: self.drop_zeros,
-            quantize: self.values.scheme(),
-        };
-        terminal::with_progress("converting", |progress| {
+        let mut options = SaveOptions::new()
+            .with_drop_zeros(self.drop_zeros)
+            .with_both_triangles(self.both_triangles)
+            .with_stamp(self.stamp.clone().unwrap_or_default());
+        options.format = self.format.as_ref().map(FormatChoice::read).transpose()?;
+        options.group = self.out_group.clone().or(shared_group.clone());
+        options.compress = self.compress;
+        options.user_keys = self.user_keys.clone();
+        options.check(&self.output)?;
+        terminal::with_progress("converting", || {
             let mut tensor = self.views.apply(self.open(shared_group.is_some())?)?;
             if self.repair {
                 tensor = tensor.repaired()?;
@@ -107,8 +111,13 @@ impl Convert {
             if let Some(dtype) = self.values.dtype {
                 tensor = tensor.astype(dtype)?;
             }
-            let store = StoreOptions { progress: Some(progress), ..store };
-            tensor.encode(&encode)?.save(&self.output, &store)
+            if let quantize @ Some(_) = self.values.scheme() {
+                let (format, drop_zeros) = (options.format.clone(), options.drop_zeros);
+                let encode = EncodeOptions { format, drop_zeros, quantize, ..Default::default() };
+                tensor = tensor.encode(&encode)?;
+            }
+            signals::defer();
+            tensor.save(&self.output, &options)
         })
     }
 

@@ -4,7 +4,7 @@ use binsparse::{Inspection, Result};
 
 use crate::{
     options::{Input, Views},
-    terminal,
+    picture, signals, terminal,
 };
 
 /// Show the shape after each step, the sizes, and how the tensor would be loaded
@@ -18,7 +18,7 @@ pub struct Inspect {
     /// Print JSON
     #[arg(long)]
     json: bool,
-    /// Draw the pattern: values dark blue, mirrors green, stored zeros light blue, padding orange
+    /// Draw the stored pattern, and say what its colours mean
     #[arg(long, value_name = "OUT.png")]
     spy: Option<PathBuf>,
     #[command(flatten)]
@@ -30,9 +30,20 @@ impl Inspect {
         let inspection =
             Inspection::of_file(&self.input.file, self.input.group.as_deref(), &self.views.0)?;
         if let Some(path) = &self.spy {
-            let tensor = self.views.apply(self.input.open()?)?;
-            terminal::with_progress("drawing", |_| tensor.spy(path))?;
+            terminal::with_progress("drawing", || {
+                let tensor = self.views.apply(self.input.open()?)?;
+                signals::defer();
+                picture::write(&tensor, path)
+            })?;
         }
-        if self.json { terminal::print_json(&inspection) } else { terminal::print(inspection) }
+        if self.json {
+            terminal::print_json(&inspection)?
+        } else {
+            terminal::print(inspection)?
+        }
+        if let Some(path) = &self.spy {
+            terminal::message(format_args!("\nThe colours in {path:?}:\n{}", picture::LEGEND));
+        }
+        Ok(())
     }
 }

@@ -1,10 +1,10 @@
 use std::path::PathBuf;
 
-use binsparse::{Dense, Result, SaveOptions, WriteOptions, human_size};
+use binsparse::{Dense, Result, SaveOptions, Tensor, human_size};
 
 use crate::{
     options::{DeviceChoice, Input, Values, Views, device_name},
-    terminal,
+    signals, terminal,
 };
 
 /// Make a tensor dense
@@ -34,27 +34,26 @@ pub struct Load {
 
 impl Load {
     pub fn run(&self) -> Result<()> {
-        let mut tensor = self.views.apply(self.input.open()?)?;
-        if let Some(dtype) = self.values.dtype {
-            tensor = tensor.astype(dtype)?;
-        }
-        if let Some(scheme) = self.values.scheme() {
-            tensor = tensor.quantize(scheme)?;
-        }
-        let device = self.device.start()?;
-        if let Some(path) = &self.output {
-            return terminal::with_progress("loading", |progress| {
-                tensor.save_dense(
-                    path,
-                    &SaveOptions {
-                        device,
-                        container: WriteOptions { group: self.out_group.clone(), compress: None },
-                        progress: Some(progress),
-                    },
-                )
-            });
-        }
-        let dense = terminal::with_progress("loading", |_| tensor.to_dense(&device))?;
+        let Some(path) = &self.output else { return self.summarize() };
+        let mut options = SaveOptions::new();
+        options.group = self.out_group.clone();
+        options.check_dense(path)?;
+        terminal::with_progress("loading", || {
+            let (tensor, device) = (self.tensor()?, self.device.start()?);
+            signals::defer();
+            tensor.save_dense(path, &options.with_device(device))
+        })
+    }
+
+    fn tensor(&self) -> Result<Tensor> {
+        self.values.apply(self.views.apply(self.input.open()?)?)
+    }
+
+    fn summarize(&self) -> Result<()> {
+        let (dense, device) = terminal::with_progress("loading", || {
+            let (tensor, device) = (self.tensor()?, self.device.start()?);
+            Ok((tensor.to_dense(&device)?, device))
+        })?;
         let scales = dense
             .scales
             .as_ref()

@@ -6,6 +6,8 @@ mod convert;
 mod inspect;
 mod load;
 mod options;
+mod picture;
+mod signals;
 mod terminal;
 mod validate;
 
@@ -68,7 +70,10 @@ fn run(command: Command) -> Result<Status> {
         Command::Load(load) => load.run().map(fine),
         Command::Convert(convert) => convert.run().map(fine),
         Command::Conformance(conformance) => conformance.run(),
-        Command::Compliance(program) => program.run().map(fine),
+        Command::Compliance(program) => terminal::with_progress("converting", || {
+            signals::defer();
+            program.run().map(fine)
+        }),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Command::command(), "binsparse", &mut script);
@@ -83,7 +88,15 @@ fn main() -> ExitCode {
         // SAFETY: no other thread has started yet.
         unsafe { std::env::set_var("NODEVICE_SELECT", "1") };
     }
-    let status = run(Command::parse()).unwrap_or_else(|error| {
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        if !binsparse::catches_panic(panic) {
+            report(panic);
+        }
+    }));
+    let outcome = run(Command::parse());
+    signals::obey();
+    let status = outcome.unwrap_or_else(|error| {
         terminal::report(&error);
         Status::from(&error)
     });

@@ -1,6 +1,9 @@
 //! The options that several commands share.
 
-use std::{path::PathBuf, str::FromStr};
+use std::{
+    path::{Path, PathBuf},
+    str::FromStr,
+};
 
 use binsparse::{Codes, DType, Device, Result, Scheme, Tensor, ViewOp};
 use clap::{Arg, ArgAction, ArgMatches, Args, FromArgMatches, ValueEnum};
@@ -19,6 +22,10 @@ impl Input {
     pub fn open(&self) -> Result<Tensor> {
         binsparse::open_group(&self.file, self.group.as_deref())
     }
+}
+
+pub fn has_extension(path: &Path, known: &[&str]) -> bool {
+    path.extension().is_some_and(|found| known.iter().any(|name| found.eq_ignore_ascii_case(name)))
 }
 
 /// The view operations, in the order typed.
@@ -98,6 +105,14 @@ pub struct Values {
 }
 
 impl Values {
+    pub fn apply(&self, tensor: Tensor) -> Result<Tensor> {
+        match (self.dtype, self.scheme()) {
+            (Some(dtype), _) => tensor.astype(dtype),
+            (None, Some(scheme)) => tensor.quantize(scheme),
+            (None, None) => Ok(tensor),
+        }
+    }
+
     pub fn scheme(&self) -> Option<Scheme> {
         let scale_type = self.scale_type.unwrap_or(DType::F32);
         self.quantize.map(|codes| Scheme { codes, block: self.block.clone(), scale_type })

@@ -3,12 +3,17 @@
 use std::{
     fmt::Display,
     io::{ErrorKind, IsTerminal, Write},
-    sync::mpsc::{RecvTimeoutError, channel},
+    ops::ControlFlow,
     time::Duration,
 };
 
-use binsparse::{Error, Result};
+use binsparse::{Detail, Error, Progress, Result, Watcher};
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
+
+use crate::signals;
+
+/// Work that takes less than this gets no progress bar.
+const PATIENCE: Duration = Duration::from_secs(1);
 
 /// Unlike `println!`, takes a closed pipe quietly: the exit status still tells the outcome.
 pub fn print(line: impl Display) -> Result<()> {
@@ -39,37 +44,43 @@ pub fn message(line: impl Display) {
 pub fn report(error: &Error) {
     match error {
         Error::Invalid(diagnostics) => message(diagnostics),
-        error => message(format_args!("error: {error}")),
+        error => message(format_args!("error: {}", describe(error))),
     }
 }
 
-/// Runs `work`, with a progress bar on a terminal once it has taken a second. `work` may report how
-/// much of a total it has done.
-pub fn with_progress<T>(label: &'static str, work: impl FnOnce(&dyn Fn(u64, u64)) -> T) -> T {
-    if !std::io::stderr().is_terminal() {
-        return work(&|_, _| ());
-    }
+/// The error's message, with the flag of the option that it is about.
+pub fn describe(error: &Error) -> String {
+    let Some(Detail::Option { name }) = error.detail() else { return error.to_string() };
+    let flag = match *name {
+        "user_keys" => "key".into(),
+        name => name.replace('_', "-"),
+    };
+    format!("{error} (--{flag})")
+}
+
+/// Runs `work` so that a deferred signal stops it, with a progress bar on a terminal.
+pub fn with_progress<T: Send>(
+    label: &'static str,
+    work: impl FnOnce() -> Result<T> + Send,
+) -> Result<T> {
     let style = |template| ProgressStyle::with_template(template).expect("the template is valid");
     let bar =
         ProgressBar::hidden().with_message(label).with_style(style("{spinner} {msg} {elapsed}"));
-    let (finished, wait) = channel::<()>();
-    std::thread::scope(|scope| {
-        let bar = &bar;
-        scope.spawn(move || {
-            if wait.recv_timeout(Duration::from_secs(1)) == Err(RecvTimeoutError::Timeout) {
-                bar.set_draw_target(ProgressDrawTarget::stderr());
-                bar.enable_steady_tick(Duration::from_millis(100));
-            }
-        });
-        let result = work(&|done, total| {
+    let is_terminal = std::io::stderr().is_terminal();
+    let result = Watcher::new()?.run(work, |Progress { done, total, .. }| {
+        if is_terminal && bar.is_hidden() && bar.elapsed() >= PATIENCE {
+            bar.set_draw_target(ProgressDrawTarget::stderr());
+        }
+        if total > 0 {
             if bar.length().is_none() {
                 bar.set_style(style("{msg} {wide_bar} {percent}% {eta} left"));
-                bar.set_length(total);
             }
+            bar.set_length(total);
             bar.set_position(done);
-        });
-        drop(finished);
-        bar.finish_and_clear();
-        result
-    })
+        }
+        bar.tick();
+        if signals::is_pending() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+    });
+    bar.finish_and_clear();
+    result
 }

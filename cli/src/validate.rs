@@ -29,7 +29,7 @@ impl Validate {
     pub fn run(&self) -> Result<Status> {
         let (mut worst, mut reports) = (Status::Fine, Vec::new());
         for file in &self.files {
-            let result = terminal::with_progress("validating", |_| {
+            let result = terminal::with_progress("validating", || {
                 binsparse::validate(file, self.group.as_deref())
             });
             let (status, diagnostics, failure) = match &result {

@@ -12,7 +12,7 @@ use crate::{
 /// A layout to store a tensor in. It parses from `CSR`, `bsr:4x4` or `gcxs:0,2`.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Format {
-    /// A named format, such as `CSR`.
+    /// A named format, such as `CSR`. `COO` is a list of entries at any rank.
     Named(&'static str),
     /// Compressed rows of row-major blocks of this height and width, padded where they overhang.
     Bsr([u64; 2]),
@@ -32,8 +32,9 @@ impl Format {
         })))
     }
 
-    fn for_shape(&self, shape: &[u64]) -> Result<Descriptor> {
+    pub(crate) fn for_shape(&self, shape: &[u64]) -> Result<Descriptor> {
         match self {
+            Self::Named("COO") => Ok(Descriptor::coo(shape, ANY, 0)),
             Self::Named(name) => Descriptor::named(name, shape.into(), ANY, 0),
             Self::Bsr(block) => Descriptor::bsr(shape, *block, ANY, 0).map_err(Error::request),
             Self::Gcxs(axes) => Descriptor::gcxs(shape, axes, ANY, 0).map_err(Error::request),
@@ -61,6 +62,7 @@ impl FromStr for Format {
                 let block = block.and_then(|block| block.try_into().ok());
                 (block.map(Self::Bsr), "a block's height and width, as in bsr:4x4")
             }
+            ("coo", "") => return Ok(Self::Named("COO")),
             ("gcxs", axes) => {
                 (numbers(axes, ',').map(Self::Gcxs), "the compressed axes, as in gcxs:0,2")
             }

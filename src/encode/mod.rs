@@ -37,6 +37,8 @@ pub struct EncodeOptions {
     /// Whether sparse levels leave out stored values that have the bits of the fill. From a dense
     /// tensor, they always do.
     pub drop_zeros: bool,
+    /// Whether a matrix with a `structure` is stored in full, without that key.
+    pub both_triangles: bool,
     /// Quantizes the stored values. The block is aligned to the last *stored* dimensions.
     pub quantize: Option<Scheme>,
 }
@@ -71,7 +73,8 @@ impl Tensor {
             _ => &source.index_types,
         };
         let same = format::same_layout(source, &target) && *index_types == source.index_types;
-        if same && self.is_as_stored() && !drops && options.quantize.is_none() {
+        let unfolds = options.both_triangles && source.structure.is_some();
+        if same && self.is_as_stored() && !drops && !unfolds && options.quantize.is_none() {
             return Ok(self.clone());
         }
         let tensor = match &options.quantize {
@@ -85,7 +88,8 @@ impl Tensor {
         let mut fill = gather.fill()?;
         target.value_type = gather.dtype();
         if options.quantize.is_none() {
-            target.structure = structure::kept(&tensor, &gather, &target, same);
+            target.structure =
+                structure::kept(&tensor, &gather, &target, same).filter(|_| !unfolds);
             target.fill = tensor.descriptor().fill.map(|_| gather.dtype());
         } else if !gather.storage.is_sparse() {
             fill = 0;

@@ -7,7 +7,7 @@ use std::{
     panic::PanicHookInfo,
     pin::pin,
     sync::{
-        Arc, Once,
+        Arc,
         atomic::{AtomicUsize, Ordering::Relaxed},
     },
     task::{Context, Poll, Wake, Waker},
@@ -34,7 +34,7 @@ const LOST: &str = "device is lost";
 /// may panic over that at any later time.
 static GUARDS: AtomicUsize = AtomicUsize::new(0);
 
-fn is_expected(panic: &PanicHookInfo) -> bool {
+pub(crate) fn is_expected(panic: &PanicHookInfo) -> bool {
     GUARDS.load(Relaxed) > 0
         && panic.location().is_some_and(|place| place.file().contains("wgpu"))
         && panic
@@ -49,10 +49,8 @@ fn is_lost(client: &Client) -> bool {
     }
 }
 
-/// Makes calls to the device. Meanwhile the panics that end in our errors are not printed.
+/// Makes calls to the device. Meanwhile the panics that end in our errors are expected.
 pub(super) fn guard<T>(client: &Client, calls: impl FnOnce() -> Result<T>) -> Result<T> {
-    static SILENCED: Once = Once::new();
-    panics::silence(&SILENCED, is_expected);
     GUARDS.fetch_add(1, Relaxed);
     let outcome = panics::catch(calls).unwrap_or_else(|message| {
         Err(if message.contains(OUT_OF_MEMORY) { out_of_memory() } else { failed(message) })

@@ -10,7 +10,7 @@ mod copy;
 #[cfg(feature = "gpu")]
 mod device;
 #[cfg(feature = "gpu")]
-mod fault;
+pub(crate) mod fault;
 #[cfg(feature = "gpu")]
 mod inputs;
 #[cfg(feature = "gpu")]

@@ -1,6 +1,6 @@
 //! The errors and limits that all containers share.
 
-use std::{cell::Cell, fmt::Display, io, path::Path, sync::Once};
+use std::{fmt::Display, io, path::Path};
 
 use crate::{
     Descriptor, Diagnostic, Error, Result, format::diagnostic::shortened, human_size,
@@ -74,16 +74,8 @@ pub(crate) fn reading(path: &Path) -> impl Fn(io::Error) -> Error {
     }
 }
 
-thread_local! {
-    static GUARDED: Cell<bool> = const { Cell::new(false) };
-}
-
 /// Runs another crate's parser, and reports its panic as damage in `path`, without a backtrace.
 pub(super) fn guard<T>(path: &Path, parse: impl FnOnce() -> Result<T>) -> Result<T> {
-    static SILENCED: Once = Once::new();
-    panics::silence(&SILENCED, |_| GUARDED.get());
-    let outer = GUARDED.replace(true);
-    let outcome = panics::catch(parse);
-    GUARDED.set(outer);
+    let outcome = panics::catch_expected(parse);
     outcome.unwrap_or_else(|_| Err(damaged(format_args!("{path:?}"), "it cannot be decoded")))
 }

@@ -55,7 +55,7 @@ pub(crate) enum Opened {
 
 /// How a container is written.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct WriteOptions {
+pub(crate) struct WriteOptions {
     /// The group of an HDF5 or Zarr container that gets the tensor. Other groups are kept.
     pub group: Option<String>,
     /// The deflate level of an HDF5, NPZ or Zarr container, from 0 (none) to 9.

@@ -1,27 +1,34 @@
 //! Other crates panic over a damaged file or a failed GPU. Here that becomes an error.
 
 use std::{
+    cell::Cell,
     panic::{self, AssertUnwindSafe, PanicHookInfo},
-    sync::{Mutex, Once, PoisonError},
 };
 
-/// Keeps the panics that are `expected` off the terminal, from the first call with this `once` on.
-/// All others are reported as before.
-pub(crate) fn silence(once: &Once, expected: fn(&PanicHookInfo) -> bool) {
-    static REPLACING: Mutex<()> = Mutex::new(());
-    // A thread that is unwinding may not change the hook.
-    if std::thread::panicking() {
-        return;
+thread_local! {
+    static EXPECTS_ANY: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Whether this panic is one that the library turns into an [`Error`](crate::Error).
+///
+/// Rust prints a panic before anyone can catch it, and only the program should replace the hook
+/// that does so. This keeps the caught ones off its terminal:
+///
+/// ```
+/// let report = std::panic::take_hook();
+/// std::panic::set_hook(Box::new(move |panic| {
+///     if !binsparse::catches_panic(panic) {
+///         report(panic);
+///     }
+/// }));
+/// ```
+#[cfg_attr(not(feature = "gpu"), expect(unused_variables))]
+pub fn catches_panic(panic: &PanicHookInfo) -> bool {
+    #[cfg(feature = "gpu")]
+    if crate::gpu::fault::is_expected(panic) {
+        return true;
     }
-    once.call_once(|| {
-        let _alone = REPLACING.lock().unwrap_or_else(PoisonError::into_inner);
-        let report = panic::take_hook();
-        panic::set_hook(Box::new(move |info| {
-            if !expected(info) {
-                report(info);
-            }
-        }));
-    });
+    EXPECTS_ANY.get()
 }
 
 /// What `work` gives, or the message of its panic.
@@ -30,4 +37,12 @@ pub(crate) fn catch<T>(work: impl FnOnce() -> T) -> Result<T, String> {
         let literal = payload.downcast_ref::<&str>().map(|&message| message.into());
         literal.or_else(|| payload.downcast_ref().cloned()).unwrap_or_default()
     })
+}
+
+/// Like [`catch`], where no panic of `work` is worth printing.
+pub(crate) fn catch_expected<T>(work: impl FnOnce() -> T) -> Result<T, String> {
+    let outer = EXPECTS_ANY.replace(true);
+    let outcome = catch(work);
+    EXPECTS_ANY.set(outer);
+    outcome
 }

@@ -8,7 +8,7 @@ mod device;
 mod gpu;
 mod inspect;
 pub(crate) mod open;
-mod pattern;
+pub(crate) mod pattern;
 pub(crate) mod save;
 
 use std::sync::{Arc, OnceLock};

@@ -1,67 +1,54 @@
-//! A picture of what a tensor stores.
+//! Where a tensor stores its values, counted on a grid that is small enough to draw.
 
 use std::{
-    collections::HashSet,
     hash::{BuildHasher, RandomState},
-    io::BufWriter,
     ops::Range,
-    path::Path,
     sync::atomic::{AtomicU32, Ordering::Relaxed},
 };
 
 use crate::{
     Descriptor, Device, Error, Result, Tensor,
     format::bits,
-    io::{fault::at, replace_file},
     layout::{Columns, Layout, Step, count, extents},
     plan::Gather,
 };
 
-/// The most cells along a side. Past it, a cell stands for several rows or columns.
-const MOST_CELLS: usize = 1024;
-const MOST_PIXELS_PER_CELL: usize = 32;
-const LEAST_SIDE: usize = 24;
 /// More entries than this, which only a broadcast gives, would take hours.
 const MOST_REPEATED: u128 = 1 << 36;
 
-type Colour = [u8; 3];
-const EMPTY: Colour = [255, 255, 255];
-const VALUE: Colour = [23, 63, 135];
-const MIRROR: Colour = [0, 133, 119];
-const STORED_FILL: Colour = [200, 219, 243];
-const PADDING: Colour = [253, 236, 214];
-const STORED_PADDING: Colour = [243, 171, 100];
-const BLOCK_EDGE: Colour = [15, 15, 15];
-const GRID: Colour = [215, 215, 215];
-const FRAME: Colour = [110, 110, 110];
+/// What a view stores, with its last axis across and all others down, and the padding around it.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Pattern {
+    /// The rows of cells.
+    pub rows: usize,
+    /// The columns of cells.
+    pub columns: usize,
+    /// The cells, row by row.
+    pub cells: Vec<PatternCell>,
+}
+
+/// One element of a [`Pattern`], or a rectangle of them if the tensor is large.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct PatternCell {
+    /// The stored values that differ from the fill.
+    pub values: u32,
+    /// The elements that a `structure` gives from the other triangle.
+    pub mirrors: u32,
+    /// The stored values that equal the fill.
+    pub fills: u32,
+    /// Whether the cell's corner lies outside the tensor, in the padding of its blocks.
+    pub is_padding: bool,
+    /// A number that is the same for the cells whose corners are in one block. Without blocks, 0.
+    pub block: u64,
+}
 
 impl Tensor {
-    /// Draws the stored pattern of the view as a PNG, with the last axis across and all others down.
-    ///
-    /// Values are dark blue, their mirrors green, stored elements that equal the fill light blue,
-    /// and padding orange. Blocks have lines around them where there is room. Past 1024 rows or
-    /// columns a cell stands for several, and is darker the more values they hold.
-    pub fn spy(&self, path: impl AsRef<Path>) -> Result<()> {
-        let path = path.as_ref();
-        // A slip must not turn a tensor's file into a picture.
-        if path.exists() && !path.extension().is_some_and(|end| end.eq_ignore_ascii_case("png")) {
-            return Err(Error::request(format!(
-                "{path:?} exists, and is not named .png, so it is not replaced"
-            )));
-        }
+    /// Counts what the view stores, in time that follows the stored values.
+    pub fn pattern(&self) -> Result<Pattern> {
         let gather = self.values(&Device::Cpu)?;
-        let padded = Padded::of(&self.settled(&Device::Cpu)?);
-        let (width, pixels) = Cells::count(&gather, &padded)?.draw();
-        replace_file(path, |file| {
-            let height = pixels.len() / width;
-            let mut encoder = png::Encoder::new(BufWriter::new(file), width as u32, height as u32);
-            encoder.set_color(png::ColorType::Rgb);
-            let written = encoder.write_header().and_then(|mut writer| {
-                writer.write_image_data(pixels.as_flattened())?;
-                writer.finish()
-            });
-            written.map_err(|error| at(path)(error.into()))
-        })
+        Pattern::count(&gather, &Padded::of(&self.settled(&Device::Cpu)?))
     }
 }
 
@@ -132,7 +119,7 @@ impl Padded {
     }
 }
 
-/// The rows or the columns of the picture. Places are floats, since rows have no bound.
+/// The rows or the columns of the pattern. Places are floats, since rows have no bound.
 struct Side {
     axes: Range<usize>,
     places: f64,
@@ -142,9 +129,9 @@ struct Side {
 impl Side {
     fn new(axes: Range<usize>, shape: &[u64]) -> Self {
         let places = shape[axes.clone()].iter().map(|&extent| extent as f64).product::<f64>();
+        let most = Pattern::MOST_CELLS;
         // A lone entry among millions of rows still gets more than one pixel.
-        let cells =
-            if places > MOST_CELLS as f64 { MOST_CELLS / 2 } else { (places as usize).max(1) };
+        let cells = if places > most as f64 { most / 2 } else { (places as usize).max(1) };
         Self { axes, places, cells }
     }
 
@@ -166,23 +153,10 @@ impl Side {
     }
 }
 
-#[derive(Clone, Copy, Default)]
-struct Cell {
-    values: u32,
-    mirrors: u32,
-    fills: u32,
-    is_padding: bool,
-    /// Stands for the block at the cell's corner.
-    block: u64,
-}
+impl Pattern {
+    /// The most cells along a side. Past it, a cell stands for several rows or columns.
+    pub const MOST_CELLS: usize = 1024;
 
-struct Cells {
-    /// Row-major.
-    cells: Vec<Cell>,
-    sides: [Side; 2],
-}
-
-impl Cells {
     fn count(gather: &Gather, padded: &Padded) -> Result<Self> {
         if gather.repeated()? > MOST_REPEATED {
             return Err(Error::too_large("the view has too many entries to draw; slice it"));
@@ -213,19 +187,19 @@ impl Cells {
         })?;
         let cell = |counts: [AtomicU32; 3]| {
             let [values, mirrors, fills] = counts.map(AtomicU32::into_inner);
-            Cell { values, mirrors, fills, ..Cell::default() }
+            PatternCell { values, mirrors, fills, ..Default::default() }
         };
-        let mut cells =
-            Self { cells: counts.into_iter().map(cell).collect(), sides: [down, across] };
+        let cells = counts.into_iter().map(cell).collect();
+        let mut pattern = Self { rows: down.cells, columns: across.cells, cells };
         if !padded.layout.is_empty() {
-            cells.locate(padded, &shape);
+            pattern.locate(padded, &shape, [&down, &across]);
         }
-        Ok(cells)
+        Ok(pattern)
     }
 
     /// Finds which cells are padding, and their blocks.
-    fn locate(&mut self, padded: &Padded, shape: &[u64]) {
-        let ([down, across], hasher) = (&self.sides, RandomState::new());
+    fn locate(&mut self, padded: &Padded, shape: &[u64], [down, across]: [&Side; 2]) {
+        let hasher = RandomState::new();
         let last: Columns = across
             .axes
             .clone()
@@ -243,67 +217,4 @@ impl Cells {
             }
         }
     }
-
-    /// The width of the picture, and its pixels.
-    fn draw(&self) -> (usize, Vec<Colour>) {
-        let [rows, columns] = self.sides.each_ref().map(|side| side.cells);
-        let zoom = (MOST_CELLS / rows.max(columns)).min(MOST_PIXELS_PER_CELL);
-        let [tall, wide] = [rows, columns].map(|cells| zoom.max(LEAST_SIDE.div_ceil(cells)));
-        let most = self.cells.iter().map(|cell| cell.values.saturating_add(cell.mirrors)).max();
-        let occupied = self.cells.iter().filter(|cell| cell.values | cell.mirrors | cell.fills > 0);
-        let stored: HashSet<u64> = occupied.map(|cell| cell.block).collect();
-        // Lines that come closer than a few pixels would hide the pattern.
-        let has_room = |step: usize, pixels: usize| {
-            let pairs = self.cells.iter().zip(self.cells.iter().skip(step));
-            pairs.filter(|(a, b)| a.block != b.block).count() * 5 <= self.cells.len() * pixels
-        };
-        let has_blocks = self.cells.iter().any(|cell| cell.block != 0);
-        let has_edges = has_room(columns, tall) && has_room(1, wide);
-        let (width, height) = (columns * wide + 2, rows * tall + 2);
-        let mut pixels = vec![FRAME; width * height];
-        let cell_at = |y: usize, x: usize| self.cells[y / tall * columns + x / wide];
-        for (y, x) in (0..height - 2).flat_map(|y| (0..width - 2).map(move |x| (y, x))) {
-            let cell = cell_at(y, x);
-            let before = [cell_at(y.saturating_sub(1), x), cell_at(y, x.saturating_sub(1))];
-            let mut others = before.iter().filter(|other| other.block != cell.block).peekable();
-            let is_stored = |cell: &Cell| has_blocks && stored.contains(&cell.block);
-            let colour = match others.peek().copied() {
-                Some(_) if has_edges && (is_stored(&cell) || others.any(is_stored)) => BLOCK_EDGE,
-                Some(_) if has_edges => GRID,
-                _ => cell.colour(most.unwrap_or(0), cell.is_padding && is_stored(&cell)),
-            };
-            let is_gap = zoom >= 8
-                && colour != BLOCK_EDGE
-                && colour != GRID
-                && (y % tall == 0 || x % wide == 0);
-            pixels[(y + 1) * width + x + 1] =
-                if is_gap { blend(EMPTY, colour, 0.6) } else { colour };
-        }
-        (width, pixels)
-    }
-}
-
-impl Cell {
-    fn colour(&self, most: u32, in_stored_block: bool) -> Colour {
-        match self.values.saturating_add(self.mirrors) {
-            0 if self.fills > 0 => STORED_FILL,
-            0 if self.is_padding && in_stored_block => STORED_PADDING,
-            0 if self.is_padding => PADDING,
-            0 => EMPTY,
-            count => {
-                let density = (count as f32).ln_1p() / (most as f32).ln_1p();
-                blend(
-                    EMPTY,
-                    if self.mirrors > self.values { MIRROR } else { VALUE },
-                    0.35 + 0.65 * density,
-                )
-            }
-        }
-    }
-}
-
-fn blend(from: Colour, to: Colour, share: f32) -> Colour {
-    std::array::from_fn(|k| {
-        (f32::from(from[k]) * (1.0 - share) + f32::from(to[k]) * share).round() as u8
-    })
 }

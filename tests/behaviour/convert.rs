@@ -1,8 +1,8 @@
 //! The encoder: any tensor, in any layout, is the same tensor.
 
 use binsparse::{
-    Codes, DType, Descriptor, Device, EncodeOptions, Error, Format, Level, Scheme, Stamp,
-    StoreOptions, Tensor, ViewOp,
+    Codes, DType, Descriptor, Device, EncodeOptions, Error, Format, Level, SaveOptions, Scheme,
+    Stamp, Tensor, ViewOp,
 };
 use fastrand::Rng;
 use ndarray::{ArrayD, Dimension, array};
@@ -97,6 +97,7 @@ fn plain_values_and_their_pattern_survive_any_layout() {
         let value = |rng: &mut Rng| if rng.u32(..6) == 0 { 0 } else { any_bits(rng, dtype) };
         let (tensor, expected) = viewed(rng, Kind { dtype, scale_type: None, value: &value });
         let options = EncodeOptions {
+            both_triangles: false,
             format: format(rng, tensor.shape()),
             drop_zeros: rng.u32(..4) == 0,
             quantize: None,
@@ -131,6 +132,7 @@ fn codes_and_their_values_survive_any_layout() {
         let (tensor, expected) =
             viewed(rng, Kind { dtype, scale_type, value: &|rng| any_bits(rng, dtype) });
         let options = EncodeOptions {
+            both_triangles: false,
             format: format(rng, tensor.shape()),
             drop_zeros: rng.bool(),
             quantize: None,
@@ -394,7 +396,7 @@ fn broken_indices_are_repaired_only_on_request() {
 fn only_plain_files_get_the_short_stamp() {
     let folder = tempfile::tempdir().unwrap();
     let (path, options) =
-        (folder.path().join("a.json"), StoreOptions { stamp: Stamp::Short, ..Default::default() });
+        (folder.path().join("a.json"), SaveOptions::new().with_stamp(Stamp::Short));
     let source = Tensor::from_ndarray(array![[1_u8, 0], [0, 2]]).unwrap();
     to(&source, "CSR").save(&path, &options).unwrap();
     assert!(to(&source, "bsr:2x2").save(&path, &options).is_err());
@@ -405,46 +407,13 @@ fn only_plain_files_get_the_short_stamp() {
     );
 }
 
-/// The picture of a view, with a colour for each pixel.
-fn spied(tensor: &Tensor) -> ArrayD<[u8; 3]> {
-    let folder = tempfile::tempdir().unwrap();
-    std::fs::write(folder.path().join("a.h5"), "mine").unwrap();
-    assert!(tensor.spy(folder.path().join("a.h5")).unwrap_err().to_string().contains(".png"));
-    tensor.spy(folder.path().join("a.png")).unwrap();
-    let file = std::io::Cursor::new(std::fs::read(folder.path().join("a.png")).unwrap());
-    let mut reader = png::Decoder::new(file).read_info().unwrap();
-    let mut bytes = vec![0; reader.output_buffer_size().unwrap()];
-    let frame = reader.next_frame(&mut bytes).unwrap();
-    let shape = vec![frame.height as usize, frame.width as usize];
-    ArrayD::from_shape_vec(shape, bytes.as_chunks().0.to_vec()).unwrap()
-}
-
 #[test]
-fn pictures_show_values_blocks_and_padding_through_a_view() {
-    let matrix = Tensor::from_ndarray(array![[0_u8, 0, 0], [0, 0, 0], [0, 0, 9]]).unwrap();
-    let picture = spied(&to(&matrix, "bsr:2x2").flip([1]).unwrap());
-    let letter = |[red, _, blue]: [u8; 3]| match (red, blue) {
-        (255, 255) => '.',
-        (..50, ..50) => '|',
-        (..50, _) => '#',
-        (_, ..150) => 'P',
-        _ => 'p',
-    };
-    let row = |y: usize| String::from_iter([16, 48, 65, 112].map(|x| letter(picture[[y, x]])));
-    assert_eq!([48, 80, 112].map(row), ["p.p.", "P#|.", "PP|p"]);
-}
-
-#[test]
-fn any_tensor_has_a_picture() {
-    let side = 10_000_000;
-    let huge = Tensor::from_coo(&[side; 2], [vec![side - 1], vec![0]], vec![1_u8], None).unwrap();
-    let picture = spied(&huge);
-    let dark = picture.indexed_iter().filter(|(_, colour)| colour[0] < 50);
-    let dark = Vec::from_iter(dark.map(|(at, _)| (at[0], at[1])));
-    assert_eq!(dark, [(1023, 1), (1023, 2), (1024, 1), (1024, 2)]);
+fn any_view_has_a_pattern() {
     for_seeds(60, |rng| {
         let (tensor, _) =
             viewed(rng, Kind { dtype: DType::U8, scale_type: None, value: &|rng| rng.u128(..3) });
-        assert!(spied(&tensor).shape().iter().all(|side| (24..1100).contains(side)));
+        let pattern = tensor.pattern().unwrap();
+        assert_eq!(pattern.cells.len(), pattern.rows * pattern.columns);
+        assert!([pattern.rows, pattern.columns].iter().all(|side| (1..=1024).contains(side)));
     });
 }

@@ -5,7 +5,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use binsparse::{Device, Error, Format, Result, StoreOptions, Tensor, WriteOptions};
+use binsparse::{Device, Error, Format, Result, SaveOptions, Tensor};
 use fastrand::Rng;
 
 use crate::{for_seeds, random::pick};
@@ -52,8 +52,7 @@ fn load(path: &Path) -> Result<Vec<u8>> {
 fn survives_damage(name: &str, compress: u8) {
     let directory = tempfile::tempdir().unwrap();
     let path = directory.path().join(name);
-    let container = WriteOptions { group: None, compress: Some(compress) };
-    blocks().save(&path, &StoreOptions { container, ..Default::default() }).unwrap();
+    blocks().save(&path, &SaveOptions::new().with_compress(compress)).unwrap();
     let (files, sound) = (files(&path), load(&path).unwrap());
     for_seeds(SEEDS, |rng| {
         let file = &files[rng.usize(..files.len())];

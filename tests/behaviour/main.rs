@@ -10,6 +10,7 @@ mod oracle;
 mod packed;
 mod properties;
 mod random;
+mod save;
 mod views;
 mod windows;
 

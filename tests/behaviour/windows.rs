@@ -212,7 +212,7 @@ fn bands_join_without_a_seam() -> Result<()> {
         .flat_map(|view| devices().into_iter().map(move |device| (view, device)))
     {
         let path = folder.path().join("dense.h5");
-        view.save_dense(&path, &binsparse::SaveOptions { device, ..Default::default() })?;
+        view.save_dense(&path, &binsparse::SaveOptions::new().with_device(device))?;
         assert!(binsparse::open(&path)?.to_ndarray::<u8>()? == view.to_ndarray::<u8>()?);
     }
     Ok(())
@@ -240,10 +240,8 @@ fn one_scale_covers_every_band_of_a_file() -> Result<()> {
     let (folder, last) = (tempfile::tempdir().unwrap(), 1_u64 << 26);
     let vector = Tensor::from_coo(&[last + 1], [vec![0, last]], vec![2.0_f32, -14.0], None)?;
     for device in devices() {
-        let (path, options) = (
-            folder.path().join("codes.h5"),
-            binsparse::SaveOptions { device, ..Default::default() },
-        );
+        let (path, options) =
+            (folder.path().join("codes.h5"), binsparse::SaveOptions::new().with_device(device));
         vector
             .quantize(binsparse::Scheme::new(binsparse::Codes::Q4S))?
             .save_dense(&path, &options)?;

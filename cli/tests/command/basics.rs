@@ -1,30 +1,13 @@
 //! The command: what it prints, what it writes, and how it ends.
 
-use std::{
-    path::Path,
-    process::{Command, Output},
-};
+use std::path::Path;
 
 use binsparse::ndarray;
 
+use crate::{run, said};
+
 const BSR: &str = "fixtures/bsr_11x37.bsp.h5";
 const DEVICES: &[&str] = if cfg!(feature = "gpu") { &["cpu", "gpu"] } else { &["cpu"] };
-
-fn run(line: &str) -> Output {
-    Command::new(env!("CARGO_BIN_EXE_binsparse"))
-        .args(shlex::split(line).unwrap())
-        .current_dir(crate::root())
-        .output()
-        .unwrap()
-}
-
-/// Standard output, and then standard error, of a run that ends with `status`.
-fn said(status: i32, line: &str) -> String {
-    let Output { status: ended, stdout, stderr } = run(line);
-    let text = String::from_utf8([stdout, stderr].concat()).unwrap();
-    assert_eq!(ended.code(), Some(status), "binsparse {line}\n{text}");
-    text
-}
 
 fn values(path: impl AsRef<Path>) -> ndarray::ArrayD<f64> {
     binsparse::open(crate::root().join(path))
@@ -179,10 +162,10 @@ fn bad_input_ends_with_its_cause_and_leaves_no_file() {
 #[test]
 fn without_an_adapter_only_the_gpu_is_refused() {
     let load = |device| {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_binsparse"));
+        let mut command = crate::command(&format!("load {BSR} --device {device}"));
         let no_drivers = ["VK_DRIVER_FILES", "VK_ICD_FILENAMES", "__EGL_VENDOR_LIBRARY_FILENAMES"]
             .map(|name| (name, "/missing.json"));
-        command.args(["load", BSR, "--device", device]).envs(no_drivers).output().unwrap()
+        command.envs(no_drivers).output().unwrap()
     };
     assert!(load("auto").status.success());
     let refused = load("gpu");

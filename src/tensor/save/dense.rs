@@ -2,8 +2,9 @@
 
 use std::{cell::RefCell, collections::BTreeMap, io::Write, path::Path};
 
+use super::SaveOptions;
 use crate::{
-    Codes, DType, Device, Error, Format, Result, Tensor, WriteOptions, cpu,
+    Codes, DType, Device, Format, Result, Tensor, cpu,
     format::bits,
     io::{self, Outgoing, put},
     layout::{Step, bands, bytes, count, grid_shape},
@@ -12,37 +13,17 @@ use crate::{
     tensor::{Origin, dense_descriptor},
 };
 
-/// How [`Tensor::save_dense`] works.
-#[derive(Clone, Default)]
-pub struct SaveOptions<'a> {
-    /// Where the tensor is made dense.
-    pub device: Device,
-    /// How a container is written.
-    pub container: WriteOptions,
-    /// Called with the elements written so far, and their total.
-    pub progress: Option<&'a dyn Fn(u64, u64)>,
-}
-
 /// The elements of a pending quantization that are held at once, unless one block has more.
 const QUANTIZED_BAND: u64 = 1 << 26;
 
 impl Tensor {
-    /// Writes the dense tensor in bounded memory, whole or not at all. The extension picks the file:
-    /// `.npy` gets plain values; `.safetensors` and the containers keep codes and scales.
-    pub fn save_dense(&self, path: impl AsRef<Path>, options: &SaveOptions) -> Result<()> {
-        let path = path.as_ref();
+    /// Does the work of [`save_dense`](Self::save_dense), with options that were checked.
+    pub(super) fn write_dense(&self, path: &Path, options: &SaveOptions) -> Result<()> {
         let extension = path.extension().unwrap_or_default().to_ascii_lowercase();
         if extension == "npy"
             && (self.quantization().is_some() || self.dtype() != self.dtype().numpy())
         {
-            return self.astype(self.dtype().numpy())?.save_dense(path, options);
-        }
-        if (extension == "npy" || extension == "safetensors")
-            && options.container != WriteOptions::default()
-        {
-            return Err(Error::request(format!(
-                "cannot write {path:?}: only a container has groups or compression"
-            )));
+            return self.astype(self.dtype().numpy())?.write_dense(path, options);
         }
         let quantization = self.scale_block()?.zip(self.quantization());
         let dtype = quantization.as_ref().map_or(self.dtype(), |(_, (codes, _))| *codes);
@@ -50,7 +31,7 @@ impl Tensor {
         let held_scales = grid
             .as_ref()
             .map_or(0, |(block, scale_type)| bytes(&grid_shape(self.shape(), block), *scale_type));
-        if options.container.compress.is_none_or(|level| level == 0) {
+        if options.compress.is_none_or(|level| level == 0) {
             io::reserve_disk(bytes(self.shape(), dtype).saturating_add(held_scales), path)?;
         }
         let mut descriptor = dense_descriptor(self.shape(), dtype, grid.clone())?;
@@ -86,7 +67,7 @@ impl Tensor {
         descriptor.user_keys = self.descriptor().user_keys.clone();
         descriptor.user_key_text = self.descriptor().user_key_text.clone();
         let arrays = [values].into_iter().chain(scales.map(|(scales, _)| scales)).collect();
-        io::write(path, &descriptor.to_text(), arrays, &options.container)
+        io::write(path, &options.descriptor_text(descriptor)?, arrays, &options.container())
     }
 
     fn write_elements(
@@ -103,7 +84,6 @@ impl Tensor {
             device.stream(&gather, &mut |bytes, len| {
                 done += len as u64;
                 crate::system::watch::report(done, total);
-                options.progress.inspect(|report| report(done, total));
                 writer.write(bytes, len * gather.dtype().bits())
             })?;
             scales.extend(part.scale_grid(device)?.iter().flat_map(|grid| grid.data.iter()));

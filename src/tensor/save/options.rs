@@ -1,0 +1,224 @@
+//! What a caller can ask of an output, and which files can do it.
+//!
+//! The command and Python only fill in these options, so all three accept and refuse the same.
+
+use std::path::Path;
+
+use super::Stamp;
+use crate::{
+    Descriptor, Detail, Device, Error, Format, Result,
+    format::descriptor::Provenance,
+    io::{Kind, WriteOptions, mtx},
+};
+
+/// How [`Tensor::save`](crate::Tensor::save) and [`save_dense`](crate::Tensor::save_dense) write.
+///
+/// No option is ever ignored: one that the file cannot follow is an error, whose
+/// [`Detail::Option`] names it.
+///
+/// ```
+/// use binsparse::{Format, SaveOptions};
+///
+/// let options = SaveOptions::new().with_format(Format::Bsr([4, 4])).with_compress(1);
+/// assert!(options.check("weights.bsp.h5").is_ok());
+/// assert!(options.check("weights.npy").is_err());
+/// ```
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct SaveOptions {
+    /// The new layout. With `None` it is kept, as far as the view's rank allows.
+    pub format: Option<Format>,
+    /// Whether sparse levels leave out stored values that equal the fill.
+    pub drop_zeros: bool,
+    /// Whether a matrix with a `structure` is stored in full, for readers that ignore that key.
+    pub both_triangles: bool,
+    /// The group of an HDF5 or Zarr container that gets the tensor. Other groups are kept.
+    pub group: Option<String>,
+    /// The deflate level of an HDF5, NPZ or Zarr container, from 0 (none) to 9.
+    pub compress: Option<u8>,
+    /// How the descriptor is spelt.
+    pub stamp: Stamp,
+    /// Keys to put beside `binsparse`, which replace the tensor's own of the same name. Each value
+    /// is JSON text, so that a number keeps all its digits.
+    pub user_keys: Vec<(String, String)>,
+    /// Where a dense output is made.
+    pub device: Device,
+}
+
+/// What the extension of an output asks for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Output {
+    /// `.npy` or `.safetensors`, which hold dense arrays and no descriptor.
+    Array,
+    MatrixMarket,
+    /// Any other. [`Kind::for_output`] refuses an extension that names no container.
+    Container,
+}
+
+impl Output {
+    pub(super) fn of(path: &Path) -> Self {
+        match path.extension().unwrap_or_default().to_ascii_lowercase().to_str() {
+            Some("npy" | "safetensors") => Self::Array,
+            _ if mtx::is_named(path) => Self::MatrixMarket,
+            _ => Self::Container,
+        }
+    }
+}
+
+impl SaveOptions {
+    /// The defaults, which keep all that the file can hold.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Sets [`format`](Self::format).
+    pub fn with_format(self, format: Format) -> Self {
+        Self { format: Some(format), ..self }
+    }
+
+    /// Sets [`drop_zeros`](Self::drop_zeros).
+    pub fn with_drop_zeros(self, drop_zeros: bool) -> Self {
+        Self { drop_zeros, ..self }
+    }
+
+    /// Sets [`both_triangles`](Self::both_triangles).
+    pub fn with_both_triangles(self, both_triangles: bool) -> Self {
+        Self { both_triangles, ..self }
+    }
+
+    /// Sets [`group`](Self::group).
+    pub fn with_group(self, group: impl Into<String>) -> Self {
+        Self { group: Some(group.into()), ..self }
+    }
+
+    /// Sets [`compress`](Self::compress).
+    pub fn with_compress(self, level: u8) -> Self {
+        Self { compress: Some(level), ..self }
+    }
+
+    /// Sets [`stamp`](Self::stamp).
+    pub fn with_stamp(self, stamp: Stamp) -> Self {
+        Self { stamp, ..self }
+    }
+
+    /// Adds to [`user_keys`](Self::user_keys) a `serde_json::Value`, a number, or JSON text.
+    pub fn with_user_key(mut self, name: impl Into<String>, json: impl ToString) -> Self {
+        self.user_keys.push((name.into(), json.to_string()));
+        self
+    }
+
+    /// Sets [`device`](Self::device).
+    pub fn with_device(self, device: Device) -> Self {
+        Self { device, ..self }
+    }
+
+    /// Makes those checks of [`save`](crate::Tensor::save) that need no tensor, so that a program
+    /// can refuse a request before it reads a large input.
+    pub fn check(&self, path: impl AsRef<Path>) -> Result<()> {
+        let path = path.as_ref();
+        let output = Output::of(path);
+        if output == Output::Array {
+            return self.check_dense(path);
+        }
+        let on_gpu = !matches!(self.device, Device::Cpu);
+        refuse_any(path, [("device", on_gpu, "only a dense output is made on a GPU")])?;
+        if output == Output::Container {
+            return Kind::for_output(path, &self.container()).map(drop);
+        }
+        // A named format still says whether the file lists coordinates or is an array.
+        let is_named = matches!(self.format, None | Some(Format::Named(_)));
+        let only_named = "Matrix Market holds a list of entries or a dense array, not this layout";
+        refuse_any(path, [("format", !is_named, only_named)])?;
+        self.check_no_container(path)
+    }
+
+    /// Like [`check`](Self::check), for [`save_dense`](crate::Tensor::save_dense).
+    pub fn check_dense(&self, path: impl AsRef<Path>) -> Result<()> {
+        let path = path.as_ref();
+        refuse_any(
+            path,
+            [
+                ("format", self.format.is_some(), "this output is dense, and takes no format"),
+                ("drop_zeros", self.drop_zeros, NO_SPARSE_LEVEL),
+            ],
+        )?;
+        match Output::of(path) {
+            Output::Array => {
+                let has_keys = !self.user_keys.is_empty();
+                refuse_any(path, [("user_keys", has_keys, "it has no place for the user's keys")])?;
+                self.check_no_container(path)
+            }
+            Output::MatrixMarket => Err(Error::request(format!(
+                "cannot write {path:?}: Matrix Market is not written a band at a time; convert \
+                 the tensor to it with the format DMATC"
+            ))),
+            Output::Container => Kind::for_output(path, &self.container()).map(drop),
+        }
+    }
+
+    fn check_no_container(&self, path: &Path) -> Result<()> {
+        let no_levels = "only HDF5, NPZ and Zarr have compression levels; Matrix Market is \
+                         compressed if its name ends in .mtx.gz";
+        refuse_any(
+            path,
+            [
+                ("group", self.group.is_some(), "only HDF5 and Zarr have groups"),
+                ("compress", self.compress.is_some_and(|level| level > 0), no_levels),
+                ("stamp", self.stamp != Stamp::Standard, "only a container has a version"),
+            ],
+        )
+    }
+
+    /// The options that the writer of a container needs.
+    pub(super) fn container(&self) -> WriteOptions {
+        WriteOptions { group: self.group.clone(), compress: self.compress }
+    }
+
+    /// Puts [`user_keys`](Self::user_keys) into a descriptor.
+    pub(super) fn add_user_keys(&self, descriptor: &mut Descriptor) -> Result<()> {
+        let refuse = |why: String| Error::request(why).with(Detail::Option { name: "user_keys" });
+        for (name, text) in &self.user_keys {
+            if name == "binsparse" {
+                return Err(refuse(format!("the key {name:?} is the descriptor's own")));
+            }
+            let value = text.parse().map_err(|error| {
+                refuse(format!("the value of the key {name:?} is not JSON: {error}"))
+            })?;
+            descriptor.user_keys.insert(name.clone(), value);
+            descriptor.user_key_text.insert(name.clone(), text.clone());
+        }
+        if self.user_keys.is_empty() {
+            return Ok(());
+        }
+        // Keys that are too long or too deep would make a file that cannot be opened.
+        Descriptor::parse(&descriptor.to_text(), Provenance::Written, None).map(drop).map_err(
+            |faults| {
+                let why = faults.iter().next().map_or("", |fault| &fault.message);
+                refuse(format!("the user's keys could not be read back: {why}"))
+            },
+        )
+    }
+
+    /// The text that a container gets for `descriptor`.
+    pub(super) fn descriptor_text(&self, mut descriptor: Descriptor) -> Result<String> {
+        self.add_user_keys(&mut descriptor)?;
+        self.stamp.text(&descriptor).map_err(|error| error.with(Detail::Option { name: "stamp" }))
+    }
+}
+
+pub(super) const NO_SPARSE_LEVEL: &str = "a dense layout stores every zero, so none can be dropped";
+
+/// Refuses the first of the `rules` that is broken. Each has the option's name, whether it is
+/// broken, and why the file cannot follow the option.
+pub(super) fn refuse_any<const N: usize>(
+    path: &Path,
+    rules: [(&'static str, bool, &str); N],
+) -> Result<()> {
+    match rules.into_iter().find(|&(_, is_broken, _)| is_broken) {
+        Some((name, _, why)) => {
+            let refusal = Error::request(format!("cannot write {path:?}: {why}"));
+            Err(refusal.with(Detail::Option { name }))
+        }
+        None => Ok(()),
+    }
+}
