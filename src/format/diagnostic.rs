@@ -24,7 +24,7 @@ pub enum Severity {
 /// One broken rule.
 ///
 /// It serializes as one flat object: `rule`, `message`, `severity`, and those of `key`, `line`,
-/// `column`, `array`, `position`, `expected`, `found` and `help` that it has.
+/// `column`, `array`, `position`, `expected`, `found`, `help` and `option` that it has.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Diagnostic {
     /// The id of the rule in `spec/`.
@@ -50,6 +50,8 @@ struct Details {
     mismatch: Option<Mismatch>,
     #[serde(skip_serializing_if = "Option::is_none")]
     help: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    option: Option<&'static str>,
     #[serde(skip)]
     groups: Vec<String>,
 }
@@ -119,6 +121,12 @@ impl Diagnostic {
         self
     }
 
+    /// Names the field of the option that the mend speaks of.
+    pub(crate) fn with_option(mut self, name: &'static str) -> Self {
+        self.details.option = Some(name);
+        self
+    }
+
     pub(crate) fn with_groups(mut self, groups: &[String]) -> Self {
         self.details.groups = groups.into();
         self
@@ -157,6 +165,11 @@ impl Diagnostic {
     /// How to mend the input.
     pub fn mend(&self) -> Option<&str> {
         self.details.help.as_deref()
+    }
+
+    /// The option that would get past the fault, by its field's name, such as `repair`.
+    pub fn option(&self) -> Option<&'static str> {
+        self.details.option
     }
 
     /// If the chosen group holds no tensor, those that do. The root is `/`.

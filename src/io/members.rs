@@ -23,7 +23,7 @@ pub(super) const DESCRIPTOR: &str = "binsparse";
 fn is_array_name(name: &str) -> bool {
     match name.strip_prefix("indices_").or(name.strip_prefix("pointers_to_")) {
         Some(dimension) => dimension.parse::<u8>().is_ok_and(|n| n.to_string() == dimension),
-        None => matches!(name, "values" | "fill_value" | "scales"),
+        None => name == "fill_value" || crate::Role::ALL.iter().any(|role| role.name() == name),
     }
 }
 

@@ -73,7 +73,11 @@ impl IndexArray {
         let pointers = column.widen(0);
         let last = pointers.len() - 1;
         if range.start == 0 && pointers[0] != 0 {
-            return Err(column.fault("pointers-start", "the first pointer is not 0", 0, 0));
+            let fault = column.diagnostic("pointers-start", "the first pointer is not 0", 0);
+            let fault = fault.expected(0, column.number(0));
+            let mend = "pointers and indices count from 0; if these count from 1, as in Julia, \
+                        MATLAB and Fortran, subtract 1 from both";
+            return Err(if pointers[0] == 1 { fault.help(mend) } else { fault }.into());
         }
         let negative = column.first_not_below(u64::MAX);
         if let Some(k) = negative.or_else(|| (1..=last).find(|&k| pointers[k] < pointers[k - 1])) {
@@ -190,6 +194,7 @@ pub(crate) fn check_order(columns: &[Column], starts: &[u64]) -> Result<()> {
         Some(column) => column.diagnostic("index-order", "the indices are unsorted", k),
         None => columns[columns.len() - 1].diagnostic("index-unique", "an index is a duplicate", k),
     };
-    let mend = "`binsparse convert --repair` sorts the indices and sums duplicates";
-    Err(fault.expected(format!("more than {}", tuple(k - 1)), tuple(k)).help(mend).into())
+    let fault = fault.expected(format!("more than {}", tuple(k - 1)), tuple(k));
+    let mend = "the option to repair sorts the indices and sums duplicates";
+    Err(fault.help(mend).with_option("repair").into())
 }

@@ -4,11 +4,12 @@ use super::{
     Level,
     draft::{Draft, Key},
     indices_name, pointers_name, product,
+    quantization::Grid,
     report::{Path, Place, Report},
     sparse_dims, tail_start,
     types::Declared,
 };
-use crate::{DType, Diagnostic, Severity, format::array::Arrays};
+use crate::{DType, Diagnostic, Formula, Severity, format::array::Arrays};
 
 const COUNT: &str = "number_of_stored_values";
 
@@ -30,9 +31,14 @@ pub(super) fn check(
     }
     let (levels, shape) = (draft.levels.as_deref()?, storage_shape?);
     let tail = tail_start(levels);
-    let block = draft.quantization.given().filter(|block| check.block(block, shape, tail));
+    let mut operands: Vec<_> =
+        draft.quantization.given().into_iter().flat_map(Formula::operands).collect();
+    operands.retain(|(_, grid)| check.block(grid, shape, tail));
 
     let listed = check.levels(levels, shape);
+    if let Some(mend) = arrays.and_then(|arrays| other_orientation(draft, shape, arrays)) {
+        check.report.suggest("array-length", mend);
+    }
     let stated = draft.stored_values.given().copied();
     let listed = listed.or_else(|| check.listed_from_count(stated?, shape, tail))?;
     let count = check.positions(listed, &shape[tail..])?;
@@ -51,15 +57,27 @@ pub(super) fn check(
     if !declared.iso {
         check.length("values", count, "the stored values");
     }
-    match block {
-        Some(Some(block)) => {
-            let grid = shape.iter().zip(block).skip(tail).map(|(extent, b)| extent.div_ceil(*b));
-            check.length("scales", product(grid.chain([listed]))?, "the blocks");
+    for (role, Grid { block, .. }) in operands {
+        match block {
+            Some(block) => {
+                let grid = shape.iter().zip(block).skip(tail).map(|(n, b)| n.div_ceil(*b));
+                check.length(role.name(), product(grid.chain([listed]))?, "the blocks");
+            }
+            None => check.length(role.name(), 1, "an operand without a `block`"),
         }
-        Some(None) => check.length("scales", 1, "a tensor with one scale"),
-        None => {}
     }
     Some(count)
+}
+
+/// The mend for a CSR matrix with as many pointers as its CSC form has, or the other way round.
+fn other_orientation(draft: &Draft, shape: &[u64], arrays: &Arrays) -> Option<String> {
+    let (other, axis) = match draft.format?.name {
+        "CSR" => ("CSC", "column"),
+        "CSC" => ("CSR", "row"),
+        _ => return None,
+    };
+    (shape[0] != shape[1] && arrays.get("pointers_to_1")?.len() == shape[1] + 1)
+        .then(|| format!("there is a pointer for each {axis}: is the format \"{other}\"?"))
 }
 
 struct Check<'a> {
@@ -162,10 +180,10 @@ impl Check<'_> {
         None
     }
 
-    /// Whether the quantization's block fits the stored dimensions.
-    fn block(&mut self, block: &Option<Vec<u64>>, shape: &[u64], tail: usize) -> bool {
-        let Some(block) = block else { return true };
-        let path = Path::of("quantization").join("block");
+    /// Whether an operand's block fits the stored dimensions.
+    fn block(&mut self, grid: &Grid, shape: &[u64], tail: usize) -> bool {
+        let Some(block) = &grid.block else { return true };
+        let path = grid.path.join("block");
         if block.len() != shape.len() {
             let message = "`block` needs one extent for each stored dimension";
             let fault = Diagnostic::error("quantization-block", message);

@@ -235,7 +235,11 @@ fn whole_numbers(value: &mut Value) {
     const EXACT: f64 = (1u64 << f64::MANTISSA_DIGITS) as f64;
     match value {
         Value::Array(items) => items.iter_mut().for_each(whole_numbers),
-        Value::Object(members) => members.values_mut().for_each(whole_numbers),
+        Value::Object(members) => {
+            // A table holds floats, and an integer would lose the sign of -0.0.
+            let counts = members.iter_mut().filter(|(key, _)| *key != "table");
+            counts.for_each(|(_, member)| whole_numbers(member));
+        }
         _ => {
             if let Some(number) = value.as_f64().filter(|n| n.fract() == 0.0 && n.abs() < EXACT) {
                 *value = (number as i64).into();

@@ -4,13 +4,14 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::{
-    Descriptor, Level, Quantization, Structure, arrays,
+    Descriptor, Level, Structure, arrays,
     names::NamedFormat,
+    quantization::{self, Grid},
     report::{Path, Place, Report},
     reshape::{self, Reshaping},
     schema, total_rank, types,
 };
-use crate::{Diagnostic, format::array::Arrays};
+use crate::{Diagnostic, Formula, format::array::Arrays};
 
 /// What is known of a key.
 #[derive(Clone, Debug)]
@@ -51,8 +52,7 @@ pub(super) struct Draft {
     pub stored_values: Key<u64>,
     pub fill: Key<bool>,
     pub structure: Option<Structure>,
-    /// The `block`, if the tensor is quantized.
-    pub quantization: Key<Option<Vec<u64>>>,
+    pub quantization: Key<Formula<Grid>>,
 }
 
 impl Draft {
@@ -78,6 +78,9 @@ impl Draft {
 
         let storage_shape = reshape::check(&draft, report);
         let declared = types::check(&draft, &keys["data_types"], report);
+        let formula = draft.quantization.given();
+        let quantization =
+            formula.and_then(|formula| quantization::check(formula, &declared, report));
         let stored_values =
             arrays::check(&draft, storage_shape.as_deref(), &declared, arrays, report);
         if report.failed() {
@@ -85,7 +88,7 @@ impl Draft {
         }
 
         let Reshaping { split_dims, combine_dims, slice, transpose, .. } = draft.reshaping;
-        let quantization = draft.quantization.into_option().zip(declared.get("scales"));
+
         let levels = draft.levels?;
         Some(Descriptor {
             format: draft.format.map(|format| format.name),
@@ -98,8 +101,7 @@ impl Draft {
             index_types: declared.indices(&levels),
             fill: declared.get("fill_value"),
             structure: draft.structure,
-            quantization: quantization
-                .map(|(block, dtype)| Quantization::scaled(crate::Operand { dtype, block })),
+            quantization,
             ..Descriptor::new(draft.shape?, levels, declared.get("values")?, stored_values?)
         })
     }
@@ -131,7 +133,7 @@ impl Reader<'_> {
             (beside, Key::Absent) => (beside, Some(Path::of("transpose"))),
             _ => (Key::Faulty, Some(Path::of("transpose"))),
         };
-        let block = |keys: &Value| keys.get("block").map_or(Some(None), typed);
+
         Draft {
             format,
             levels: levels.filter(|levels| self.within_rank(&level, total_rank(levels))),
@@ -147,7 +149,7 @@ impl Reader<'_> {
             stored_values: self.key("number_of_stored_values"),
             fill: self.key("fill"),
             structure: self.key::<String>("structure").given().and_then(|s| Structure::find(s)),
-            quantization: self.read(&Path::of("quantization"), block),
+            quantization: self.read(&Path::of("quantization"), quantization::read),
         }
     }
 
@@ -165,7 +167,13 @@ impl Reader<'_> {
             // The schema takes 1e18 for an integer, but its digits may have been rounded.
             Some(None) => {
                 let message = format!("`{}` holds a number that is not exact", path.name());
-                let fault = Diagnostic::error(schema::rule_of(path), message);
+                // Of what `quantization` holds, only a block has counts.
+                let counts = if *path == Path::of("quantization") {
+                    path.join("block")
+                } else {
+                    path.clone()
+                };
+                let fault = Diagnostic::error(schema::rule_of(&counts), message);
                 self.report.at(path.clone(), fault.help("write all its digits, with no point"));
                 Key::Faulty
             }

@@ -157,13 +157,21 @@ fn compare(number: Option<&Number>, limit: &Number) -> Option<Ordering> {
 /// Whether `text` matches one of the schema's regular expressions. `None` for any other.
 fn matches(pattern: &str, text: &str) -> Option<bool> {
     match pattern {
-        "^indices_" | "^pointers_to_" => Some(text.starts_with(&pattern[1..])),
-        r"^0\.(1(\.[0-9]+)?|2\.0-reshape)$" => {
-            let digits = |text: &str| !text.is_empty() && text.bytes().all(|c| c.is_ascii_digit());
-            let patched = text.strip_prefix("0.1.").is_some_and(digits);
+        r"^0\.(1(\.[0-9]+(\+[0-9A-Za-z.-]+)?)?|2\.0-reshape)$" => {
+            let made_of = |text: &str, allowed: fn(char) -> bool| {
+                !text.is_empty() && text.chars().all(allowed)
+            };
+            let (version, build) = text.split_once('+').unwrap_or((text, "none"));
+            let patch = version.strip_prefix("0.1.").unwrap_or_default();
+            let patched = made_of(patch, |c| c.is_ascii_digit())
+                && made_of(build, |c| c.is_ascii_alphanumeric() || c == '.' || c == '-');
             Some(patched || text == "0.1" || text == "0.2.0-reshape")
         }
-        _ => None,
+        _ => {
+            let literal =
+                |prefix: &&str| prefix.chars().all(|c| c.is_ascii_lowercase() || c == '_');
+            pattern.strip_prefix('^').filter(literal).map(|prefix| text.starts_with(prefix))
+        }
     }
 }
 

@@ -6,6 +6,7 @@ mod draft;
 mod keywords;
 mod layouts;
 mod names;
+mod quantization;
 mod report;
 mod reshape;
 mod schema;
@@ -24,6 +25,7 @@ use crate::{
     DType, Diagnostic, Diagnostics, Quantization, Result, Symmetry, format::array::Arrays,
 };
 use draft::Draft;
+pub(crate) use names::explain_missing;
 use report::Report;
 use text::Text;
 
@@ -67,9 +69,9 @@ pub struct Descriptor {
     pub fill: Option<DType>,
     /// How one triangle of a matrix gives the other.
     pub structure: Option<Structure>,
-    /// How codes and scales give values.
+    /// How codes and their operands give values.
     pub quantization: Option<Quantization>,
-    /// The user's own keys, beside `binsparse`.
+    /// The user's own keys, beside `binsparse`. An unquoted `NaN` or `Infinity` is a string here.
     pub user_keys: serde_json::Map<String, Value>,
     /// The source text of each user's key that a [`Value`] would respell or round, such as an
     /// integer past 64 bits. [`to_text`](Self::to_text) uses it while the key is unchanged.
@@ -81,7 +83,7 @@ impl Descriptor {
     pub const MAX_RANK: usize = 32;
     /// The longest text, with the user's keys but without a JSON file's `arrays`.
     pub const MAX_BYTES: usize = 16 << 20;
-    /// The most JSON values in the `binsparse` object. Rank 32 with every key needs about 500.
+    /// The most JSON values in the `binsparse` object. Rank 32 with every key needs about 1,600.
     pub const MAX_VALUES: usize = 4096;
     /// The deepest nesting of JSON lists and objects. A chain of 32 levels needs 36.
     pub const MAX_NESTING: usize = 100;
@@ -175,6 +177,9 @@ impl Descriptor {
                 format!("the levels and `transpose` are not those of the format {name:?}");
             return Some(Diagnostic::error("format-custom", message).help("set `format` to None"));
         }
+        if let Some(fault) = self.quantization.as_ref().and_then(quantization::unwritten_fault) {
+            return Some(fault);
+        }
         let types = self.array_types();
         let repeated = (1..types.len()).find(|&k| types[..k].iter().any(|t| t.0 == types[k].0))?;
         let message = format!("{:?} has more than one type", types[repeated].0);
@@ -182,7 +187,7 @@ impl Descriptor {
     }
 
     /// The name and declared type, without `iso`, of each array: pointers and indices in level
-    /// order, then `values`, `fill_value` and `scales`.
+    /// order, then `values`, `fill_value` and the operands of `quantization`.
     pub fn array_types(&self) -> Vec<(String, DType)> {
         let order = index_names(&self.levels);
         let mut types = self.index_types.clone();

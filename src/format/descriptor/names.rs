@@ -6,7 +6,7 @@ use super::{
     Level::{self, Dense, Sparse},
     Structure, Symmetry,
 };
-use crate::Error;
+use crate::{Diagnostic, Diagnostics, Error};
 
 /// A named format.
 pub(super) struct NamedFormat {
@@ -79,6 +79,32 @@ impl fmt::Display for Structure {
         };
         write!(f, "{symmetry}_{}", if self.lower { "lower" } else { "upper" })
     }
+}
+
+/// Whether `theirs` is what SciPy or PyTorch calls the array that is `ours` here.
+pub(super) fn is_foreign_name(theirs: &str, ours: &str) -> bool {
+    match theirs {
+        "indptr" | "crow_indices" | "ccol_indices" => ours.starts_with("pointers_to_"),
+        "indices" | "col_indices" | "row_indices" | "col" => ours == "indices_1",
+        "row" => ours == "indices_0",
+        "data" => ours == "values",
+        _ => false,
+    }
+}
+
+/// Adds the likely cause to the fault of each missing array that is among a container's `members`
+/// under another library's name.
+pub(crate) fn explain_missing(faults: Diagnostics, members: &[String]) -> Diagnostics {
+    let explain = |fault: &Diagnostic| {
+        let ours = fault.array().filter(|_| fault.rule == "array-missing")?;
+        let theirs = members.iter().find(|member| is_foreign_name(member, ours))?;
+        Some(fault.clone().help(format!("there is an array `{theirs}`: rename it to `{ours}`")))
+    };
+    faults
+        .iter()
+        .map(|fault| explain(fault).unwrap_or_else(|| fault.clone()))
+        .collect::<Vec<_>>()
+        .into()
 }
 
 /// The one name that `typed` is closest to, letter case aside, if it is close enough for a slip.

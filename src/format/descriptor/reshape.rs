@@ -50,6 +50,29 @@ impl Reshaping {
         self.steps(storage_shape, report).pop()?.1
     }
 
+    /// The mend that makes the keys give `shape`, after the two commonest slips: a `transpose` in
+    /// NumPy's order, and padding that no `slice` cuts off.
+    fn key_that_gives(&self, shape: &[u64], storage_shape: Shape) -> Option<String> {
+        let steps = self.steps(storage_shape, &mut Report::default());
+        let untransposed = steps.into_iter().rfind(|(key, _)| *key != "transpose")?.1?;
+        if untransposed.len() != shape.len() {
+            return None;
+        }
+        let order = self.transpose.given().map(Vec::as_slice);
+        if let Some(order) = order.filter(|_| stored_order(&untransposed, order) == shape) {
+            let mut inverse: Vec<_> = (0..order.len()).collect();
+            inverse.sort_by_key(|&dim| order[dim]);
+            return Some(format!(
+                "`transpose` is the inverse of NumPy's argument: write \"transpose\": {inverse:?}"
+            ));
+        }
+        let wanted = stored_order(shape, order);
+        let padded = wanted.iter().zip(&untransposed).all(|(wanted, extent)| wanted <= extent);
+        let bounds: Vec<_> = wanted.iter().map(|&extent| [0, extent]).collect();
+        (padded && self.slice.is_absent())
+            .then(|| format!("to cut the padding off, add \"slice\": {bounds:?}"))
+    }
+
     fn only_transposes(&self) -> bool {
         self.split_dims.is_absent() && self.combine_dims.is_absent() && self.slice.is_absent()
     }
@@ -105,6 +128,9 @@ pub(super) fn check(draft: &Draft, report: &mut Report) -> Shape {
                 let fault = Diagnostic::error("result-shape", message)
                     .expected(format!("{result:?}"), format!("{shape:?}"));
                 report.at(Path::of("shape"), fault);
+                if let Some(mend) = reshaping.key_that_gives(shape, stored.cloned()) {
+                    report.suggest("result-shape", mend);
+                }
             }
             stored.cloned()
         }

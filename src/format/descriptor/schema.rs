@@ -9,7 +9,7 @@ use super::{
     names::nearest,
     report::{Path, Place, Report},
 };
-use crate::{DType, Diagnostic, format::diagnostic::shortened};
+use crate::{DType, Diagnostic, Role, format::diagnostic::shortened};
 
 pub(super) static SCHEMA: LazyLock<Value> = LazyLock::new(|| {
     serde_json::from_str(include_str!("../../../schema/binsparse.schema.json"))
@@ -39,6 +39,8 @@ pub(super) fn check(wrapper: &Value, report: &mut Report) {
     for breach in &breaches {
         let path = breach.path.clone();
         match (clash(breach), breach.keyword) {
+            // The schema knows these rules for the named formats only, and has no room for a mend.
+            (Some(("level-rank" | "data-types", _)), _) => {}
             (Some(found), _) if clashes.contains(&found) => {}
             (Some(found), _) => {
                 clashes.push(found);
@@ -67,10 +69,14 @@ fn keys_clash((rule, message): (&'static str, &str), path: Path, report: &mut Re
     let explained_by = match rule {
         "format-custom" => &["format", "custom"][..],
         "storage-shape" => &["storage_shape"],
+        "value-type" | "quantization-form" => &["quantization"],
         _ => &[],
     };
     if !explained_by.iter().any(|key| report.is_set_aside(&Path::of(key))) {
-        report.add(Place::Key(path), Diagnostic::error(rule, message));
+        report.add(Place::Key(path.clone()), Diagnostic::error(rule, message));
+    }
+    if rule == "quantization-form" {
+        report.set_aside(path);
     }
 }
 
@@ -121,10 +127,14 @@ pub(super) fn rule_of(path: &Path) -> &'static str {
         ["number_of_stored_values"] => "stored-count",
         ["fill"] => "fill",
         ["structure"] => "structure-name",
-        ["quantization", ..] => "quantization-block",
+        ["quantization", ..] if steps.contains(&"table") => "quantization-table",
+        ["quantization", ..] if steps.contains(&"block") => "quantization-block",
+        ["quantization", ..] => "quantization-form",
         ["data_types"] => "data-types",
-        ["data_types", "scales"] => "quantization-types",
         ["data_types", "values" | "fill_value"] => "value-type",
+        ["data_types", name] if Role::ALL.iter().any(|role| role.name() == name) => {
+            "quantization-types"
+        }
         ["data_types", _] => "index-type",
         _ => "wrapper",
     }
@@ -157,6 +167,7 @@ fn bad_value(breach: &Breach) -> Diagnostic {
             mend = unquoted.map(|_| "remove the quotes".into());
             match argument.as_str().unwrap_or_default() {
                 "array" => "a list".into(),
+                "number" => "a number".into(),
                 "boolean" => "true or false".into(),
                 kind => format!("an {kind}"),
             }
@@ -183,8 +194,20 @@ fn name_mend(typed: &str, options: &[&str]) -> Option<String> {
     if offers("symmetric_lower") && lower == "general" {
         return Some("remove the key".into());
     }
+    if offers("float32") && lower == "float" {
+        return Some(r#"give its width: "float32" or "float64""#.into());
+    }
+    if offers("int32") && ["int", "long"].contains(&&*lower) {
+        return Some(r#"give its width: "int32" or "int64""#.into());
+    }
+    let as_in_c = match &*lower {
+        "double" => "float64",
+        "single" => "float32",
+        "half" => "float16",
+        name => name.strip_suffix("_t").unwrap_or(name),
+    };
     // A real type in the wrong place is no misspelling of another.
-    let meant = match lower.parse::<DType>() {
+    let meant = match as_in_c.parse::<DType>() {
         Ok(dtype) => offers(dtype.name()).then_some(dtype.name()),
         Err(_) => nearest(typed, options.iter().copied()),
     };

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, ops::Range};
 
 use serde::de::DeserializeSeed;
-use serde_json::{Map, Value, error::Category, value::RawValue};
+use serde_json::{Map, Value, error::Category};
 
 use super::{
     Descriptor, Provenance,
@@ -53,16 +53,14 @@ impl<'a> Text<'a> {
         if provenance == Provenance::Written {
             check_size(self.text.len())?;
         }
-        let members = json::members(self.text).map_err(|error| {
-            match serde_json::from_str::<&RawValue>(self.text).map(RawValue::get) {
-                Ok(whole) if whole.starts_with('{') => {
-                    Diagnostic::error("json-syntax", format!("a key is not valid text: {error}"))
-                }
-                Ok(whole) => Diagnostic::error("wrapper", "the descriptor is not a JSON object")
-                    .in_text(self.text, self.span(whole))
-                    .expected(r#"{"binsparse": {...}}"#, shortened(whole)),
-                Err(error) => self.syntax_fault(self.text, &error),
+        let members = json::members(self.text).map_err(|error| match json::whole(self.text) {
+            Ok(whole) if whole.starts_with('{') => {
+                Diagnostic::error("json-syntax", format!("a key is not valid text: {error}"))
             }
+            Ok(whole) => Diagnostic::error("wrapper", "the descriptor is not a JSON object")
+                .in_text(self.text, self.span(whole))
+                .expected(r#"{"binsparse": {...}}"#, shortened(whole)),
+            Err(error) => self.syntax_fault(self.text, &error),
         })?;
         let data = members.iter().filter(|member| is_data(member));
         check_size(self.text.len() - data.map(|member| member.value.len()).sum::<usize>())?;
@@ -72,7 +70,7 @@ impl<'a> Text<'a> {
             let mut tree = Tree { path: Path::default().join(&member.name), report };
             let text = if is_data(member) { "null" } else { member.value };
             let value = (&mut tree)
-                .deserialize(&mut serde_json::Deserializer::from_str(text))
+                .deserialize(&mut serde_json::Deserializer::from_str(&json::quote_non_finite(text)))
                 .map_err(|error| self.syntax_fault(text, &error))?;
             tree.insert(&mut wrapper, member.name.clone(), value);
         }
@@ -162,7 +160,7 @@ fn syntax_mend((before, rest): (&str, &str)) -> Option<&'static str> {
         ']' | '}' if before.trim_end().ends_with(',') => "remove the comma before this bracket",
         '"' if before.trim_end().ends_with([']', '}', '"']) => "is a comma missing before this?",
         _ if starts(&["True", "False", "None"]) => "JSON spells these true, false and null",
-        _ if starts(&["NaN", "Infinity"]) => "JSON has no such number: put it in double quotes",
+
         _ => return None,
     })
 }

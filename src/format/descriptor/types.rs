@@ -6,10 +6,10 @@ use super::{
     Level, Structure, Symmetry,
     draft::{Draft, Key},
     index_names,
-    names::nearest,
+    names::{is_foreign_name, nearest},
     report::{Path, Place, Report},
 };
-use crate::{DType, Diagnostic, format::diagnostic::shortened};
+use crate::{DType, Diagnostic, Formula, Role, format::diagnostic::shortened};
 
 /// The implied arrays that have a sound entry in `data_types`, in their order.
 #[derive(Default)]
@@ -61,16 +61,21 @@ fn entries(draft: &Draft, data_types: &Value, report: &mut Report) -> Declared {
     let mut implied = draft.levels.as_deref().map(index_names).unwrap_or_default();
     implied.push("values".into());
     implied.extend(matches!(draft.fill, Key::Given(true)).then(|| "fill_value".into()));
-    implied.extend(draft.quantization.given().map(|_| "scales".into()));
+    let operands = draft.quantization.given().into_iter().flat_map(Formula::operands);
+    implied.extend(operands.map(|(role, _)| role.name().into()));
 
     let mut missing: Vec<_> = implied.iter().filter(|name| !entries.contains_key(*name)).collect();
     for name in entries.keys().filter(|name| !implied.contains(name)) {
-        let meant = nearest(name, missing.iter().map(|name| name.as_str()));
+        let candidates = || missing.iter().copied().map(String::as_str);
+        let meant = candidates().find(|ours| is_foreign_name(name, ours));
+        let meant = meant.or_else(|| nearest(name, candidates()));
+        let is_operand = Role::ALL.iter().any(|role| role.name() == name);
         let mend = match (name.as_str(), meant) {
-            ("fill_value", _) if matches!(draft.fill, Key::Faulty) => continue,
-            ("scales", _) if matches!(draft.quantization, Key::Faulty) => continue,
+            // With "fill": false, the specification's own schema lets the type stay.
+            ("fill_value", _) if !draft.fill.is_absent() => continue,
             ("fill_value", _) => r#"remove it, or add "fill": true"#.into(),
-            ("scales", _) => r#"remove it, or add "quantization""#.into(),
+            _ if is_operand && matches!(draft.quantization, Key::Faulty) => continue,
+            (_, None) if is_operand => r#"remove it, or declare it in "quantization""#.into(),
             _ if draft.levels.is_none() => continue,
             (_, Some(meant)) => format!("did you mean \"{meant}\"?"),
             (_, None) => format!("the arrays are {}", implied.join(", ")),

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use serde_json::{Map, Value, json};
 
-use super::{Descriptor, Level, names::NamedFormat, reshape::stored_order};
-use crate::DType;
+use super::{Descriptor, Level, names::NamedFormat, quantization, reshape::stored_order};
+use crate::{DType, format::json};
 
 impl Descriptor {
     /// The wrapper object with the user's keys, and no key that is not needed.
@@ -17,7 +17,8 @@ impl Descriptor {
         [("binsparse".into(), self.binsparse_object())].into_iter().chain(user_keys).collect()
     }
 
-    /// [`to_json`](Self::to_json) as text, with every digit of the numbers in the user's keys.
+    /// [`to_json`](Self::to_json) as text, with the numbers in the user's keys as they were read:
+    /// with every digit, and with `NaN` and `Infinity` unquoted if they were.
     pub fn to_text(&self) -> String {
         exact_text(&self.to_json(), &self.user_key_text)
     }
@@ -63,7 +64,7 @@ impl Descriptor {
             "custom": format.is_none().then(custom),
             "fill": self.fill.map(|_| true),
             "structure": self.structure.map(|structure| structure.to_string()),
-            "quantization": self.quantization.as_ref().map(|q| without_nulls(json!({"block": q.get(crate::Role::Scales).and_then(|scales| scales.block.clone())}))),
+            "quantization": self.quantization.as_ref().map(quantization::write),
             "data_types": data_types.collect::<Map<_, _>>(),
         }))
     }
@@ -91,7 +92,7 @@ fn without_nulls(mut object: Value) -> Value {
 /// Prints an object, taking a member's text from `texts` if that still means the member's value.
 fn exact_text(object: &Value, texts: &BTreeMap<String, String>) -> String {
     let members = object.as_object().into_iter().flatten().map(|(key, value)| {
-        let same = |text: &&String| text.parse::<Value>().is_ok_and(|parsed| parsed == *value);
+        let same = |text: &&String| json::value(text).is_ok_and(|parsed| parsed == *value);
         let text = texts.get(key).filter(same).cloned().unwrap_or_else(|| value.to_string());
         format!("{}:{text}", Value::from(key.as_str()))
     });

@@ -48,6 +48,45 @@ fn wrong_names() {
 }
 
 #[test]
+fn habits_from_other_libraries_get_their_likely_cause() {
+    let mends = |faults: Diagnostics| {
+        faults.iter().map(|fault| fault.mend().unwrap_or_default().to_string()).collect::<Vec<_>>()
+    };
+    let mend = |text, edits: &[(&str, &str)]| mends(faults(&edited(text, edits)));
+    assert_eq!(mend(CSR, &[("float32", "double")]), [r#"did you mean "float64"?"#]);
+    assert_eq!(mend(CSR, &[("uint8", "int32_t")]), [r#"did you mean "int32"?"#]);
+    assert_eq!(mend(CSR, &[("uint8", "long")]), [r#"give its width: "int32" or "int64""#]);
+    let scipy =
+        [("pointers_to_1", "indptr"), ("indices_1", "indices"), (r#""values""#, r#""data""#)];
+    assert_eq!(
+        mend(CSR, &scipy),
+        scipy.map(|(ours, _)| format!("did you mean {:?}?", ours.trim_matches('"')))
+    );
+
+    let uncut = (r#""slice": [[0, 11], [0, 37]],"#, "");
+    let cut = r#"to cut the padding off, add "slice": [[0, 11], [0, 37]]"#;
+    assert_eq!(mend(BSR, &[uncut]), [cut]);
+    assert_eq!(mend(BSR, &[(uncut.0, r#""transpose": [1, 0],"#), ("[11, 37]", "[37, 11]")]), [cut]);
+    assert_eq!(mend(BSR, &[uncut, ("[11, 37]", "[13, 37]")]), [""]);
+    let as_numpy = |order: &str| {
+        let keys = format!(r#""transpose": {order},"#);
+        edited(
+            BSR,
+            &[(uncut.0, &keys), ("[0, 2], [1, 3]", "[0], [1], [2, 3]"), ("11, 37", "16, 3, 10")],
+        )
+    };
+    assert!(mends(faults(&as_numpy("[2, 0, 1]")))[0].ends_with(r#"write "transpose": [1, 2, 0]"#));
+    read(&as_numpy("[1, 2, 0]"));
+
+    let with_arrays = |text: &str, arrays| Descriptor::parse(text, Provenance::Typed, Some(arrays));
+    let (csr, by_columns) = (csr_arrays(), edited(CSR, &[("[2, 3]", "[3, 2]")]));
+    let is_csc = r#"there is a pointer for each column: is the format "CSC"?"#;
+    assert_eq!(mends(with_arrays(&by_columns, &csr).unwrap_err()), [is_csc]);
+    let is_csr = r#"there is a pointer for each row: is the format "CSR"?"#;
+    assert_eq!(mends(with_arrays(&edited(CSR, &[("CSR", "CSC")]), &csr).unwrap_err()), [is_csr]);
+}
+
+#[test]
 fn the_first_draft() {
     let edits = [(r#""shape": [11, 37],"#, ""), ("storage_shape", "shape")];
     assert_snapshot!(faults(&edited(BSR, &edits)));

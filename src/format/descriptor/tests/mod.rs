@@ -3,6 +3,7 @@
 mod cases;
 mod dialects;
 mod messages;
+mod quantization;
 
 use serde_json::{Value, json};
 
@@ -131,6 +132,22 @@ fn user_keys_keep_their_order_and_every_digit() {
 }
 
 #[test]
+fn user_keys_may_hold_the_floats_that_python_leaves_unquoted() {
+    let keys = r#""a":NaN,"b":{"c":[-Infinity, Infinity],"\"NaN":"\\","é":NaN},"d":"NaN""#;
+    let descriptor = read(&with_user_keys(keys));
+    assert_eq!(descriptor.user_keys["b"]["c"], json!(["-Infinity", "Infinity"]));
+    assert!(descriptor.to_text().ends_with(&format!(",{keys}}}")));
+    assert_eq!(read(&descriptor.to_text()), descriptor);
+
+    for slip in [r#""a": -NaN"#, r#""a": 1NaN"#, r#""a": NaNs"#, r#""a": nan"#, "NaN: 1"] {
+        assert_eq!(rules(&faults(&with_user_keys(slip))), ["json-syntax"], "{slip}");
+    }
+    let later = faults(&with_user_keys(r#""a": [NaN, Infinity, 'b']"#));
+    assert_eq!(later[0].line_and_column(), Some((7, 25)));
+    assert_eq!(rules(&faults(&edited(CSR, &[("[2, 3]", "[2, NaN]")]))), ["shape"]);
+}
+
+#[test]
 fn arrays_are_a_users_key_only_outside_json_files() {
     let text = with_user_keys(r#""arrays": [1]"#);
     assert!(read(&text).user_keys.is_empty());
@@ -212,7 +229,15 @@ fn the_schema_has_every_type_where_it_belongs() {
         assert_eq!(passes(&[("float32", &iso)]), is_value && !dtype.is_packed());
         let fill = format!(r#""int8", "fill_value": "{name}"}}, "fill": true"#);
         assert_eq!(passes(&[(r#""float32"}"#, &fill)]), is_value);
-        let scales = format!(r#""int8", "scales": "{name}"}}, "quantization": {{}}"#);
-        assert_eq!(passes(&[(r#""float32"}"#, &scales)]), DType::SCALES.contains(&dtype));
+        let quantized = |types: &str| {
+            let keys = r#""quantization": {"zeros": {}, "offsets": {"scales": {}}}"#;
+            passes(&[(r#""float32"}"#, &format!("{types}}}, {keys}"))])
+        };
+        let types =
+            r#""int8", "zeros": "float32", "offsets": "float16", "offsets_scales": "bfloat16""#;
+        assert_eq!(quantized(&edited(types, &[("int8", name)])), dtype.is_code());
+        for operand in ["float32", "float16", "bfloat16"] {
+            assert_eq!(quantized(&edited(types, &[(operand, name)])), dtype.is_operand());
+        }
     }
 }
