@@ -10,6 +10,7 @@
 //! Start from [`open`] and [`Tensor`].
 
 #![deny(missing_docs)]
+#![cfg_attr(not(feature = "containers"), allow(dead_code, reason = "the containers share helpers"))]
 
 mod cpu;
 mod encode;
@@ -40,6 +41,7 @@ pub use format::{
 #[cfg(feature = "gpu")]
 pub use gpu::{Gpu, GpuTensor, Resident, Shard};
 pub use half;
+pub use io::saved::Library;
 pub use layout::{
     Span, Strided, ViewOp,
     packing::{Packing, ScaleGrid, Unit},
@@ -55,7 +57,7 @@ pub use system::{
 };
 pub use tensor::{
     Device, HostView, Inspection, ShapeStep, StoredArray, Tensor,
-    open::{Validation, open, open_group, validate},
+    open::{OpenOptions, Validation, open, open_group, validate},
     pattern::{Pattern, PatternCell},
     save::{SaveOptions, Stamp, write_file},
 };

@@ -26,8 +26,8 @@ pub enum Format {
 impl Format {
     /// The layout of the descriptor in a file, which needs no arrays if it is JSON.
     pub fn of_file(path: impl AsRef<Path>) -> Result<Self> {
-        Ok(Self::Like(Box::new(match crate::io::open(path.as_ref(), None)? {
-            Opened::Tensor(contents) => contents.descriptor,
+        Ok(Self::Like(Box::new(match crate::io::open(path.as_ref(), &Default::default())? {
+            Opened::Tensor { contents, .. } => contents.descriptor,
             Opened::DescriptorOnly(descriptor, _) => descriptor,
         })))
     }

@@ -28,6 +28,11 @@ pub(crate) trait Array: Send + Sync {
         None
     }
 
+    /// How its container stores it.
+    fn chunking(&self) -> Chunking {
+        Chunking::default()
+    }
+
     /// The elements in `range`, without a copy if they are in memory.
     fn read(&self, range: Range<u64>) -> Result<Buffer> {
         crate::system::watch::checkpoint()?;
@@ -38,6 +43,15 @@ pub(crate) trait Array: Send + Sync {
         let bytes = (range.end - range.start).saturating_mul(size as u64);
         Buffer::build(bytes, "an array", |out| self.read_into(range.start, out))
     }
+}
+
+/// How a container stores an array.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Chunking {
+    /// The elements in one chunk, unless the array is in one piece.
+    pub elements: Option<u64>,
+    /// The names of its filters and codecs, in the order in which a writer applies them.
+    pub codecs: Vec<String>,
 }
 
 impl dyn Array + '_ {

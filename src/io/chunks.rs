@@ -2,22 +2,32 @@
 
 use std::{
     collections::VecDeque,
-    sync::{Arc, Mutex, PoisonError},
+    sync::{
+        Arc, Mutex, PoisonError,
+        mpsc::{RecvTimeoutError, channel},
+    },
+    thread,
+    time::Duration,
 };
 
 use super::source::Bytes;
-use crate::{Buffer, Result};
+use crate::{
+    Buffer, Error, Result,
+    format::array::Chunking,
+    system::{memory, watch::checkpoint},
+};
+
+/// A chunk of this many bytes can take a noticeable time to decode.
+const SLOW_CHUNK: u64 = 32 << 20;
 
 /// Decodes one chunk. It must not call rayon: other threads wait for it, and a stolen task could
 /// wait for the chunk that its own thread is decoding.
-pub(super) trait Decoder: Send + Sync {
+pub(super) trait Decoder: Send + Sync + 'static {
     /// Fills `out`, which is shorter than a chunk only for the last one.
     fn decode(&self, index: u64, out: &mut [u8]) -> Result<()>;
-}
 
-/// What it costs to read `len` bytes in chunks of `chunk`, in bytes: a tiny chunk is not free.
-pub(super) fn cost(len: u128, chunk: u128) -> u128 {
-    len.div_ceil(chunk).saturating_mul(chunk.max(4096))
+    /// The names of the filters and codecs, in the order in which a writer applies them.
+    fn codecs(&self) -> Vec<String>;
 }
 
 /// The first thread that needs a chunk decodes it under this lock, and the others wait.
@@ -25,7 +35,7 @@ type Slot = Arc<Mutex<Option<Buffer>>>;
 
 /// Whole chunks go straight to the reader. Those that a read cuts are kept for the next read.
 pub(super) struct Chunked<D> {
-    decoder: D,
+    decoder: Arc<D>,
     len: u64,
     chunk: u64,
     /// The most recently used comes first.
@@ -35,7 +45,7 @@ pub(super) struct Chunked<D> {
 impl<D: Decoder> Chunked<D> {
     /// `len` bytes in chunks of `chunk` bytes.
     pub(super) fn new(decoder: D, len: u64, chunk: u64) -> Self {
-        Self { decoder, len, chunk, recent: Mutex::default() }
+        Self { decoder: Arc::new(decoder), len, chunk, recent: Mutex::default() }
     }
 
     fn capacity(&self) -> usize {
@@ -63,14 +73,42 @@ impl<D: Decoder> Chunked<D> {
         if let Some(chunk) = &*held {
             return Ok(chunk.clone());
         }
-        let decode = |out: &mut [u8]| self.decoder.decode(index, out);
-        Ok(held.insert(Buffer::build(size, "a compressed chunk", decode)?).clone())
+        let decoder = self.decoder.clone();
+        let decode =
+            move || Buffer::build(size, "a compressed chunk", |out| decoder.decode(index, out));
+        if size < SLOW_CHUNK {
+            return Ok(held.insert(decode()?).clone());
+        }
+        let cached = u128::from(self.chunk) * self.capacity() as u128;
+        memory::reserve(cached.min(self.len.into()), "the chunks that are read at once")?;
+        Ok(held.insert(abandon_if_cancelled(decode)?).clone())
+    }
+}
+
+/// A codec cannot be interrupted, so it runs on a thread that a cancelled read leaves behind.
+fn abandon_if_cancelled(
+    decode: impl FnOnce() -> Result<Buffer> + Send + 'static,
+) -> Result<Buffer> {
+    checkpoint()?;
+    let (finished, outcome) = channel();
+    let worker = thread::Builder::new().spawn(move || drop(finished.send(decode())));
+    let worker =
+        worker.map_err(|error| Error::too_large(format!("cannot start a thread: {error}")))?;
+    loop {
+        match outcome.recv_timeout(Duration::from_millis(50)) {
+            Ok(chunk) => return chunk,
+            Err(RecvTimeoutError::Timeout) => checkpoint()?,
+            Err(RecvTimeoutError::Disconnected) => {
+                std::panic::resume_unwind(worker.join().expect_err("only a panic sends nothing"))
+            }
+        }
     }
 }
 
 impl<D: Decoder> Bytes for Chunked<D> {
     fn read_at(&self, mut offset: u64, mut out: &mut [u8]) -> Result<()> {
         while !out.is_empty() {
+            checkpoint()?;
             let (index, skip) = (offset / self.chunk, offset % self.chunk);
             let size = self.chunk.min(self.len - index * self.chunk);
             let count = (size - skip).min(out.len() as u64);
@@ -85,6 +123,11 @@ impl<D: Decoder> Bytes for Chunked<D> {
             offset += count;
         }
         Ok(())
+    }
+
+    fn chunking(&self, size: u64) -> Chunking {
+        let elements = (self.chunk != self.len).then_some(self.chunk / size);
+        Chunking { elements, codecs: self.decoder.codecs() }
     }
 }
 
@@ -104,6 +147,10 @@ mod tests {
             self.0.fetch_add(1, Relaxed);
             out.iter_mut().zip(index * 10..).for_each(|(byte, position)| *byte = position as u8);
             Ok(())
+        }
+
+        fn codecs(&self) -> Vec<String> {
+            Vec::new()
         }
     }
 

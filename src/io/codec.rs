@@ -9,7 +9,9 @@ pub(super) enum Codec {
     Deflate,
     Zlib,
     Gzip,
+    #[cfg(feature = "zarr")]
     Zstd,
+    #[cfg(feature = "zarr")]
     Blosc,
 }
 
@@ -24,10 +26,12 @@ impl Codec {
             Self::Deflate => Decompressor::deflate_decompress,
             Self::Zlib => Decompressor::zlib_decompress,
             Self::Gzip => Decompressor::gzip_decompress,
+            #[cfg(feature = "zarr")]
             Self::Zstd => {
                 let size = zstd::bulk::decompress_to_buffer(stored, out);
                 return exactly(size.map_err(|error| format!("zstd: {error}"))?, out);
             }
+            #[cfg(feature = "zarr")]
             Self::Blosc => return exactly(blosc(stored, out).ok_or("its Blosc data is bad")?, out),
         };
         match inflate(&mut Decompressor::new(), stored, out) {
@@ -42,6 +46,7 @@ fn exactly(size: usize, out: &[u8]) -> Result<(), String> {
     if size == out.len() { Ok(()) } else { Err(format!("it holds {size} bytes of {}", out.len())) }
 }
 
+#[cfg(feature = "zarr")]
 fn blosc(stored: &[u8], out: &mut [u8]) -> Option<usize> {
     let (source, mut size) = (stored.as_ptr().cast(), 0);
     // SAFETY: the call reads at most `stored.len()` bytes, and writes only `size`.
@@ -60,6 +65,7 @@ pub(super) fn deflate(bytes: &[u8], chunk: usize, level: u8, gzip: bool) -> io::
     if bytes.len() < chunk {
         return deflate(&[bytes, &vec![0; chunk - bytes.len()]].concat(), chunk, level, gzip);
     }
+    super::fault::checkpoint()?;
     let level = CompressionLvl::new(level.into()).map_err(|_| io::ErrorKind::InvalidInput)?;
     let mut compressor = Compressor::new(level);
     let mut stored = vec![0; compressor.gzip_compress_bound(bytes.len())];

@@ -1,46 +1,12 @@
-//! The errors and limits that all containers share.
+//! The errors that all containers share.
 
 use std::{fmt::Display, io, path::Path};
 
 use crate::{
-    Descriptor, Diagnostic, Error, Result, format::diagnostic::shortened, human_size,
-    system::panics,
+    Diagnostic, Error, Result,
+    format::diagnostic::shortened,
+    system::{panics, watch},
 };
-
-/// The most text that is read for a descriptor or a container's own metadata.
-const MAX_METADATA: u64 = 2 * Descriptor::MAX_BYTES as u64;
-
-/// An array of this many bytes is read however small its container is.
-const ALWAYS_PLAUSIBLE: u128 = 256 << 20;
-
-/// The bytes of an array for each byte of its container. Deflate reaches 1032.
-const MAX_EXPANSION: u128 = 2048;
-
-/// The bytes that a container must have for an array of `declared` bytes to be plausible.
-pub(super) fn least_stored(declared: u128) -> u128 {
-    declared.saturating_sub(ALWAYS_PLAUSIBLE).div_ceil(MAX_EXPANSION)
-}
-
-/// Refuses data that is out of all proportion to the `stored` bytes of its container.
-pub(super) fn check_expansion(what: impl Display, declared: u128, stored: u64) -> Result<()> {
-    if u128::from(stored) >= least_stored(declared) {
-        return Ok(());
-    }
-    let (declared, stored) = (human_size(declared), human_size(stored.into()));
-    let message = format!("{what} declares {declared}, in a container of only {stored}");
-    let allowed = human_size(ALWAYS_PLAUSIBLE);
-    let limit = format!("at most {allowed} plus {MAX_EXPANSION} times the container's size");
-    Err(Diagnostic::error("limit", message).expected(limit, declared).into())
-}
-
-/// Refuses a descriptor or metadata of more than [`MAX_METADATA`].
-pub(super) fn check_metadata_size(what: &str, bytes: u64) -> Result<()> {
-    if bytes <= MAX_METADATA {
-        return Ok(());
-    }
-    let (found, limit) = (human_size(bytes.into()), human_size(MAX_METADATA.into()));
-    Err(broken("limit", format!("{what} takes {found}, and the limit is {limit}")))
-}
 
 pub(crate) fn broken(rule: &'static str, message: impl Into<String>) -> Error {
     Diagnostic::error(rule, message).into()
@@ -60,9 +26,18 @@ pub(super) fn external(name: &str, what: &str) -> Error {
     Diagnostic::error("container-external", message).help("copy the data into the container").into()
 }
 
+pub(super) fn changed(path: &Path) -> Error {
+    Error::Changed { path: path.into() }
+}
+
+/// A checkpoint for code that fails with the system's errors. [`at`] unwraps the cancellation.
+pub(super) fn checkpoint() -> io::Result<()> {
+    watch::checkpoint().map_err(io::Error::other)
+}
+
 /// For `map_err`: the system cannot open or write `path`.
 pub(crate) fn at(path: &Path) -> impl Fn(io::Error) -> Error {
-    move |source| Error::Io { path: path.into(), source }
+    move |source| source.downcast().unwrap_or_else(|source| Error::Io { path: path.into(), source })
 }
 
 /// For `map_err`: a read failed, through the system's fault or through the file's.

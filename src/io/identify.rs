@@ -1,64 +1,120 @@
 //! What kind of file a path holds, by its content.
 
-use std::path::Path;
+use std::{io::Read, path::Path};
 
-use super::{bspnpy, fault::broken, npy, source::Source, zarr};
-use crate::Result;
+use super::{fault::broken, npy, source::Source};
+use crate::{Error, Result};
 
-/// A file or directory of a known kind.
-pub(crate) enum Found {
-    Hdf5(Source),
-    Zip(Source),
-    Npy(Source),
-    Json(Source),
-    MatrixMarket(Source),
-    Gzip(Source),
-    Zarr,
-    Bspnpy,
+/// The files that describe a Zarr group, in version 3 and in version 2.
+pub(super) const ZARR_GROUP_FILES: [&str; 3] = ["zarr.json", ".zgroup", ".zattrs"];
+/// The file that holds the descriptor of a `.bspnpy` directory.
+pub(super) const BSPNPY_DESCRIPTOR: &str = "binsparse.json";
+
+const HDF5_MAGIC: &[u8] = b"\x89HDF\r\n\x1a\n";
+/// The bytes at the start of a file that tell its kind.
+const HEAD: u64 = 4096;
+
+/// A file of a known kind.
+pub(super) enum Found {
+    Hdf5,
+    Zip,
+    Npy,
+    Json,
+    MatrixMarket,
+    Gzip,
 }
 
-pub(crate) fn identify(path: &Path) -> Result<Found> {
-    let unknown = |why: &str| Err(broken("container-format", format!("{path:?} {why}")));
-    if path.is_dir() {
-        let holds = |name: &&str| path.join(name).symlink_metadata().is_ok();
-        return match (zarr::GROUP_FILES.iter().any(holds), holds(&bspnpy::DESCRIPTOR)) {
-            (true, _) => Ok(Found::Zarr),
-            (_, true) => Ok(Found::Bspnpy),
-            _ => unknown("is a directory with no zarr.json, .zgroup or binsparse.json"),
-        };
+pub(super) fn unknown(path: &Path, why: &str) -> Error {
+    broken("container-format", format!("{path:?} {why}"))
+}
+
+/// Whether a directory is a Zarr store. If not, it is a `.bspnpy` container.
+pub(super) fn is_zarr(path: &Path) -> Result<bool> {
+    let holds = |name: &&str| path.join(name).symlink_metadata().is_ok();
+    match ZARR_GROUP_FILES.iter().any(holds) {
+        false if !holds(&BSPNPY_DESCRIPTOR) => {
+            Err(unknown(path, "is a directory with no zarr.json, .zgroup or binsparse.json"))
+        }
+        is_zarr => Ok(is_zarr),
     }
-    let source = Source::open(path)?;
-    let head = source.bytes(0, source.len.min(4096))?;
+}
+
+pub(super) fn file(source: &Source) -> Result<Found> {
+    let (path, head) = (&source.path, source.bytes(0, source.len.min(HEAD))?);
     let text = head.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&head).trim_ascii_start();
     let named_json = path.extension().is_some_and(|end| end.eq_ignore_ascii_case("json"));
     Ok(match (&head[..], text) {
-        ([b'P', b'K', 3, 4, ..] | [b'P', b'K', 5, 6, ..], _) => Found::Zip(source),
-        _ if head.starts_with(npy::MAGIC) => Found::Npy(source),
-        _ if hdf5_start(&source)?.is_some() => Found::Hdf5(source),
-        ([0x1f, 0x8b, ..], _) => Found::Gzip(source),
-        ([], _) => return unknown("is empty"),
-        ([0xff, 0xfe, ..] | [0xfe, 0xff, ..], _) => return unknown("is UTF-16; save it as UTF-8"),
-        ([b'C', b'D', b'F', 1..=5, ..], _) => return unknown("is NetCDF-3; only NetCDF-4 is read"),
-        _ if head.starts_with(b"version https://git-lfs") => {
-            return unknown("is a Git LFS pointer; fetch the file with `git lfs pull`");
-        }
-        (_, [b'%', b'%', ..] | [b'%', b'M' | b'm', ..]) => Found::MatrixMarket(source),
-        (_, [b'{', ..]) => Found::Json(source),
+        ([b'P', b'K', 3, 4, ..] | [b'P', b'K', 5, 6, ..], _) => Found::Zip,
+        _ if head.starts_with(npy::MAGIC) => Found::Npy,
+        _ if hdf5_start(source)?.is_some() => Found::Hdf5,
+        ([0x1f, 0x8b, ..], _) => Found::Gzip,
+        (_, [b'%', b'%', ..] | [b'%', b'M' | b'm', ..]) => Found::MatrixMarket,
+        (_, [b'{', ..]) => Found::Json,
+        _ if let Some(why) = foreign(&head) => return Err(unknown(path, why)),
         // Broken JSON gets a better message from its parser.
-        _ if named_json => Found::Json(source),
+        _ if named_json => Found::Json,
         _ => {
-            return unknown(
-                "is not HDF5, NPZ, NPY, JSON or Matrix Market (which starts with %%MatrixMarket)",
-            );
+            let why =
+                "is not HDF5, NPZ, NPY, JSON or Matrix Market (which starts with %%MatrixMarket)";
+            return Err(unknown(path, why));
         }
     })
+}
+
+/// What a compressed file is, if its `unpacked` content is of a known kind but not Matrix Market.
+pub(super) fn compressed(path: &Path, unpacked: impl Read) -> Option<Error> {
+    let mut head = Vec::new();
+    unpacked.take(HEAD).read_to_end(&mut head).ok()?;
+    let magics = [HDF5_MAGIC, npy::MAGIC, b"PK\x03\x04", b"{"];
+    let is_container = magics.iter().any(|magic| head.starts_with(magic));
+    let packed = "is compressed, and only Matrix Market is read that way; decompress it first";
+    Some(unknown(path, foreign(&head).or(is_container.then_some(packed))?))
+}
+
+/// What a file is that is not read, and what to do about it.
+fn foreign(head: &[u8]) -> Option<&'static str> {
+    Some(match head {
+        [] => "is empty",
+        [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => "is UTF-16; save it as UTF-8",
+        [b'C', b'D', b'F', 1..=5, ..] => "is NetCDF-3; only NetCDF-4 is read",
+        [0x28, 0xb5, 0x2f, 0xfd, ..] => "is compressed with zstd; decompress it first",
+        [0xfd, b'7', b'z', b'X', b'Z', 0, ..] => "is compressed with xz; decompress it first",
+        _ if head.starts_with(b"version https://git-lfs") => {
+            "is a Git LFS pointer; fetch the file with `git lfs pull`"
+        }
+        _ if head.get(257..262) == Some(b"ustar") => {
+            "is a tar archive; unpack it with `tar -xf`, and open the file inside"
+        }
+        _ if is_harwell_boeing(head) => {
+            "is Harwell-Boeing or Rutherford-Boeing, which is not read; get the matrix as Matrix \
+             Market, or convert it with SciPy's hb_read and mmwrite"
+        }
+        _ => return None,
+    })
+}
+
+/// After a title come a line of counts, and a line with a type such as `RUA` and the sizes.
+fn is_harwell_boeing(head: &[u8]) -> bool {
+    let are_numbers = |line: &[u8]| {
+        line.iter().any(u8::is_ascii_digit)
+            && line.iter().all(|byte| byte.is_ascii_digit() || byte.is_ascii_whitespace())
+    };
+    let mut lines = head.split(|&byte| byte == b'\n').skip(1);
+    let (Some(counts), Some([values, symmetry, assembly, sizes @ ..])) =
+        (lines.next(), lines.next())
+    else {
+        return false;
+    };
+    let is_one_of = |letter: &u8, all: &[u8]| all.contains(&letter.to_ascii_uppercase());
+    (is_one_of(values, b"RCIPQ") && is_one_of(symmetry, b"SUHZR") && is_one_of(assembly, b"AE"))
+        && (are_numbers(counts) && are_numbers(sizes))
 }
 
 /// Where HDF5's signature is: first, or after a user block of 512 bytes times a power of two.
 pub(super) fn hdf5_start(source: &Source) -> Result<Option<u64>> {
     let offsets = [0].into_iter().chain((9..63).map(|power| 1 << power));
     for offset in offsets.take_while(|offset| offset + 8 <= source.len) {
-        if source.bytes(offset, 8)? == b"\x89HDF\r\n\x1a\n" {
+        if source.bytes(offset, 8)? == HDF5_MAGIC {
             return Ok(Some(offset));
         }
     }

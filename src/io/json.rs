@@ -6,19 +6,24 @@ use std::{
     path::Path,
 };
 
-use serde::de::{Deserializer, SeqAccess, Visitor};
+use serde::de::{Deserializer, Error as _, SeqAccess, Visitor};
 use serde_json::{Value, value::RawValue};
 
-use super::{Contents, Opened, Outgoing, fault::at, replace_file};
+use super::{
+    Contents, Opened, Outgoing,
+    fault::{at, checkpoint},
+    replace_file,
+};
 use crate::{
     Buffer, DType, Descriptor, Diagnostic, Error, Number, Result,
     format::{
         array::{Arrays, MemoryArray},
         bits,
-        descriptor::Provenance,
+        descriptor::{Provenance, explain_missing},
         diagnostic::shortened,
-        json::{Member, members},
+        json::{Member, members, quote_non_finite},
     },
+    system::watch,
 };
 
 const ARRAYS: &str = "arrays";
@@ -28,7 +33,7 @@ fn values_of<'a>(members: &[Member<'a>], name: &str) -> Vec<&'a str> {
     members.iter().filter(|member| member.name == name).map(|member| member.value).collect()
 }
 
-/// Visits the text of each entry of a list.
+/// Visits the text of each entry of a list. It stops early if the work is cancelled.
 struct Entries<F>(F);
 
 impl<'a, F: FnMut(&str)> Visitor<'a> for Entries<F> {
@@ -40,6 +45,7 @@ impl<'a, F: FnMut(&str)> Visitor<'a> for Entries<F> {
 
     fn visit_seq<A: SeqAccess<'a>>(mut self, mut list: A) -> Result<(), A::Error> {
         while let Some(entry) = list.next_element::<&RawValue>()? {
+            watch::checkpoint().map_err(A::Error::custom)?;
             self.0(entry.get());
         }
         Ok(())
@@ -61,7 +67,7 @@ pub(crate) fn parse(text: &str) -> Result<Opened> {
     for (name, dtype) in declared.array_types() {
         match values_of(&listed, &name)[..] {
             [] => {}
-            [list] => match parse_array(&name, list, dtype)? {
+            [list] => match parse_array(&name, &quote_non_finite(list), dtype)? {
                 Ok(bytes) => drop(arrays.insert(name, MemoryArray::shared(dtype, bytes))),
                 Err(fault) => faults.push(fault),
             },
@@ -71,8 +77,11 @@ pub(crate) fn parse(text: &str) -> Result<Opened> {
     if !faults.is_empty() {
         return Err(Error::Invalid(faults.into()));
     }
-    let (descriptor, warnings) = Descriptor::parse(text, Provenance::Typed, Some(&arrays))?;
-    Ok(Opened::Tensor(Contents { descriptor, arrays, warnings }))
+    let (descriptor, warnings) = Descriptor::parse(text, Provenance::Typed, Some(&arrays))
+        .map_err(|faults| {
+            explain_missing(faults, &Vec::from_iter(listed.into_iter().map(|member| member.name)))
+        })?;
+    Ok(Opened::Tensor { contents: Contents { descriptor, arrays, warnings }, version: None })
 }
 
 fn entry_fault(name: &str, position: Option<u64>, fault: &str) -> Diagnostic {
@@ -99,7 +108,7 @@ fn parse_array(name: &str, list: &str, dtype: DType) -> Result<Result<Buffer, Di
         if serde_json::Deserializer::from_str(list).deserialize_seq(entries).is_err() {
             fault = Some(entry_fault(name, None, "is not a list"));
         }
-        Ok(())
+        watch::checkpoint()
     })?;
     Ok(fault.map_or_else(|| Ok(bytes.slice(0..carrier.bytes(count))), Err))
 }
@@ -164,6 +173,7 @@ pub(super) fn write(path: &Path, descriptor: &str, arrays: Vec<Outgoing>) -> Res
             write!(sink, "{comma}\n    {}: [", Value::from(&*array.name)).map_err(at(path))?;
             array.stream_units(path, carrier.bytes(1), |offset, bytes| {
                 (0..bytes.len() / carrier.bytes(1)).try_for_each(|k| {
+                    checkpoint()?;
                     sink.write_all(if offset == 0 && k == 0 { b"" } else { b", " })?;
                     write_element(&mut sink, carrier, bits::get(bytes, carrier.bits(), k))
                 })

@@ -1,52 +1,43 @@
 //! Which members of a container belong to its tensor.
 
-use std::{path::Path, sync::Arc};
+use std::{collections::BTreeSet, path::Path, sync::Arc};
 
-use serde_json::Value;
-
-use super::{
-    Contents,
-    fault::{check_expansion, least_stored},
-    replace::is_staged,
-};
+use super::{Contents, limits::check_written, replace::is_staged};
 use crate::{
-    Descriptor, Diagnostic, Error, Result,
+    Descriptor, Detail, Diagnostic, Error, Result,
     format::{
         array::{Array, Arrays},
-        descriptor::Provenance,
+        descriptor::{Provenance, explain_missing},
+        json::members,
     },
 };
 
 /// The name of the attribute or member that holds the descriptor.
 pub(super) const DESCRIPTOR: &str = "binsparse";
 
-fn is_array_name(name: &str) -> bool {
-    match name.strip_prefix("indices_").or(name.strip_prefix("pointers_to_")) {
-        Some(dimension) => dimension.parse::<u8>().is_ok_and(|n| n.to_string() == dimension),
-        None => name == "fill_value" || crate::Role::ALL.iter().any(|role| role.name() == name),
-    }
-}
-
 /// The arrays that a descriptor lists, even if it is not valid.
-pub(super) fn listed(text: &str) -> Vec<String> {
-    let json: Value = serde_json::from_str(text.trim_start_matches('\u{feff}')).unwrap_or_default();
-    let types = json.get(DESCRIPTOR).unwrap_or(&json)["data_types"].as_object();
-    types.into_iter().flat_map(|types| types.keys()).filter(|n| is_array_name(n)).cloned().collect()
+pub(super) fn listed(text: &str) -> BTreeSet<String> {
+    fn value<'a>(object: &'a str, key: &str) -> Option<&'a str> {
+        Some(members(object).ok()?.into_iter().rfind(|member| member.name == key)?.value)
+    }
+    let text = text.trim_start_matches('\u{feff}');
+    let types = value(value(text, DESCRIPTOR).unwrap_or(text), "data_types");
+    let types = types.and_then(|types| members(types).ok()).unwrap_or_default();
+    types.into_iter().take(Descriptor::MAX_VALUES).map(|member| member.name).collect()
 }
 
-/// Checks a descriptor against the members of its container. A member that cannot be opened is a
-/// fault only if the descriptor lists it. `size` counts the container's bytes until they are enough.
+/// Checks a descriptor against the members of its container. Only those that it lists are opened.
+/// After that, `size` gives the bytes that the container takes.
 pub(super) fn assemble(
     text: &str,
-    members: impl IntoIterator<Item = String>,
-    size: impl FnOnce(u128) -> u64,
+    members: &[String],
+    size: impl FnOnce() -> u64,
     mut open: impl FnMut(&str) -> Result<Arc<dyn Array>>,
 ) -> Result<Contents> {
-    let (mut arrays, mut faults) = (Arrays::new(), Vec::new());
-    for name in members.into_iter().filter(|name| is_array_name(name)) {
-        match open(&name) {
-            Ok(array) => drop(arrays.insert(name, array)),
-            Err(_) if !listed(text).contains(&name) => {}
+    let (listed, mut arrays, mut faults) = (listed(text), Arrays::new(), Vec::new());
+    for name in members.iter().filter(|&name| listed.contains(name)) {
+        match open(name) {
+            Ok(array) => drop(arrays.insert(name.clone(), array)),
             Err(Error::Invalid(found)) => faults.extend_from_slice(&found),
             Err(other) => return Err(other),
         }
@@ -54,12 +45,12 @@ pub(super) fn assemble(
     if !faults.is_empty() {
         return Err(Error::Invalid(faults.into()));
     }
-    let (descriptor, warnings) = Descriptor::parse(text, Provenance::Written, Some(&arrays))?;
+    let (descriptor, warnings) = Descriptor::parse(text, Provenance::Written, Some(&arrays))
+        .map_err(|faults| explain_missing(faults, members))?;
     let implied = descriptor.array_types();
     arrays.retain(|name, _| implied.iter().any(|(needed, _)| needed == name));
     let bytes = |array: &Arc<dyn Array>| u128::from(array.len()) * array.dtype().bytes(1) as u128;
-    let total = arrays.values().map(bytes).sum();
-    check_expansion("the tensor", total, size(least_stored(total)))?;
+    check_written("the tensor", arrays.values().map(bytes).sum(), size())?;
     Ok(Contents { descriptor, arrays, warnings })
 }
 
@@ -68,7 +59,8 @@ pub(super) fn group_steps(group: Option<&str>) -> Result<Vec<&str>> {
     let group = group.unwrap_or_default();
     let steps: Vec<_> = group.split('/').filter(|step| !matches!(*step, "" | ".")).collect();
     if steps.iter().any(|step| *step == ".." || step.contains(['\\', '\0'])) {
-        return Err(Error::request(format!("{group:?} is not the name of a group")));
+        let refusal = Error::request(format!("{group:?} is not the name of a group"));
+        return Err(refusal.with(Detail::Option { name: "group" }));
     }
     Ok(steps)
 }
@@ -83,13 +75,13 @@ pub(super) fn no_descriptor(group: &[&str], tensors: &[String]) -> Error {
         steps => format!("in the group {:?}", steps.join("/")),
     };
     let fault = Diagnostic::error("container-descriptor", format!("there is no tensor {place}"));
-    match tensors {
+    let fault = match tensors {
         [] => fault.help("no group has the attribute \"binsparse\""),
-        [root] if root == "/" => fault.help("the only tensor is at the root: leave out --group"),
-        _ => fault.help(format!("pick one of the groups {} with --group", quoted(tensors))),
+        [root] if root == "/" => fault.help("the only tensor is at the root, so name no group"),
+        _ => fault.help(format!("pick one of the groups {}", quoted(tensors))),
     }
-    .with_groups(tensors)
-    .into()
+    .with_groups(tensors);
+    if tensors.is_empty() { fault } else { fault.with_option("group") }.into()
 }
 
 /// Refuses to replace `path` if that would drop `others`.
@@ -105,6 +97,11 @@ pub(super) fn keep_others(path: &Path, others: &[String], mend: &str) -> Result<
             quoted(others)
         ))),
     }
+}
+
+/// For `map_err`: the choice of a group for the output would mend this.
+pub(super) fn about_group(error: Error) -> Error {
+    error.with(Detail::Option { name: "group" })
 }
 
 fn quoted(names: &[String]) -> String {

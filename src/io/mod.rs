@@ -1,40 +1,54 @@
 //! Files that hold a descriptor and its arrays.
 
 mod access;
-pub(crate) mod bspnpy;
+#[cfg(feature = "bspnpy")]
+mod bspnpy;
 mod chunks;
+#[cfg(any(feature = "hdf5", feature = "npz", feature = "zarr", feature = "matrix-market"))]
 mod codec;
 mod crc;
 mod directory;
 pub(crate) mod fault;
-pub(crate) mod hdf5;
+mod feature;
+#[cfg(feature = "hdf5")]
+mod hdf5;
 mod identify;
 pub(crate) mod json;
+mod limits;
 mod members;
+#[cfg(feature = "matrix-market")]
 pub(crate) mod mtx;
 pub(crate) mod npy;
-pub(crate) mod npz;
+#[cfg(feature = "npz")]
+mod npz;
 mod open;
 mod outgoing;
 mod replace;
+mod revision;
+#[cfg(feature = "safetensors")]
 pub(crate) mod safetensors;
-mod scipy;
+pub(crate) mod saved;
 pub(crate) mod source;
-#[cfg(test)]
+mod sync;
+#[cfg(all(test, feature = "containers"))]
 pub(crate) mod tests;
-pub(crate) mod zarr;
+#[cfg(feature = "zarr")]
+mod zarr;
 
 use std::path::Path;
 
-pub(crate) use identify::{Found, identify};
+#[cfg(not(feature = "matrix-market"))]
+pub(crate) use feature::mtx;
+#[cfg(not(feature = "safetensors"))]
+pub(crate) use feature::safetensors;
 pub(crate) use open::open;
 pub(crate) use outgoing::{Outgoing, put};
 pub(crate) use replace::{replace_file, reserve_disk};
 
-use crate::{Descriptor, Diagnostics, Error, Result, storage::Contents};
+use crate::{Descriptor, Detail, Diagnostics, Error, Result, storage::Contents};
 
 impl Contents {
-    /// The arrays that the descriptor implies, ready for [`write`].
+    /// The arrays that the descriptor implies, ready for [`write`]. They report their progress.
     pub(crate) fn outgoing(&self) -> Vec<Outgoing<'static>> {
         let names = self.descriptor.array_types().into_iter();
         let one = |(name, dtype): (String, crate::DType)| {
@@ -42,13 +56,14 @@ impl Contents {
             let bits = u128::from(array.len()) * array.dtype().bits() as u128;
             Outgoing::from_array(name, dtype, (bits / dtype.bits() as u128) as u64, array)
         };
-        names.map(one).collect()
+        outgoing::reported(names.map(one).collect())
     }
 }
 
 /// What a file holds.
 pub(crate) enum Opened {
-    Tensor(Contents),
+    /// A tensor, and the version of the files that it comes from.
+    Tensor { contents: Contents, version: Option<String> },
     /// A `.json` file without `"arrays"`, and its warnings.
     DescriptorOnly(Descriptor, Diagnostics),
 }
@@ -81,7 +96,8 @@ pub(crate) enum Kind {
 impl Kind {
     /// The container that the extension of `path` names, if it can do what `options` ask.
     pub(crate) fn for_output(path: &Path, options: &WriteOptions) -> Result<Self> {
-        let refuse = |why: &str| Err(Error::request(format!("cannot write {path:?}: {why}")));
+        let refusal = |why: &str| Error::request(format!("cannot write {path:?}: {why}"));
+        let refuse = |name, why| Err(refusal(why).with(Detail::Option { name }));
         let extension = path.extension().unwrap_or_default().to_ascii_lowercase();
         let kind = match extension.to_str() {
             Some("h5" | "hdf5") => Self::Hdf5,
@@ -90,19 +106,32 @@ impl Kind {
             Some("bspnpy") => Self::Bspnpy,
             Some("json") => Self::Json,
             _ => {
-                return refuse(
-                    "a container's extension is .h5, .hdf5, .npz, .zarr, .bspnpy or .json; \
-                     `load` also writes .npy and .safetensors, and `convert` .mtx and .mtx.gz",
-                );
+                return Err(refusal(
+                    "the extension must be .h5, .hdf5, .npz, .zarr, .bspnpy or .json for a \
+                     container, or else .mtx, .mtx.gz, .npy or .safetensors",
+                ));
             }
         };
+        kind.feature().map_or(Ok(()), |feature| feature.require(path))?;
         match (kind, options.level()) {
-            (_, Some(10..)) => refuse("the compression level goes from 0 to 9"),
-            (Self::Bspnpy | Self::Json, Some(_)) => refuse("only HDF5, NPZ and Zarr compress"),
+            (_, Some(10..)) => refuse("compress", "the compression level goes from 0 to 9"),
+            (Self::Bspnpy | Self::Json, Some(_)) => {
+                refuse("compress", "only HDF5, NPZ and Zarr compress")
+            }
             (Self::Npz | Self::Bspnpy | Self::Json, _) if options.group.is_some() => {
-                refuse("only HDF5 and Zarr have groups")
+                refuse("group", "only HDF5 and Zarr have groups")
             }
             _ => Ok(kind),
+        }
+    }
+
+    fn feature(self) -> Option<feature::Feature> {
+        match self {
+            Self::Hdf5 => Some(feature::HDF5),
+            Self::Npz => Some(feature::NPZ),
+            Self::Zarr => Some(feature::ZARR),
+            Self::Bspnpy => Some(feature::BSPNPY),
+            Self::Json => None,
         }
     }
 }
@@ -115,11 +144,21 @@ pub(crate) fn write(
     arrays: Vec<Outgoing>,
     options: &WriteOptions,
 ) -> Result<()> {
-    match Kind::for_output(path, options)? {
+    let kind = Kind::for_output(path, options)?;
+    if options.level().is_none() {
+        reserve_disk(outgoing::total_bytes(&arrays), path)?;
+    }
+    match kind {
+        #[cfg(feature = "hdf5")]
         Kind::Hdf5 => hdf5::write(path, descriptor, arrays, options),
+        #[cfg(feature = "npz")]
         Kind::Npz => npz::write(path, descriptor, arrays, options.level()),
+        #[cfg(feature = "zarr")]
         Kind::Zarr => zarr::write(path, descriptor, arrays, options),
+        #[cfg(feature = "bspnpy")]
         Kind::Bspnpy => bspnpy::write(path, descriptor, arrays),
         Kind::Json => json::write(path, descriptor, arrays),
+        #[allow(unreachable_patterns, reason = "only a build without some container comes here")]
+        _ => unreachable!("`for_output` refuses a container that is not built"),
     }
 }

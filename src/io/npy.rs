@@ -8,11 +8,16 @@ use std::{
 
 use super::{
     Outgoing,
-    fault::{at, bad_array, check_metadata_size, damaged, guard, reading},
+    fault::{at, bad_array, damaged, reading},
+    limits::check_metadata_size,
     replace_file,
     source::{Bytes, FileArray, Source},
 };
-use crate::{DType, Error, Result, format::array::Array, system::memory};
+use crate::{
+    DType, Error, Result,
+    format::{array::Array, diagnostic::shortened},
+    system::memory,
+};
 
 pub(super) const MAGIC: &[u8] = b"\x93NUMPY";
 
@@ -42,6 +47,34 @@ pub(super) fn parse_type(descr: &str) -> Option<DType> {
     TYPES.iter().find(|(known, _)| *known == code).map(|(_, dtype)| *dtype)
 }
 
+/// What a header says.
+#[derive(serde::Deserialize)]
+struct Header {
+    descr: String,
+    fortran_order: bool,
+    shape: Vec<u64>,
+}
+
+impl Header {
+    /// Reads a Python literal without spaces, such as `{'descr':'<f4','fortran_order':False,
+    /// 'shape':(3,),}`, by respelling it as JSON. Python 2 wrote an extent as `3L`.
+    fn parse(literal: &str) -> Option<Self> {
+        const SPELLINGS: [(&str, &str); 9] = [
+            ("'", "\""),
+            (":True", ":true"),
+            (":False", ":false"),
+            ("(", "["),
+            (")", "]"),
+            ("L,", ","),
+            ("L]", "]"),
+            (",]", "]"),
+            (",}", "}"),
+        ];
+        let respell = |text: String, (python, json)| text.replace(python, json);
+        serde_json::from_str(&SPELLINGS.into_iter().fold(literal.into(), respell)).ok()
+    }
+}
+
 /// An array of any rank and type, of which only the header has been read.
 pub(crate) struct Npy {
     name: String,
@@ -55,10 +88,11 @@ pub(crate) struct Npy {
 }
 
 impl Npy {
-    pub(crate) fn open(source: Source) -> Result<Self> {
-        let source = Arc::new(source);
+    /// The array in a file of its own, whose elements are read through `bytes`.
+    pub(super) fn open(source: &Source, bytes: Arc<dyn Bytes>) -> Result<Self> {
         let name = source.path.file_name().unwrap_or_default().to_string_lossy();
-        Self::parse(&source.path, &name, source.reader(0)?, source.clone(), source.len)
+        let head = source.bytes(0, source.len.min(MAX_HEAD))?;
+        Self::parse(&source.path, &name, &head[..], bytes, source.len)
     }
 
     /// `bytes` are the `len` bytes of the array, and `head` reads them from their start.
@@ -77,26 +111,19 @@ impl Npy {
             Some(&[2 | 3, 0, a, b, c, d, ..]) => (12, u32::from_le_bytes([a, b, c, d])),
             _ => return Err(bad_header("it does not start as a .npy file does")),
         };
-        let header = start.get_mut(..text + size as usize);
+        let header = start.get(..text + size as usize);
         let header = header.ok_or_else(|| bad_header("it is cut short, or too long"))?;
-        // Only records nest, and the parser takes exponential time over nesting.
-        if header[text..].iter().filter(|byte| b"{[(".contains(byte)).count() > 2 {
+        let literal: String = String::from_utf8_lossy(&header[text..]).split_whitespace().collect();
+        if literal.contains("'descr':[") {
             return Err(bad_array(name, "holds records, not numbers"));
         }
-        // Python 2 wrote an extent as `3L`.
-        for k in text + 1..header.len() {
-            if header[k] == b'L' && header[k - 1].is_ascii_digit() {
-                header[k] = b' ';
-            }
-        }
-        let header = &*header;
-        let parse = || npyz::NpyHeader::from_reader(header).map_err(|e| bad_header(&e.to_string()));
-        let parsed = guard(path, parse)?;
+        let Header { descr, fortran_order, shape } = Header::parse(&literal)
+            .ok_or_else(|| bad_header("it gives no type, order and shape"))?;
         Ok(Self {
             name: name.into(),
-            descr: parsed.dtype().descr().trim_matches('\'').into(),
-            shape: parsed.shape().into(),
-            fortran: parsed.order() == npyz::Order::Fortran,
+            descr,
+            shape,
+            fortran: fortran_order,
             bytes,
             offset: header.len() as u64,
             available: len - header.len() as u64,
@@ -123,7 +150,10 @@ impl Npy {
 
     fn stored(&self) -> Result<FileArray> {
         let dtype = parse_type(&self.descr).ok_or_else(|| {
-            bad_array(&self.name, format_args!("has the type {}, which no tensor has", self.descr))
+            bad_array(
+                &self.name,
+                format_args!("has the type {}, which no tensor has", shortened(&self.descr)),
+            )
         })?;
         let (len, big_endian) = (self.count(dtype.bytes(1) as u64)?, self.descr.starts_with('>'));
         Ok(FileArray { bytes: self.bytes.clone(), offset: self.offset, dtype, len, big_endian })
@@ -155,7 +185,8 @@ impl Npy {
             Some("S") => 1,
             _ => return Err(not_text()),
         };
-        let length: u64 = self.descr[2..].parse().map_err(|_| not_text())?;
+        let length: u64 =
+            self.descr.get(2..).unwrap_or_default().parse().map_err(|_| not_text())?;
         check_metadata_size(&self.name, length)?;
         if self.count(length * width)? != 1 {
             return Err(not_text());
@@ -181,17 +212,15 @@ pub(super) fn header(descr: &str, shape: &[u64]) -> Vec<u8> {
     [MAGIC, &[1, 0], &(size as u16).to_le_bytes(), padded.as_bytes()].concat()
 }
 
-fn descr(dtype: DType) -> Result<String> {
+pub(super) fn descr(dtype: DType) -> Result<String> {
     let known = TYPES.iter().find(|(_, known)| *known == dtype);
     let (code, _) = known.ok_or_else(|| Error::request(format!("NumPy has no type {dtype}")))?;
     Ok(format!("{}{code}", if dtype.bits() == 8 { '|' } else { '<' }))
 }
 
-/// Writes one of a binsparse tensor's arrays, in its carrier type.
-pub(super) fn write_vector(path: &Path, sink: &mut dyn Write, array: Outgoing) -> Result<()> {
-    let header = header(&descr(array.dtype.carrier())?, &[array.carried()?]);
-    sink.write_all(&header).map_err(at(path))?;
-    array.stream(path, sink)
+/// The header of one of a binsparse tensor's arrays, which is written in its carrier type.
+pub(super) fn vector_header(array: &Outgoing) -> Result<Vec<u8>> {
+    Ok(header(&descr(array.dtype.carrier())?, &[array.carried()?]))
 }
 
 /// Writes a `.npy` file of C-ordered values of a type that NumPy has.

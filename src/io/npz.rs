@@ -12,18 +12,22 @@ use flate2::read::DeflateDecoder;
 use zip::{CompressionMethod, ZipArchive, ZipWriter, result::ZipError, write::SimpleFileOptions};
 
 use super::{
-    Contents, Found, Outgoing,
+    Contents, Outgoing,
     chunks::{Chunked, Decoder},
     codec::Codec,
     crc::Coverage,
-    fault::{at, bad_array, check_expansion, damaged, guard, reading},
-    identify,
+    fault::{at, bad_array, broken, damaged, guard, reading},
+    identify::{self, BSPNPY_DESCRIPTOR, Found, ZARR_GROUP_FILES},
     members::{self, DESCRIPTOR},
     npy::{self, Npy},
-    replace_file,
+    outgoing::total_bytes,
+    replace_file, reserve_disk, saved,
     source::{Bytes, Source},
 };
-use crate::Result;
+use crate::{DType, Detail, Error, Library, Result};
+
+/// The most bytes that deflate can make of one.
+const DEFLATE_RATIO: u64 = 1032;
 
 /// The arrays that SciPy and PyData/Sparse save for one sparse array.
 const SAVED_SPARSE: [&str; 12] = [
@@ -41,8 +45,28 @@ const SAVED_SPARSE: [&str; 12] = [
     "_is_array",
 ];
 
+/// Opens a binsparse container, or what SciPy or PyData/Sparse saved.
+pub(super) fn open(source: &Arc<Source>) -> Result<Contents> {
+    let (archive, path) = (Npz::open(source.clone())?, &source.path);
+    let holds =
+        |file: &str| archive.members.keys().any(|name| name.rsplit('/').next() == Some(file));
+    let zipped = |what| identify::unknown(path, &format!("is a zipped {what}; unzip it first"));
+    if archive.has(DESCRIPTOR) {
+        archive.tensor()
+    } else if archive.has("shape") && archive.has("data") {
+        saved::open(archive)
+    } else if ZARR_GROUP_FILES.into_iter().any(holds) {
+        Err(zipped("Zarr store"))
+    } else if holds(BSPNPY_DESCRIPTOR) {
+        Err(zipped(".bspnpy directory"))
+    } else {
+        let why = "has no binsparse.npy, and is not from SciPy or PyData/Sparse";
+        Err(broken("container-descriptor", format!("{path:?} {why}")))
+    }
+}
+
 /// An archive whose directory has been read. Its names are only keys, never paths.
-pub(crate) struct Npz {
+pub(super) struct Npz {
     source: Arc<Source>,
     archive: ZipArchive<BufReader<File>>,
     /// Each member's index, by its name without `.npy`.
@@ -50,7 +74,7 @@ pub(crate) struct Npz {
 }
 
 impl Npz {
-    pub(crate) fn open(source: Source) -> Result<Self> {
+    fn open(source: Arc<Source>) -> Result<Self> {
         let file = BufReader::new(source.file.try_clone().map_err(at(&source.path))?);
         let fail = zip_error(&source.path);
         let archive = guard(&source.path, || ZipArchive::new(file).map_err(&fail))?;
@@ -60,21 +84,20 @@ impl Npz {
             members.insert(name.strip_suffix(".npy").unwrap_or(&name).into(), index);
         }
         drop(fail);
-        Ok(Self { source: Arc::new(source), archive, members })
+        Ok(Self { source, archive, members })
     }
 
     pub(crate) fn has(&self, name: &str) -> bool {
         self.members.contains_key(name)
     }
 
-    /// Whether this is a binsparse container.
-    pub(crate) fn has_descriptor(&self) -> bool {
-        self.has(DESCRIPTOR)
-    }
-
-    /// Whether SciPy or PyData/Sparse saved this.
-    pub(crate) fn is_saved_sparse(&self) -> bool {
-        self.has("shape") && self.has("data")
+    /// The library that saved this as its sparse array. Only PyData/Sparse saves a fill.
+    fn library(&self) -> Option<Library> {
+        match (self.has("fill_value"), self.has("format")) {
+            _ if self.has(DESCRIPTOR) || !self.has("shape") || !self.has("data") => None,
+            (true, _) => Some(Library::Pydata),
+            (false, has_format) => has_format.then_some(Library::Scipy),
+        }
     }
 
     /// Reads the header of a member.
@@ -95,7 +118,7 @@ impl Npz {
             if member.start.checked_add(member.stored).is_none_or(|end| end > source.len) {
                 return Err(member.damaged("it lies past the end of the file"));
             }
-            check_expansion(format_args!("{name:?}"), len.into(), source.len)?;
+
             match raw.compression() {
                 _ if raw.encrypted() => Err(bad_array(name, "is encrypted")),
                 CompressionMethod::Stored if len == member.stored => {
@@ -105,6 +128,9 @@ impl Npz {
                     Npy::parse(&source.path, name, &head[..], Arc::new(member), len)
                 }
                 CompressionMethod::Stored => Err(member.damaged("its two sizes differ")),
+                CompressionMethod::Deflated if len / DEFLATE_RATIO > member.stored => {
+                    Err(member.damaged("it declares more bytes than it can hold"))
+                }
                 CompressionMethod::Deflated => {
                     let bytes = Arc::new(Chunked::new(member, len, len));
                     Npy::parse(&source.path, name, DeflateDecoder::new(raw), bytes, len)
@@ -114,25 +140,25 @@ impl Npz {
         })
     }
 
-    pub(crate) fn tensor(mut self) -> Result<Contents> {
+    fn tensor(mut self) -> Result<Contents> {
         let text = self.member(DESCRIPTOR)?.text()?;
         let names: Vec<_> = self.members.keys().cloned().collect();
         let size = self.source.len;
-        members::assemble(&text, names, |_| size, |name| self.member(name)?.vector())
+        members::assemble(&text, &names, || size, |name| self.member(name)?.vector())
     }
 
     /// The members that are no part of the archive's tensor.
-    fn others(mut self) -> Vec<String> {
+    fn others(&mut self) -> Vec<String> {
         let own = match self.member(DESCRIPTOR).and_then(|member| member.text()) {
-            Ok(text) => [members::listed(&text), vec![DESCRIPTOR.into()]].concat(),
-            Err(_) if self.is_saved_sparse() => SAVED_SPARSE.map(String::from).into(),
+            Ok(text) => members::listed(&text).into_iter().chain([DESCRIPTOR.into()]).collect(),
+            Err(_) if self.library().is_some() => SAVED_SPARSE.map(String::from).into(),
             Err(_) => Vec::new(),
         };
-        self.members.into_keys().filter(|name| !own.contains(name)).collect()
+        self.members.keys().filter(|name| !own.contains(name)).cloned().collect()
     }
 }
 
-fn zip_error(path: &Path) -> impl Fn(ZipError) -> crate::Error {
+fn zip_error(path: &Path) -> impl Fn(ZipError) -> Error {
     move |error| match error {
         ZipError::Io(error) => reading(path)(error),
         other => damaged(format_args!("{path:?}"), other),
@@ -150,7 +176,7 @@ struct Member {
 }
 
 impl Member {
-    fn damaged(&self, cause: &str) -> crate::Error {
+    fn damaged(&self, cause: &str) -> Error {
         damaged(format_args!("the member {:?}", self.name), cause)
     }
 
@@ -175,6 +201,10 @@ impl Decoder for Member {
         let stored = self.source.bytes(self.start, self.stored)?;
         Codec::Deflate.decompress(&stored, out).map_err(|cause| self.damaged(&cause))?;
         self.check(crc32fast::hash(out))
+    }
+
+    fn codecs(&self) -> Vec<String> {
+        vec!["deflate".into()]
     }
 }
 
@@ -205,18 +235,68 @@ impl Seek for FailsOnce<'_> {
     }
 }
 
+/// Fails if the archive at `path` holds more than one tensor, or is the own file of another
+/// `library` than the one that is to read the new one. Gives that archive if it is this library's.
+pub(super) fn survey(path: &Path, library: Option<Library>) -> Result<Option<Npz>> {
+    let is_zip = |old: &Source| matches!(identify::file(old), Ok(Found::Zip));
+    let Some(old) = Source::existing(path)?.filter(is_zip) else { return Ok(None) };
+    let mut old = Npz::open(Arc::new(old)).map_err(members::unreadable(path))?;
+    members::keep_others(path, &old.others(), "write to a new file")?;
+    match old.library() {
+        Some(owner) if Some(owner) != library => Err(Error::request(format!(
+            "{path:?} was saved by {}, which could no longer read it; write to a new file, or \
+             ask for the layout of the library \"{owner}\"",
+            owner.title()
+        ))
+        .with(Detail::Option { name: "library" })),
+        owner => Ok(owner.map(|_| old)),
+    }
+}
+
+/// An array with its `.npy` header.
+pub(super) struct NewMember<'a> {
+    pub header: Vec<u8>,
+    pub array: Outgoing<'a>,
+}
+
+impl<'a> NewMember<'a> {
+    /// An array of a type that NumPy has.
+    pub(super) fn array(array: Outgoing<'a>, shape: &[u64]) -> Result<Self> {
+        Ok(Self { header: npy::header(&npy::descr(array.dtype)?, shape), array })
+    }
+
+    /// Python's `str`.
+    pub(super) fn text(name: &str, text: &str) -> Self {
+        let units: Vec<u8> = text.chars().flat_map(|c| u32::from(c).to_le_bytes()).collect();
+        let header = npy::header(&format!("<U{}", units.len() / 4), &[]);
+        Self { header, array: Outgoing::from_bytes(name, DType::U8, units) }
+    }
+
+    /// Python's `bytes`.
+    pub(super) fn ascii(name: &str, text: &str) -> Self {
+        let header = npy::header(&format!("|S{}", text.len()), &[]);
+        Self { header, array: Outgoing::from_bytes(name, DType::U8, text.into()) }
+    }
+}
+
 pub(super) fn write(
     path: &Path,
     descriptor: &str,
     arrays: Vec<Outgoing>,
     level: Option<u8>,
 ) -> Result<()> {
-    if Source::existing(path)?.is_some()
-        && let Ok(Found::Zip(old)) = identify(path)
-    {
-        let others = Npz::open(old).map_err(members::unreadable(path))?.others();
-        members::keep_others(path, &others, "write to a new file")?;
+    survey(path, None)?;
+    let mut members = vec![NewMember::text(DESCRIPTOR, descriptor)];
+    for array in arrays {
+        members.push(NewMember { header: npy::vector_header(&array)?, array });
     }
+    write_members(path, members, level)
+}
+
+pub(super) fn write_members(path: &Path, members: Vec<NewMember>, level: Option<u8>) -> Result<()> {
+    // An `iso` value can stand for any number of bytes, and deflate shrinks them only so far.
+    let bytes = total_bytes(members.iter().map(|member| &member.array));
+    reserve_disk(bytes / u128::from(level.map_or(1, |_| DEFLATE_RATIO)), path)?;
     let method = level.map_or(CompressionMethod::Stored, |_| CompressionMethod::Deflated);
     let options = SimpleFileOptions::default()
         .compression_method(method)
@@ -227,15 +307,12 @@ pub(super) fn write(
     };
     replace_file(path, |file| {
         let mut archive = ZipWriter::new(BufWriter::new(FailsOnce { file, failed: false }));
-        let text: Vec<u32> = descriptor.chars().map(u32::from).collect();
-        let header = npy::header(&format!("<U{}", text.len()), &[]);
-        archive.start_file(format!("{DESCRIPTOR}.npy"), options).map_err(fail)?;
-        archive.write_all(&[&header, bytemuck::cast_slice(&text)].concat()).map_err(at(path))?;
-        for array in arrays {
+        for NewMember { header, array } in members {
             // Well short of 4 GiB, as deflate can make data grow.
             let options = options.large_file(array.bytes()? >= 1 << 31);
             archive.start_file(format!("{}.npy", array.name), options).map_err(fail)?;
-            npy::write_vector(path, &mut archive, array)?;
+            archive.write_all(&header).map_err(at(path))?;
+            array.stream(path, &mut archive)?;
         }
         archive.finish().map_err(fail)?.flush().map_err(at(path))
     })

@@ -1,13 +1,19 @@
 //! Arrays on their way to a file.
 
 use std::{
+    cell::Cell,
     io::{self, Write},
     path::Path,
+    rc::Rc,
     sync::Arc,
 };
 
-use super::fault::at;
-use crate::{DType, Error, Result, format::array::Array};
+use super::fault::{at, checkpoint};
+use crate::{DType, Error, Result, format::array::Array, system::watch};
+
+/// The bytes that one thread writes between two checkpoints: a fraction of a second's work even
+/// for the slowest level of deflate.
+const STEP: usize = 2 << 20;
 
 /// Pushes an array's little-endian bytes to a sink. Use [`put`] for that.
 type Producer<'a> = Box<dyn FnOnce(&mut dyn Write) -> Result<()> + 'a>;
@@ -30,8 +36,16 @@ impl Outgoing<'_> {
         count: u64,
         array: Arc<dyn Array>,
     ) -> Self {
-        let write = Box::new(move |sink: &mut dyn Write| copy(&*array, sink));
+        let write =
+            Box::new(move |sink: &mut dyn Write| for_each_piece(&*array, |piece| put(sink, piece)));
         Self { name: name.into(), dtype, count, write }
+    }
+
+    /// A few whole elements of `dtype`.
+    #[cfg(feature = "npz")]
+    pub(super) fn from_bytes(name: &str, dtype: DType, bytes: Vec<u8>) -> Self {
+        let count = (bytes.len() / dtype.bytes(1)) as u64;
+        Self { name: name.into(), dtype, count, write: Box::new(move |sink| put(sink, &bytes)) }
     }
 
     pub(super) fn bytes(&self) -> Result<u64> {
@@ -46,7 +60,11 @@ impl Outgoing<'_> {
 
     /// Produces the bytes, and checks their number.
     pub(super) fn stream(self, path: &Path, sink: &mut dyn Write) -> Result<()> {
-        let mut counted = Counted { sink, left: self.bytes()? };
+        self.stream_in_steps(path, sink, STEP)
+    }
+
+    fn stream_in_steps(self, path: &Path, sink: &mut dyn Write, step: usize) -> Result<()> {
+        let mut counted = Counted { sink, left: self.bytes()?, step };
         (self.write)(&mut counted).map_err(|error| match error {
             Error::Io { path: none, source } if none.as_os_str().is_empty() => at(path)(source),
             other => other,
@@ -66,7 +84,9 @@ impl Outgoing<'_> {
         take: impl FnMut(u64, &[u8]) -> io::Result<()>,
     ) -> Result<()> {
         let mut units = Units { unit, offset: 0, held: Vec::new(), take };
-        self.stream(path, &mut units)?;
+        // Those who take units share them among all threads.
+        let step = (4 * STEP * rayon::current_num_threads()).next_multiple_of(unit);
+        self.stream_in_steps(path, &mut units, step)?;
         if units.held.is_empty() {
             return Ok(());
         }
@@ -79,10 +99,51 @@ pub(crate) fn put(sink: &mut dyn Write, bytes: &[u8]) -> Result<()> {
     sink.write_all(bytes).map_err(at(Path::new("")))
 }
 
-fn copy(array: &dyn Array, sink: &mut dyn Write) -> Result<()> {
+/// The bytes of all the `arrays`.
+pub(super) fn total_bytes<'a>(arrays: impl IntoIterator<Item = &'a Outgoing<'a>>) -> u128 {
+    let bits = |array: &Outgoing| u128::from(array.count) * array.dtype.bits() as u128;
+    arrays.into_iter().map(|array| bits(array).div_ceil(8)).sum()
+}
+
+/// The same arrays, which tell the watcher how many of all their bytes are written.
+pub(super) fn reported(arrays: Vec<Outgoing<'static>>) -> Vec<Outgoing<'static>> {
+    struct Reporting<'a> {
+        sink: &'a mut dyn Write,
+        done: Rc<Cell<u64>>,
+        total: u64,
+    }
+
+    impl Write for Reporting<'_> {
+        fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+            let written = self.sink.write(bytes)?;
+            self.done.update(|done| done + written as u64);
+            watch::report(self.done.get(), self.total);
+            Ok(written)
+        }
+
+        fn flush(&mut self) -> io::Result<()> {
+            self.sink.flush()
+        }
+    }
+
+    let (total, done) = (total_bytes(&arrays).try_into().unwrap_or(u64::MAX), Rc::default());
+    let wrap = |Outgoing { name, dtype, count, write }| {
+        let done = Rc::clone(&done);
+        let write =
+            Box::new(move |sink: &mut dyn Write| write(&mut Reporting { sink, done, total }));
+        Outgoing { name, dtype, count, write }
+    };
+    arrays.into_iter().map(wrap).collect()
+}
+
+/// Hands `take` all the bytes of `array`, in pieces of whole elements.
+pub(super) fn for_each_piece(
+    array: &dyn Array,
+    mut take: impl FnMut(&[u8]) -> Result<()>,
+) -> Result<()> {
     const PIECE: usize = 1 << 20;
     if let Some(bytes) = array.in_memory() {
-        return bytes.chunks(8 * PIECE).try_for_each(|piece| put(sink, piece));
+        return bytes.chunks(8 * PIECE).try_for_each(take);
     }
     let size = array.dtype().bytes(1);
     let batch = PIECE * rayon::current_num_threads().max(4) / size;
@@ -90,18 +151,22 @@ fn copy(array: &dyn Array, sink: &mut dyn Write) -> Result<()> {
     for start in (0..array.len()).step_by(batch) {
         let bytes = &mut buffer[..size * (array.len() - start).min(batch as u64) as usize];
         array.read_in_parallel(start, bytes)?;
-        put(sink, bytes)?;
+        take(bytes)?;
     }
     Ok(())
 }
 
+/// Passes on at most `step` bytes at a time, with a checkpoint before each.
 struct Counted<'a> {
     sink: &'a mut dyn Write,
     left: u64,
+    step: usize,
 }
 
 impl Write for Counted<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        checkpoint()?;
+        let bytes = &bytes[..bytes.len().min(self.step)];
         let left = self.left.checked_sub(bytes.len() as u64);
         self.left = left.ok_or_else(|| io::Error::other("an array is longer than declared"))?;
         self.sink.write_all(bytes).map(|()| bytes.len())

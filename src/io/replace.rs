@@ -4,7 +4,6 @@ use std::{
     fs::{self, File},
     io,
     path::{Path, PathBuf},
-    time::SystemTime,
 };
 
 use same_file::Handle;
@@ -13,32 +12,26 @@ use tempfile::{Builder, NamedTempFile, TempDir};
 use super::{
     access::{check_unprotected, inherit, lock},
     fault::at,
+    sync,
 };
-use crate::{Error, Result, human_size, system::memory::ALWAYS_FITS};
+use crate::{
+    Detail, Error, Result, human_size,
+    system::{memory::ALWAYS_FITS, watch::checkpoint},
+};
 
 /// How the name of an unfinished output starts and ends.
 const STAGED: [&str; 2] = ["binsparse-", ".partial"];
-
-/// Tells one version of a file from the next.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) struct Revision(Option<(u64, Option<SystemTime>, Option<SystemTime>)>);
-
-impl Revision {
-    pub(super) fn of(path: &Path) -> Self {
-        let found = fs::metadata(path).ok();
-        Self(found.map(|file| (file.len(), file.modified().ok(), file.created().ok())))
-    }
-}
 
 /// Refuses to go on if a file of `bytes` has no room at `path`.
 pub(crate) fn reserve_disk(bytes: u128, path: &Path) -> Result<()> {
     // A folder that cannot be asked cannot be written either, and the writer says why.
     match fs4::available_space(parent(path)) {
-        Ok(free) if bytes > ALWAYS_FITS && bytes > free.into() => Err(Error::too_large(format!(
-            "{path:?} needs {}, and its disk has {} free",
-            human_size(bytes),
-            human_size(free.into())
-        ))),
+        Ok(free) if bytes > ALWAYS_FITS && bytes > free.into() => {
+            let (needed, left) = (human_size(bytes), human_size(free.into()));
+            let message = format!("{path:?} needs {needed}, and its disk has {left} free");
+            let space = Detail::Space { needed: bytes, available: Some(free.into()) };
+            Err(Error::too_large(message).with(space))
+        }
         _ => Ok(()),
     }
 }
@@ -62,13 +55,18 @@ pub(super) fn stage(
 ) -> Result<Staged<'_>> {
     let target = resolve(path).map_err(at(path))?;
     let mut file = stage_file(&target).map_err(at(path))?;
-    write(&mut file).map(|()| Staged { file, path, target })
+    write(&mut file)?;
+    target.exists().then(|| sync::file(file.as_file())).transpose().map_err(at(path))?;
+    Ok(Staged { file, path, target })
 }
 
 impl Staged<'_> {
-    fn commit(self) -> Result<()> {
+    fn commit(mut self) -> Result<()> {
+        checkpoint()?;
         inherit(self.file.path(), &self.target).map_err(at(self.path))?;
-        self.file.persist(&self.target).map(drop).map_err(|failure| at(self.path)(failure.error))
+        // Unlike `persist`, this replaces a file that is open on Windows too, such as the input.
+        let renamed = fs::rename(self.file.path(), &self.target).map_err(at(self.path));
+        renamed.map(|()| self.file.disable_cleanup(true))
     }
 
     /// Takes the place if `check` agrees. No other caller gets between the two.
@@ -134,11 +132,13 @@ pub(super) fn replace_directory(
     let new = holder.path().join("new");
     fs::create_dir(&new).map_err(at(root))?;
     write(&new)?;
+    first.is_taken.then(|| sync::tree(&new)).transpose().map_err(at(root))?;
     let _turn = take_turn(&resolved);
     // Each race that is lost to another kind of program has made one more of the directories.
     let mut races = steps.len() + 1;
     loop {
         let Vacancy { depth, is_taken } = survey()?;
+        checkpoint()?;
         let made_meanwhile =
             steps.get(first.depth..depth).ok_or_else(|| changed_meanwhile(root))?;
         let (staged, target) = (down(&new, made_meanwhile), down(&resolved, &steps[..depth]));

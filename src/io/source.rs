@@ -7,20 +7,34 @@ use std::{
     sync::Arc,
 };
 
-use super::fault::{at, broken, reading};
-use crate::{DType, Result, format::array::Array, system::memory};
+use super::{
+    fault::{at, broken, changed, reading},
+    revision::Revision,
+};
+use crate::{
+    DType, Result,
+    format::array::{Array, Chunking},
+    system::{memory, watch::checkpoint},
+};
 
 /// Bytes that many threads read at once.
 pub(super) trait Bytes: Send + Sync {
     /// Fills `out` with the bytes from `offset` on.
     fn read_at(&self, offset: u64, out: &mut [u8]) -> Result<()>;
+
+    /// How they are stored, if they are elements of `size` bytes.
+    fn chunking(&self, _size: u64) -> Chunking {
+        Chunking::default()
+    }
 }
 
-/// An open file. It is never mapped: a map of a file that shrinks kills the process.
+/// An open file, whose reads give the bytes that it had when it was opened, or fail. It is never
+/// mapped: a map of a file that shrinks kills the process.
 pub(crate) struct Source {
     pub file: File,
     pub path: PathBuf,
     pub len: u64,
+    pub(super) revision: Revision,
 }
 
 impl Source {
@@ -30,8 +44,30 @@ impl Source {
             return Err(at(path)(io::Error::other("not a regular file")));
         }
         let file = File::open(path).map_err(at(path))?;
-        let len = file.metadata().map_err(at(path))?.len();
-        Ok(Self { file, path: path.into(), len })
+        let revision = Revision::of(&file.metadata().map_err(at(path))?).settled();
+        Ok(Self { file, path: path.into(), len: revision.len, revision })
+    }
+
+    /// Opens the file at `path`, if that still has the data of `revision`.
+    pub(super) fn reopen(path: &Path, revision: &Revision) -> Result<Self> {
+        let is_same = |now: Revision| revision.has_same_data(&now, path);
+        match Self::open(path) {
+            Ok(source) if is_same(source.revision) => Ok(source),
+            Err(error) if Revision::at(path).is_some_and(is_same) => Err(error),
+            _ => Err(changed(path)),
+        }
+    }
+
+    /// The `outcome` of a read that has ended, unless the file has changed. A write stamps the file
+    /// before it moves any data, so a read that met new data finds a new revision here.
+    pub(super) fn vouch<T>(&self, outcome: Result<T>) -> Result<T> {
+        match self.file.metadata() {
+            Ok(now) if self.revision.has_same_data(&Revision::of(&now), &self.path) => outcome,
+            Err(error) if error.kind() != io::ErrorKind::StaleNetworkFileHandle => {
+                Err(at(&self.path)(error))
+            }
+            _ => Err(changed(&self.path)),
+        }
     }
 
     /// The file that an output would replace. One that cannot be read may hold anything.
@@ -39,7 +75,8 @@ impl Source {
         path.try_exists().map_err(at(path))?.then(|| Self::open(path)).transpose()
     }
 
-    /// A reader from `offset` on. It moves the file's cursor, so there is one at a time.
+    /// A reader from `offset` on, whose user must [`vouch`](Self::vouch) for what it read. It goes
+    /// by the file's cursor, so there is one at a time, and on Windows no other read meanwhile.
     pub(crate) fn reader(&self, offset: u64) -> Result<impl Read + Seek + Send> {
         (&self.file).seek(SeekFrom::Start(offset)).map_err(reading(&self.path))?;
         Ok(&self.file)
@@ -64,23 +101,31 @@ impl Source {
 }
 
 impl Bytes for Source {
-    #[cfg(unix)]
     fn read_at(&self, offset: u64, out: &mut [u8]) -> Result<()> {
-        std::os::unix::fs::FileExt::read_exact_at(&self.file, out, offset)
-            .map_err(reading(&self.path))
+        /// What is read between two checkpoints.
+        const STEP: usize = 32 << 20;
+        self.vouch(out.chunks_mut(STEP).zip((offset..).step_by(STEP)).try_for_each(|(out, at)| {
+            checkpoint()?;
+            read_exact_at(&self.file, out, at).map_err(reading(&self.path))
+        }))
     }
+}
 
-    #[cfg(windows)]
-    fn read_at(&self, offset: u64, out: &mut [u8]) -> Result<()> {
-        struct At<'a>(&'a File, u64);
-        impl Read for At<'_> {
-            fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
-                std::os::windows::fs::FileExt::seek_read(self.0, out, self.1)
-                    .inspect(|&count| self.1 += count as u64)
-            }
+#[cfg(unix)]
+fn read_exact_at(file: &File, out: &mut [u8], offset: u64) -> io::Result<()> {
+    std::os::unix::fs::FileExt::read_exact_at(file, out, offset)
+}
+
+#[cfg(windows)]
+fn read_exact_at(file: &File, out: &mut [u8], offset: u64) -> io::Result<()> {
+    struct At<'a>(&'a File, u64);
+    impl Read for At<'_> {
+        fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
+            std::os::windows::fs::FileExt::seek_read(self.0, out, self.1)
+                .inspect(|&count| self.1 += count as u64)
         }
-        At(&self.file, offset).read_exact(out).map_err(reading(&self.path))
     }
+    At(file, offset).read_exact(out)
 }
 
 /// An array that lies in `bytes` from `offset` on.
@@ -106,20 +151,25 @@ impl Array for FileArray {
         if out.is_empty() {
             return Ok(());
         }
+        checkpoint()?;
         self.bytes.read_at(self.offset + start * self.dtype.bytes(1) as u64, out)?;
         if self.big_endian {
-            swap_bytes(out, self.dtype.carrier());
+            swap_bytes(out, self.dtype);
         }
         Ok(())
     }
+
+    fn chunking(&self) -> Chunking {
+        self.bytes.chunking(self.dtype.bytes(1) as u64)
+    }
 }
 
-/// Reverses the bytes of each element.
+/// Reverses the bytes of each element, or of each part of a complex one.
 pub(super) fn swap_bytes(elements: &mut [u8], dtype: DType) {
     fn reverse<const N: usize>(elements: &mut [u8]) {
         elements.as_chunks_mut::<N>().0.iter_mut().for_each(|element| element.reverse());
     }
-    match dtype.bits() {
+    match dtype.carrier().bits() {
         16 => reverse::<2>(elements),
         32 => reverse::<4>(elements),
         64 => reverse::<8>(elements),

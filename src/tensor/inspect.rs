@@ -50,7 +50,7 @@ impl Inspection {
     pub fn of_file(path: impl AsRef<Path>, group: Option<&str>, ops: &[ViewOp]) -> Result<Self> {
         let inspect =
             |tensor| ops.iter().try_fold(tensor, |view: Tensor, op| view.view(op))?.inspect();
-        match crate::io::open(path.as_ref(), group)? {
+        match crate::io::open(path.as_ref(), &crate::OpenOptions::for_group(group))? {
             Opened::DescriptorOnly(descriptor, _) => {
                 Ok(Self { stored_bytes: None, ..inspect(Tensor::without_data(descriptor)?)? })
             }

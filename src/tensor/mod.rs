@@ -48,6 +48,8 @@ pub(crate) struct Stored {
     pub contents: Contents,
     pub storage: Arc<Storage>,
     pub layout: Layout,
+    /// The version of the file that it was opened from.
+    pub file_version: Option<String>,
 }
 
 /// A quantization that runs on whichever device the tensor is materialized on.
@@ -63,7 +65,12 @@ impl Tensor {
         let (storage, layout) = Storage::new(&contents)?;
         let shape = contents.descriptor.shape.clone();
         Ok(Self::new(
-            Origin::Stored(Stored { contents, storage: Arc::new(storage), layout }),
+            Origin::Stored(Stored {
+                contents,
+                storage: Arc::new(storage),
+                layout,
+                file_version: None,
+            }),
             shape,
         ))
     }

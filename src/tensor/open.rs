@@ -1,26 +1,83 @@
 //! Tensors from files.
 
-use std::path::Path;
+use std::{path::Path, sync::Arc};
 
-use super::Tensor;
+use super::{Origin, Tensor};
 use crate::{
     Descriptor, Diagnostics, Error, Result,
     io::{self, Opened},
 };
 
+/// How a file is opened.
+///
+/// ```
+/// use binsparse::OpenOptions;
+///
+/// let options = OpenOptions { follow_links: true, ..Default::default() };
+/// let tensor = options.open("fixtures/bsr_11x37.npy")?;
+///
+/// // Later, or in another process: the same data, or `Error::Changed`.
+/// let version = tensor.file_version().map(String::from);
+/// OpenOptions { version, ..options }.open("fixtures/bsr_11x37.npy")?;
+/// # Ok::<(), binsparse::Error>(())
+/// ```
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct OpenOptions {
+    /// The group of an HDF5 or Zarr container that holds the tensor, if not the root.
+    pub group: Option<String>,
+    /// Whether symbolic links inside a `.zarr` or `.bspnpy` directory are followed, as DVC and
+    /// git-annex need. A link can lead to any file that this process may read.
+    pub follow_links: bool,
+    /// Whether unsorted indices are sorted and duplicates summed, as by [`Tensor::repaired`]. All
+    /// indices are then read on opening. The file stays as it is.
+    pub repair: bool,
+    /// The [`file_version`](Tensor::file_version) of an earlier tensor from the same path and group.
+    /// If the file has another by now, opening fails with [`Error::Changed`].
+    pub version: Option<String>,
+}
+
+impl OpenOptions {
+    /// Like [`open`], with these options.
+    pub fn open(&self, path: impl AsRef<Path>) -> Result<Tensor> {
+        Tensor::opened(io::open(path.as_ref(), self)?)
+    }
+
+    /// Like [`validate`], with these options.
+    pub fn validate(&self, path: impl AsRef<Path>) -> Result<Validation> {
+        match io::open(path.as_ref(), self)? {
+            Opened::DescriptorOnly(descriptor, warnings) => {
+                Ok(Validation { descriptor, warnings, has_arrays: false })
+            }
+            Opened::Tensor { contents, .. } => {
+                Tensor::from_contents(contents.clone())?.validate()?;
+                let (descriptor, warnings) = (contents.descriptor, contents.warnings);
+                Ok(Validation { descriptor, warnings, has_arrays: true })
+            }
+        }
+    }
+
+    pub(crate) fn for_group(group: Option<&str>) -> Self {
+        Self { group: group.map(Into::into), ..Self::default() }
+    }
+}
+
 /// Opens the tensor in a file of any known kind. Checks the descriptor and the arrays' types and
 /// lengths; the data of a binsparse container is not read.
+///
+/// The tensor is a snapshot. If its file changes later, a read gives the old values or
+/// [`Error::Changed`].
 pub fn open(path: impl AsRef<Path>) -> Result<Tensor> {
-    open_group(path, None)
+    OpenOptions::default().open(path)
 }
 
 /// Like [`open`], for the tensor in a group of an HDF5 or Zarr container.
 pub fn open_group(path: impl AsRef<Path>, group: Option<&str>) -> Result<Tensor> {
-    Tensor::opened(io::open(path.as_ref(), group)?)
+    OpenOptions::for_group(group).open(path)
 }
 
 /// What a valid file holds.
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub struct Validation {
     /// Its descriptor.
     pub descriptor: Descriptor,
@@ -32,28 +89,28 @@ pub struct Validation {
 
 /// Checks a file's descriptor and all its data. A broken file gives [`Error::Invalid`].
 pub fn validate(path: impl AsRef<Path>, group: Option<&str>) -> Result<Validation> {
-    match io::open(path.as_ref(), group)? {
-        Opened::DescriptorOnly(descriptor, warnings) => {
-            Ok(Validation { descriptor, warnings, has_arrays: false })
-        }
-        Opened::Tensor(contents) => {
-            Tensor::from_contents(contents.clone())?.validate()?;
-            Ok(Validation {
-                descriptor: contents.descriptor,
-                warnings: contents.warnings,
-                has_arrays: true,
-            })
-        }
-    }
+    OpenOptions::for_group(group).validate(path)
 }
 
 impl Tensor {
     pub(crate) fn opened(opened: Opened) -> Result<Self> {
-        match opened {
-            Opened::Tensor(contents) => Self::from_contents(contents),
-            Opened::DescriptorOnly(..) => Err(Error::request(
-                "the file has a descriptor but no \"arrays\", so it holds no tensor",
-            )),
+        let Opened::Tensor { contents, version } = opened else {
+            let message = "the file has a descriptor but no \"arrays\", so it holds no tensor";
+            return Err(Error::request(message));
+        };
+        let mut tensor = Self::from_contents(contents)?;
+        if let Some(Origin::Stored(stored)) = Arc::get_mut(&mut tensor.origin) {
+            stored.file_version = version;
         }
+        Ok(tensor)
+    }
+
+    /// A token for the version of the file, or of all the files of a directory, that this tensor or
+    /// view was opened from. It is `None` for a tensor that was built in memory.
+    ///
+    /// Every write to the file gives it another token, and so does a change of its name, links or
+    /// permissions. [`OpenOptions::version`] insists on one.
+    pub fn file_version(&self) -> Option<&str> {
+        self.stored().file_version.as_deref()
     }
 }

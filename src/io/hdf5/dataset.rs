@@ -1,20 +1,21 @@
 //! A dataset as an array.
 
-use std::{io, sync::Arc};
+use std::sync::Arc;
 
 use rust_hdf5::{
     FilterPipeline, H5Dataset, Hdf5Error, StorageLayout,
     format::messages::filter::{FILTER_DEFLATE, FILTER_SHUFFLE, reverse_filters_masked_into},
 };
 
-use super::{element, read_error};
+use super::{element, filter, part_error, read_error};
 use crate::{
-    DType, Result,
+    DType, Error, Result,
     format::array::Array,
     io::{
-        chunks::{self, Chunked, Decoder},
+        chunks::{Chunked, Decoder},
         codec::Codec,
-        fault::{at, bad_array, check_expansion, damaged, external, guard, reading},
+        fault::{bad_array, damaged, external, guard},
+        limits::{check_chunks, check_written},
         source::{Bytes, FileArray, Source, swap_bytes},
     },
     system::memory,
@@ -44,12 +45,12 @@ pub(super) fn open(source: &Arc<Source>, name: &str, data: H5Dataset) -> Result<
     let dataset = Dataset { source: source.clone(), name: name.into(), data, dtype };
     let bytes: Arc<dyn Bytes> = match dataset.data.chunk_dims().as_deref() {
         None => {
-            check_expansion(format_args!("{name:?}"), total, source.len)?;
+            check_written(format_args!("{name:?}"), total, source.len)?;
             Arc::new(dataset)
         }
         Some(&[extent]) if extent > 0 => {
             let chunk = u128::from(extent) * size;
-            check_expansion(format_args!("{name:?}"), chunks::cost(total, chunk), source.len)?;
+            check_chunks(name, total, chunk, source.len)?;
             let pipeline = FilterPipeline { filters: dataset.data.filters().map_err(&fail)? };
             let filtered = Filtered { dataset, pipeline, chunk: chunk as u64, big_endian };
             Arc::new(Chunked::new(filtered, total as u64, chunk as u64))
@@ -69,18 +70,10 @@ struct Dataset {
 
 impl Dataset {
     fn read<T>(&self, read: impl FnOnce(&H5Dataset) -> rust_hdf5::Result<T>) -> Result<T> {
-        let Source { file, path, len } = &*self.source;
-        let outcome = guard(path, || {
-            read(&self.data).map_err(|error| match error {
-                Hdf5Error::Io(error) => reading(path)(error),
-                other => damaged(format_args!("{:?}", self.name), other),
-            })
-        });
-        // Past the end of a file that has shrunk, the library reads zeros.
-        if file.metadata().map_err(at(path))?.len() < *len {
-            return Err(reading(path)(io::ErrorKind::UnexpectedEof.into()));
-        }
-        outcome
+        let (path, name) = (&self.source.path, &self.name);
+        self.source.vouch(guard(path, || {
+            read(&self.data).map_err(|error| part_error(path, format_args!("{name:?}"), error))
+        }))
     }
 }
 
@@ -123,6 +116,22 @@ impl Filtered {
 
 impl Decoder for Filtered {
     fn decode(&self, index: u64, out: &mut [u8]) -> Result<()> {
+        // A filter that is not read matters only now, since a writer may have skipped it.
+        self.read_chunk(index, out).map_err(|error| {
+            match (&error, filter::unread(&self.pipeline)) {
+                (Error::Invalid(_), Some(filter)) => filter::refusal(&self.dataset.name, filter),
+                _ => error,
+            }
+        })
+    }
+
+    fn codecs(&self) -> Vec<String> {
+        self.pipeline.filters.iter().map(filter::name).collect()
+    }
+}
+
+impl Filtered {
+    fn read_chunk(&self, index: u64, out: &mut [u8]) -> Result<()> {
         // Only the library knows whether a partial last chunk is filtered, and what a chunk holds
         // that was never written.
         let whole = out.len() as u64 == self.chunk;

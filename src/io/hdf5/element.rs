@@ -1,7 +1,9 @@
 //! HDF5's types, and elements moved as bytes that need no alignment.
 
 use bytemuck::{Pod, Zeroable};
-use rust_hdf5::{ByteOrder, DatatypeMessage, H5Dataset, H5Type};
+use rust_hdf5::{
+    ByteOrder, DatatypeMessage, H5Dataset, H5Type, format::messages::datatype::CompoundMember,
+};
 
 use crate::DType;
 
@@ -19,7 +21,17 @@ unsafe impl<const TYPE: usize, const N: usize> Pod for Raw<TYPE, N> {}
 // SAFETY: it has no padding, any bits are valid, and its datatype is `N` bytes wide.
 unsafe impl<const TYPE: usize, const N: usize> H5Type for Raw<TYPE, N> {
     fn hdf5_type() -> DatatypeMessage {
-        datatype(DType::ALL[TYPE])
+        let dtype = DType::ALL[TYPE];
+        if !dtype.is_complex() {
+            return datatype(dtype);
+        }
+        let part = |name: &str, offset| CompoundMember {
+            name: name.into(),
+            offset,
+            datatype: datatype(dtype),
+        };
+        let members = vec![part("r", 0), part("i", N as u32 / 2)];
+        DatatypeMessage::Compound { size: N as u32, members }
     }
 
     fn element_size() -> usize {
@@ -48,6 +60,10 @@ macro_rules! carriers {
         ) -> rust_hdf5::Result<()> {
             let count = [(out.len() / dtype.bytes(1)) as u64];
             match dtype.carrier() {
+                _ if dtype == DType::C64 => dataset.read_slice_into::<raw!(C64)>(
+                    bytemuck::cast_slice_mut(out), &[start], &count),
+                _ if dtype == DType::C128 => dataset.read_slice_into::<raw!(C128)>(
+                    bytemuck::cast_slice_mut(out), &[start], &count),
                 $(DType::$dtype => dataset.read_slice_into::<raw!($dtype)>(
                     bytemuck::cast_slice_mut(out), &[start], &count),)*
                 other => unreachable!("{other} is no carrier"),
@@ -105,10 +121,24 @@ pub(super) fn recognize(found: &DatatypeMessage) -> Option<(DType, bool)> {
             let boolean = named == [("FALSE".into(), &[0][..]), ("TRUE".into(), &[1][..])];
             return boolean.then_some((DType::Bool, false));
         }
+        DatatypeMessage::Compound { size, members } => return complex(*size, members),
         _ => return None,
     };
     let dtype = CARRIERS.iter().find(|&&dtype| datatype(dtype) == little)?;
     (order != ByteOrder::Vax).then_some((*dtype, order == ByteOrder::BigEndian))
+}
+
+/// A record of a real part and then an imaginary one, as h5py and others store a complex number.
+fn complex(size: u32, members: &[CompoundMember]) -> Option<(DType, bool)> {
+    let [real, imaginary] = members else { return None };
+    let names = [real, imaginary].map(|member| member.name.to_ascii_lowercase());
+    let is_named = [["r", "i"], ["re", "im"], ["real", "imag"]].iter().any(|pair| names == *pair);
+    let (part, big_endian) = recognize(&real.datatype)?;
+    let dtype = [DType::C64, DType::C128].into_iter().find(|dtype| dtype.carrier() == part)?;
+    let is_compact = [real.offset, imaginary.offset] == [0, size / 2]
+        && size as usize == dtype.bytes(1)
+        && real.datatype == imaginary.datatype;
+    (is_named && is_compact).then_some((dtype, big_endian))
 }
 
 /// The library names a number by its size alone, which can be that of a type that we do read.

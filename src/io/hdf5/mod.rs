@@ -2,25 +2,34 @@
 
 mod dataset;
 mod element;
+mod filter;
 mod write;
 
-use std::{collections::VecDeque, path::Path, sync::Arc};
+use std::{collections::VecDeque, fmt::Display, fs::TryLockError, io, path::Path, sync::Arc};
 
-use rust_hdf5::{H5File, H5Group, Hdf5Error, LinkClass};
+use rust_hdf5::{H5File, H5Group, Hdf5Error, LinkClass, format::FormatError};
 pub(super) use write::write;
 
 use super::{
     Contents,
-    fault::{damaged, external, guard, reading},
+    fault::{at, broken, damaged, external, guard, reading},
+    identify::hdf5_start,
     members::{self, DESCRIPTOR},
     source::Source,
 };
 use crate::{Diagnostic, Error, Result};
 
-pub(crate) fn open(source: Source, group: Option<&str>) -> Result<Contents> {
-    let (source, steps) = (Arc::new(source), members::group_steps(group)?);
+pub(super) fn open(source: &Arc<Source>, group: Option<&str>) -> Result<Contents> {
+    let steps = members::group_steps(group)?;
+    let closed = lock_out_writers(source, hdf5_start(source)?.unwrap_or(0));
+    // A lock would keep other programs from the file for as long as a lazy tensor lives.
+    _ = source.file.unlock();
+    closed?;
     let (file, text, names) = guard(&source.path, || {
-        let file = Reader::open(&source.path)?;
+        let file = Reader::open(&source.path);
+        // The library opens the path anew, and must have found the same file there.
+        Source::reopen(&source.path, &source.revision)?;
+        let file = file?;
         let Some(group) = file.group(&steps)? else {
             return Err(members::no_descriptor(&steps, &file.tensors()));
         };
@@ -38,17 +47,36 @@ pub(crate) fn open(source: Source, group: Option<&str>) -> Result<Contents> {
     })?;
     members::assemble(
         &text,
-        names,
-        |_| source.len,
+        &names,
+        || source.len,
         |name| {
             guard(&source.path, || {
                 let place = file.resolve(&[&steps[..], &[name]].concat())?;
                 let place =
                     place.ok_or_else(|| damaged(format_args!("{name:?}"), "its link dangles"))?;
-                dataset::open(&source, name, file.check(file.file.dataset(&place))?)
+                dataset::open(source, name, file.check(file.file.dataset(&place))?)
             })
         },
     )
+}
+
+/// Takes the lock of HDF5's readers. Like libhdf5, it fails if a program is writing the file or was
+/// killed while it did: data that is not flushed yet would read as zeros.
+fn lock_out_writers(source: &Source, superblock: u64) -> Result<()> {
+    /// The flags of a superblock of version 3 for a plain writer, and for one in SWMR mode.
+    const WRITING: u8 = 0b101;
+    let refuse = |why| Err(at(&source.path)(io::Error::new(io::ErrorKind::ResourceBusy, why)));
+    if let Err(TryLockError::WouldBlock) = source.file.try_lock_shared() {
+        return refuse("another program has it locked or open for writing");
+    }
+    // A writer that was killed, or that is in SWMR mode, holds no lock.
+    match source.bytes(superblock + 8, 4).as_deref() {
+        Ok(&[3, _, _, flags]) if flags & WRITING != 0 => refuse(
+            "it is marked as open for writing, so data may be missing; if its writer has ended, \
+             `h5clear -s` removes the mark",
+        ),
+        _ => Ok(()),
+    }
 }
 
 /// An open file, in which no link to another file is followed.
@@ -59,7 +87,6 @@ struct Reader<'a> {
 
 impl<'a> Reader<'a> {
     fn open(path: &'a Path) -> Result<Self> {
-        // A lock would keep other programs from the file for as long as a lazy tensor lives.
         let file = H5File::options().no_locking().open(path).map_err(read_error(path))?;
         Ok(Self { file, path })
     }
@@ -115,8 +142,14 @@ impl<'a> Reader<'a> {
         if !self.check(group.attr_names())?.iter().any(|name| name == DESCRIPTOR) {
             return Ok(None);
         }
+        // h5py's `bytes` and classic NetCDF tag UTF-8 as ASCII, and only the lossy call reads that.
+        // Where it may have replaced a byte, the strict call decides.
+        let strings = group.attr(DESCRIPTOR).and_then(|attribute| {
+            let strings = attribute.read_strings_lossy()?;
+            let is_whole = !strings.iter().any(|text| text.contains(char::REPLACEMENT_CHARACTER));
+            if is_whole { Ok(strings) } else { attribute.read_strings() }
+        });
         // Some writers make the attribute a list of one string.
-        let strings = group.attr(DESCRIPTOR).and_then(|attribute| attribute.read_strings());
         match strings.map(<[String; 1]>::try_from) {
             Ok(Ok([text])) => Ok(Some(text)),
             Ok(Err(_)) => Err(damaged("the attribute \"binsparse\"", "it is not one string")),
@@ -145,8 +178,20 @@ impl<'a> Reader<'a> {
 }
 
 fn read_error(path: &Path) -> impl Fn(Hdf5Error) -> Error {
-    move |error| match error {
+    move |error| part_error(path, format_args!("{path:?}"), error)
+}
+
+/// The library could not read `part` of the file at `path`.
+fn part_error(path: &Path, part: impl Display, error: Hdf5Error) -> Error {
+    match error {
         Hdf5Error::Io(error) => reading(path)(error),
-        other => damaged(format_args!("{path:?}"), other),
+        Hdf5Error::Unsupported(what) | Hdf5Error::Format(FormatError::UnsupportedFeature(what)) => {
+            let what: String = what.chars().take(200).collect();
+            broken(
+                "container-format",
+                format!("{part} uses a part of HDF5 that is not read: {what}"),
+            )
+        }
+        other => damaged(part, other),
     }
 }

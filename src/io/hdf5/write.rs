@@ -1,11 +1,15 @@
 //! Writes a tensor to a new HDF5 file, or to a group in a copy of the old one.
 
-use std::{fs::TryLockError, io, path::Path};
+use std::{
+    fs::File,
+    io::{self, Read},
+    path::Path,
+};
 
 use rayon::prelude::*;
 use rust_hdf5::{H5File, H5Group, Hdf5Error, LibverBound, LinkClass};
 
-use super::{Reader, element};
+use super::{Reader, element, lock_out_writers};
 use crate::{
     Error, Result,
     io::{
@@ -13,9 +17,11 @@ use crate::{
         fault::{at, guard},
         identify::hdf5_start,
         members::{self, DESCRIPTOR},
-        replace::{Revision, changed_meanwhile, stage},
+        replace::{changed_meanwhile, stage},
+        revision::Revision,
         source::Source,
     },
+    system::watch::checkpoint,
 };
 
 /// The bytes in a compressed chunk: few enough for small windows, and for all cores to share.
@@ -27,14 +33,14 @@ pub(in crate::io) fn write(
     arrays: Vec<Outgoing>,
     options: &WriteOptions,
 ) -> Result<()> {
-    let (steps, revision) = (members::group_steps(options.group.as_deref())?, Revision::of(path));
+    let (steps, revision) = (members::group_steps(options.group.as_deref())?, Revision::at(path));
     let names: Vec<_> = arrays.iter().map(|array| array.name.clone()).collect();
     let (old, replaced) = survey(path, &steps, &names, options)?;
     let kept = old.as_ref().filter(|_| options.group.is_some());
     let staged = stage(path, |staged| {
         let settings = H5File::options().no_locking();
         if let Some(old) = kept {
-            io::copy(&mut &old.file, staged.as_file_mut()).map_err(at(path))?;
+            copy(old, staged.as_file_mut())?;
         }
         let file = call(path, || match kept {
             Some(_) => settings.open_rw(staged.path()),
@@ -49,13 +55,24 @@ pub(in crate::io) fn write(
         // After a failure too: a file that is only dropped syncs, and prints its errors.
         written.and(call(path, || file.close_no_sync()))
     })?;
-    // Windows replaces no file that is open.
+    // Some file systems of Windows replace no file that is open.
     let _locked = old.filter(|_| !cfg!(windows));
     staged.commit_if(|| match options.group {
-        _ if Revision::of(path) == revision => Ok(()),
+        _ if Revision::at(path) == revision => Ok(()),
         Some(_) => Err(changed_meanwhile(path)),
         None => survey(path, &steps, &names, options).map(drop),
     })
+}
+
+/// Copies all of `old`, wherever earlier reads have left its cursor.
+fn copy(old: &Source, new: &mut File) -> Result<()> {
+    /// What is copied between two checkpoints.
+    const STEP: u64 = 32 << 20;
+    let mut reader = old.reader(0)?;
+    while io::copy(&mut reader.by_ref().take(STEP), new).map_err(at(&old.path))? > 0 {
+        checkpoint()?;
+    }
+    old.vouch(Ok(()))
 }
 
 /// The old file, locked against HDF5's own writers, and the datasets to remove from a copy of it.
@@ -67,7 +84,7 @@ fn survey(
 ) -> Result<(Option<Source>, Vec<String>)> {
     let Some(old) = Source::existing(path)? else { return Ok((None, Vec::new())) };
     match hdf5_start(&old)? {
-        Some(start) => check_closed(&old, start)?,
+        Some(start) => lock_out_writers(&old, start)?,
         None if old.len > 0 && options.group.is_some() => {
             return Err(Error::request(format!("{path:?} is not HDF5, so it cannot get a group")));
         }
@@ -75,21 +92,6 @@ fn survey(
     }
     let replaced = guard(path, || replaced(path, steps, arrays, options));
     Ok((Some(old), replaced.map_err(members::unreadable(path))?))
-}
-
-/// Fails if another program is writing the file, since all that it wrote later would be lost.
-fn check_closed(old: &Source, superblock: u64) -> Result<()> {
-    let refuse = |why| Err(at(&old.path)(io::Error::other(why)));
-    if let Err(TryLockError::WouldBlock) = old.file.try_lock_shared() {
-        return refuse("another program has it locked or open for writing");
-    }
-    // In SWMR mode a writer lets go of the lock, and leaves only these flags.
-    match old.bytes(superblock + 8, 4).as_deref() {
-        Ok(&[3, _, _, flags]) if flags & 0b101 != 0 => {
-            refuse("it is marked as open for writing; if no program has it open, run `h5clear -s`")
-        }
-        _ => Ok(()),
-    }
 }
 
 /// The old tensor's datasets. Fails if anything else would be lost.
@@ -119,12 +121,13 @@ fn replaced(
     }
     if options.group.is_some() {
         others.retain(|name| arrays.contains(name));
-        return members::keep_others(path, &others, "choose another group").map(|()| own);
+        let kept = members::keep_others(path, &others, "choose another group");
+        return kept.map(|()| own).map_err(members::about_group);
     }
     others.extend(file.check(group.attr_names())?.into_iter().filter(|name| name != DESCRIPTOR));
     others.extend((file.file.userblock_size() > 0).then(|| "a user block".into()));
-    let mend = "write to a new file, or keep them with --out-group (the root is --out-group /)";
-    members::keep_others(path, &others, mend).map(|()| Vec::new())
+    let mend = "write to a new file, or keep them by naming a group for the output (the root is /)";
+    members::keep_others(path, &others, mend).map(|()| Vec::new()).map_err(members::about_group)
 }
 
 /// Makes the group if it is new, clears it of the `replaced` datasets, and sets its descriptor.

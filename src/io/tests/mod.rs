@@ -12,8 +12,8 @@ use crate::{DType, Element, format::array::MemoryArray, storage::import::parts};
 const EXTENSIONS: [&str; 5] = ["h5", "npz", "zarr", "bspnpy", "json"];
 
 pub(crate) fn open(path: &Path, group: Option<&str>) -> Result<Contents> {
-    super::open(path, group).map(|opened| match opened {
-        Opened::Tensor(contents) => contents,
+    super::open(path, &crate::OpenOptions::for_group(group)).map(|opened| match opened {
+        Opened::Tensor { contents, .. } => contents,
         Opened::DescriptorOnly(..) => panic!("{path:?} has no arrays"),
     })
 }
@@ -144,21 +144,6 @@ fn hdf5_follows_links_only_inside_the_file() {
 }
 
 #[test]
-fn a_file_that_shrinks_or_is_replaced_gives_no_zeros() {
-    let (directory, contents) = (tempdir().unwrap(), vector(vec![1u32; 50_000]));
-    for name in ["a.h5", "a.npz", "a.zarr"] {
-        let path = directory.path().join(name);
-        save(&path, &contents, None, 0).unwrap();
-        let lazy = open(&path, None).unwrap();
-        match fs::File::options().write(true).open(&path) {
-            Ok(file) => file.set_len(100_000).unwrap(),
-            Err(_) => fs::remove_dir_all(&path).unwrap(),
-        }
-        refused(elements::<u32>(&lazy, "values"), "container-damaged");
-    }
-}
-
-#[test]
 fn a_flipped_bit_in_a_stored_npz_is_found() {
     let directory = tempdir().unwrap();
     let path = directory.path().join("a.npz");
@@ -175,12 +160,13 @@ fn zarr_chunks_may_be_absent_but_neither_vast_nor_bombs() {
     let path = directory.path().join("a.zarr");
     let (metadata, chunk) = (path.join("values/zarr.json"), path.join("values/c/0"));
     save(&path, &vector(vec![1u32; 3]), None, 1).unwrap();
+    edit(&metadata, |array| drop(array["codecs"].as_array_mut().unwrap().pop()));
     fs::write(&chunk, codec::deflate(&[], 1 << 20, 1, true).unwrap()).unwrap();
     refused(values(&path, None), "more than its 12 bytes");
     fs::remove_file(chunk).unwrap();
     edit(&metadata, |array| array["fill_value"] = json!(5));
     assert_eq!(values(&path, None).unwrap(), [5; 3]);
-    edit(&metadata, |array| array["shape"] = json!([1 << 20]));
+    edit(&metadata, |array| array["shape"] = json!([1 << 22]));
     refused(open(&path, None), "error[limit]");
     edit(&metadata, |array| {
         array["chunk_grid"]["configuration"]["chunk_shape"] = json!([u64::MAX])
@@ -201,7 +187,9 @@ fn json_entries_are_never_cast() {
             "shape": [2], "number_of_stored_values": 2, "data_types": {{"values": "{dtype}"}}}}}}"#
         ))
     };
-    let Ok(Opened::Tensor(read)) = parse("float32", r#"[-0, "-Infinity"]"#) else { panic!() };
+    let Ok(Opened::Tensor { contents: read, .. }) = parse("float32", r#"[-0, "-Infinity"]"#) else {
+        panic!()
+    };
     assert_eq!(elements::<u32>(&read, "values").unwrap(), [0x8000_0000, 0xff80_0000]);
     for (dtype, list) in [("uint8", "[0, 258]"), ("int8", "[0, 1.5]"), ("float32", "[0, 1e39]")] {
         refused(parse(dtype, list), "values[1]");

@@ -1,7 +1,7 @@
 //! Reads the chunks of a Zarr array.
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeMap, BTreeSet},
     ops::Range,
     path::{Path, PathBuf},
     sync::{Arc, Mutex, PoisonError},
@@ -12,29 +12,32 @@ use crate::{
     Error, Result,
     format::{array::Array, bits},
     io::{
-        chunks::{self, Chunked, Decoder},
-        directory,
-        fault::{bad_array, check_expansion, damaged, least_stored},
-        replace::Revision,
+        chunks::{Chunked, Decoder},
+        directory::Directory,
+        fault::{bad_array, damaged},
+        limits::check_chunks,
+        revision::Revision,
         source::{Bytes, FileArray, Source, swap_bytes},
     },
     system::memory,
 };
 
-pub(super) fn open(group: &Path, name: &str) -> Result<Arc<dyn Array>> {
-    let place = directory::entry(group, &[name])?.ok_or_else(|| bad_array(name, "is missing"))?;
-    let metadata = Metadata::read(&place, name)?;
+pub(super) fn open(store: &Directory, group: &Path, name: &str) -> Result<Arc<dyn Array>> {
+    let place = store.entry(group, &[name])?.ok_or_else(|| bad_array(name, "is missing"))?;
+    let metadata = Metadata::read(store, &place, name)?;
+    let revisions = match metadata.prefix.strip_suffix('/') {
+        None => store.numbered(&place, metadata.prefix)?,
+        Some(inner) => match store.entry(&place, &[inner])? {
+            Some(inner) => store.numbered(&inner, "")?,
+            None => BTreeMap::new(),
+        },
+    };
     let (dtype, len, big_endian) = (metadata.dtype, metadata.len, metadata.encoding.big_endian);
     let [total, chunk] = [len, metadata.chunk].map(|n| u128::from(n) * dtype.bytes(1) as u128);
-    let cost = chunks::cost(total, chunk);
-    check_expansion(format_args!("{name:?}"), cost, directory::size(group, least_stored(cost)))?;
-    let files = Files {
-        revision: Revision::of(&place.join(metadata.file)),
-        name: name.into(),
-        place,
-        metadata,
-        checked_shards: Mutex::default(),
-    };
+    let stored = revisions.values().fold(0u64, |all, file| all.saturating_add(file.len));
+    check_chunks(name, total, chunk, stored)?;
+    let checked_shards = Mutex::default();
+    let files = Files { name: name.into(), place, metadata, revisions, checked_shards };
     let bytes = Arc::new(Chunked::new(files, total as u64, chunk as u64));
     Ok(Arc::new(FileArray { bytes, offset: 0, dtype, len, big_endian }))
 }
@@ -43,8 +46,9 @@ struct Files {
     name: String,
     place: PathBuf,
     metadata: Metadata,
-    /// Of the metadata, when the array was opened.
-    revision: Revision,
+    /// The files of chunks or shards that the array had when it was opened, by their number. One
+    /// that is removed later does not read as the fill, and one that is added is not seen.
+    revisions: BTreeMap<u64, Revision>,
     checked_shards: Mutex<BTreeSet<u64>>,
 }
 
@@ -56,13 +60,9 @@ impl Files {
     /// The file and the bytes in it that hold a chunk, unless it is absent.
     fn locate(&self, index: u64) -> Result<Option<(Source, Range<u64>)>> {
         let number = index / self.metadata.shard.as_ref().map_or(1, |shard| shard.chunks);
-        let key = format!("{}{number}", self.metadata.prefix);
-        let file = directory::file(&self.place, &key.split('/').collect::<Vec<_>>())?;
-        // Otherwise a removed array would read as its fill, and a replaced one as a mixture.
-        if Revision::of(&self.place.join(self.metadata.file)) != self.revision {
-            return Err(self.damaged(index, "the array has changed since it was opened"));
-        }
-        let Some(file) = file else { return Ok(None) };
+        let Some(revision) = self.revisions.get(&number) else { return Ok(None) };
+        let path = self.place.join(format!("{}{number}", self.metadata.prefix));
+        let file = Source::reopen(&path, revision)?;
         let range = match &self.metadata.shard {
             Some(shard) => self.locate_in_shard(&file, shard, index)?,
             None => Some(0..file.len),
@@ -92,9 +92,15 @@ impl Files {
     }
 
     fn strip_checksum<'a>(&self, index: u64, bytes: &'a [u8]) -> Result<&'a [u8]> {
-        match bytes.split_last_chunk() {
-            Some((rest, &crc)) if crc32c::crc32c(rest) == u32::from_le_bytes(crc) => Ok(rest),
-            _ => Err(self.damaged(index, "its checksum is wrong")),
+        let (rest, &crc) =
+            bytes.split_last_chunk().ok_or_else(|| self.damaged(index, "it is cut short"))?;
+        self.check(index, rest, crc).map(|()| rest)
+    }
+
+    fn check(&self, index: u64, bytes: &[u8], crc: [u8; 4]) -> Result<()> {
+        match crc32c::crc32c(bytes) == u32::from_le_bytes(crc) {
+            true => Ok(()),
+            false => Err(self.damaged(index, "its checksum is wrong")),
         }
     }
 
@@ -106,19 +112,21 @@ impl Files {
         out: &mut [u8],
     ) -> Result<()> {
         let (encoding, size) = (&self.metadata.encoding, range.end - range.start);
-        if encoding.codec.is_none() && !encoding.checksum && size == out.len() as u64 {
-            return file.read_at(range.start, out);
-        }
+        let Some(codec) = encoding.codec else {
+            let (len, mut crc) = (out.len() as u64, [0; 4]);
+            if size != len + 4 * u64::from(encoding.checksum) || range.end > file.len {
+                return Err(self.damaged(index, "its size is wrong"));
+            }
+            file.read_at(range.start, out)?;
+            if !encoding.checksum {
+                return Ok(());
+            }
+            file.read_at(range.start + len, &mut crc)?;
+            return self.check(index, out, crc);
+        };
         let stored = file.bytes(range.start, size)?;
         let stored = if encoding.checksum { self.strip_checksum(index, &stored)? } else { &stored };
-        match encoding.codec {
-            Some(codec) => codec.decompress(stored, out).map_err(|why| self.damaged(index, &why)),
-            None if stored.len() == out.len() => {
-                out.copy_from_slice(stored);
-                Ok(())
-            }
-            None => Err(self.damaged(index, "its size is wrong")),
-        }
+        codec.decompress(stored, out).map_err(|why| self.damaged(index, &why))
     }
 }
 
@@ -140,5 +148,12 @@ impl Decoder for Files {
         self.decode_whole(index, &file, range, &mut padded)?;
         out.copy_from_slice(&padded[..out.len()]);
         Ok(())
+    }
+
+    fn codecs(&self) -> Vec<String> {
+        let Metadata { encoding, shard, .. } = &self.metadata;
+        let codec = encoding.codec.map(|codec| format!("{codec:?}").to_ascii_lowercase());
+        let checksum = encoding.checksum.then(|| "crc32c".into());
+        [codec, checksum, shard.as_ref().map(|_| "shards".into())].into_iter().flatten().collect()
     }
 }

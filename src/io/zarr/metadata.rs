@@ -1,69 +1,30 @@
-//! What Zarr's JSON files say about groups and 1-D arrays, in versions 2 and 3.
+//! What Zarr's metadata says about a 1-D array, in versions 2 and 3.
 
-use std::{collections::BTreeMap, path::Path};
+use std::path::Path;
 
-use serde::de::DeserializeOwned;
-use serde_json::{Value, value::RawValue};
+use serde_json::Value;
 
+use super::node::Node;
 use crate::{
     DType, Result,
     format::diagnostic::shortened,
-    io::{
-        codec::Codec,
-        directory,
-        fault::{bad_array, damaged},
-        json,
-        members::DESCRIPTOR,
-        npy,
-    },
+    io::{codec::Codec, directory::Directory, fault::bad_array, json, npy},
 };
 
-fn read<T: DeserializeOwned>(place: &Path, file: &str) -> Result<Option<T>> {
-    let parse = |text: String| {
-        serde_json::from_str(text.trim_start_matches('\u{feff}'))
-            .map_err(|cause| damaged(format_args!("{:?}", place.join(file)), cause))
-    };
-    directory::text(place, file)?.map(parse).transpose()
-}
-
-#[derive(Default, serde::Deserialize)]
-#[serde(default)]
-pub(super) struct Group {
-    pub zarr_format: u8,
-    node_type: String,
-    /// Kept as text, so that a repeated key in the descriptor is still seen.
-    pub attributes: BTreeMap<String, Box<RawValue>>,
-    pub consolidated_metadata: Option<serde::de::IgnoredAny>,
-}
-
-impl Group {
-    pub(super) fn read(place: &Path) -> Result<Option<Self>> {
-        if let Some(node) = read::<Self>(place, "zarr.json")? {
-            return Ok((node.node_type == "group").then_some(node));
-        }
-        let Some(group) = read(place, ".zgroup")? else { return Ok(None) };
-        Ok(Some(Self { attributes: read(place, ".zattrs")?.unwrap_or_default(), ..group }))
-    }
-
-    pub(super) fn descriptor(&self) -> Option<String> {
-        let text = self.attributes.get(DESCRIPTOR)?.get();
-        // Code that serves HDF5 too leaves the JSON in a string.
-        Some(serde_json::from_str(text).unwrap_or_else(|_| text.into()))
-    }
-}
-
-/// The attributes of an array.
-pub(super) fn attributes(place: &Path) -> Result<BTreeMap<String, Box<RawValue>>> {
-    match read::<Group>(place, "zarr.json")? {
-        Some(node) => Ok(node.attributes),
-        None => Ok(read(place, ".zattrs")?.unwrap_or_default()),
-    }
-}
+/// The fields of version 3 that only an array has.
+const ARRAY_FIELDS: [&str; 8] = [
+    "shape",
+    "data_type",
+    "chunk_grid",
+    "chunk_key_encoding",
+    "fill_value",
+    "codecs",
+    "storage_transformers",
+    "dimension_names",
+];
 
 /// How an array is stored.
 pub(super) struct Metadata {
-    /// The name of the metadata file.
-    pub file: &'static str,
     pub dtype: DType,
     pub len: u64,
     /// The elements in one chunk.
@@ -93,24 +54,28 @@ pub(super) struct Shard {
 }
 
 impl Metadata {
-    pub(super) fn read(place: &Path, name: &str) -> Result<Self> {
-        let metadata = match (read(place, "zarr.json")?, read(place, ".zarray")?) {
-            (Some(metadata), _) => Self::version_3(&metadata),
-            (_, Some(metadata)) => Self::version_2(&metadata),
-            _ => Err("has no zarr.json or .zarray".into()),
+    pub(super) fn read(store: &Directory, place: &Path, name: &str) -> Result<Self> {
+        let metadata = match Node::read(store, place, "zarr.json")? {
+            Some(node) => {
+                node.check_fields(&ARRAY_FIELDS).and_then(|()| Self::version_3(&node.fields))
+            }
+            None => match Node::read(store, place, ".zarray")? {
+                Some(node) => Self::version_2(&node.fields),
+                None => Err("has no zarr.json or .zarray".into()),
+            },
         };
         metadata.map_err(|fault| bad_array(name, fault))
     }
 
     fn version_2(metadata: &Value) -> Result<Self, String> {
         let descr = metadata["dtype"].as_str().unwrap_or_default();
-        let dtype = real_type(npy::parse_type(descr), &metadata["dtype"])?;
+        let dtype = element_type(npy::parse_type(descr), &metadata["dtype"])?;
         if let Some(filter) = metadata["filters"].get(0) {
             return Err(unsupported("filter", &filter["id"]));
         }
-        let codec = metadata["compressor"].get("id").map(compressor).transpose()?;
+        let settings = &metadata["compressor"];
+        let codec = settings.get("id").map(|name| compressor(name, settings)).transpose()?;
         Ok(Self {
-            file: ".zarray",
             dtype,
             len: extent(&metadata["shape"], 0)?,
             chunk: extent(&metadata["chunks"], 1)?,
@@ -129,7 +94,7 @@ impl Metadata {
             return Err(unsupported("storage transformer", name_of(transformer)));
         }
         let named = metadata["data_type"].as_str().and_then(|name| name.parse().ok());
-        let dtype = real_type(named, &metadata["data_type"])?;
+        let dtype = element_type(named, &metadata["data_type"])?;
         let len = extent(&metadata["shape"], 0)?;
         let (grid, keys) = (&metadata["chunk_grid"], &metadata["chunk_key_encoding"]);
         if name_of(grid) != "regular" {
@@ -156,7 +121,7 @@ impl Metadata {
             (chunk, codecs) = (inner, &sharding["codecs"]);
         }
         let (fill, encoding) = (fill(&metadata["fill_value"], dtype)?, encoding(codecs)?);
-        Ok(Self { file: "zarr.json", dtype, len, chunk, prefix, fill, encoding, shard })
+        Ok(Self { dtype, len, chunk, prefix, fill, encoding, shard })
     }
 }
 
@@ -168,9 +133,12 @@ fn name_of(extension: &Value) -> &Value {
     extension.get("name").unwrap_or(extension)
 }
 
-fn real_type(dtype: Option<DType>, spelled: &Value) -> Result<DType, String> {
-    let real = dtype.filter(|&dtype| dtype == dtype.carrier() || dtype == DType::Bool);
-    real.ok_or_else(|| format!("has the type {spelled}, which no array of a tensor has"))
+fn element_type(dtype: Option<DType>, spelled: &Value) -> Result<DType, String> {
+    let is_known =
+        |&dtype: &DType| dtype == dtype.carrier() || dtype == DType::Bool || dtype.is_complex();
+    dtype
+        .filter(is_known)
+        .ok_or_else(|| format!("has the type {spelled}, which no array of a tensor has"))
 }
 
 fn extent(shape: &Value, least: u64) -> Result<u64, String> {
@@ -179,6 +147,11 @@ fn extent(shape: &Value, least: u64) -> Result<u64, String> {
 }
 
 fn fill(value: &Value, dtype: DType) -> Result<u128, String> {
+    if let (true, Some([real, imaginary])) = (dtype.is_complex(), value.as_array().map(|v| &v[..]))
+    {
+        let part = dtype.carrier();
+        return Ok(fill(real, part)? | fill(imaginary, part)? << part.bits());
+    }
     let bits = match value.as_str().and_then(|text| text.strip_prefix("0x")) {
         Some(digits) => u128::from_str_radix(digits, 16).ok(),
         None if value.is_null() => Some(0),
@@ -187,9 +160,12 @@ fn fill(value: &Value, dtype: DType) -> Result<u128, String> {
     bits.ok_or_else(|| format!("has the fill value {value}, which is no {dtype}"))
 }
 
-fn compressor(name: &Value) -> Result<Codec, String> {
+fn compressor(name: &Value, settings: &Value) -> Result<Codec, String> {
     match name.as_str().map(|name| name.trim_start_matches("numcodecs.")) {
         Some("zstd") => Ok(Codec::Zstd),
+        Some("blosc") if settings["cname"] == "snappy" => {
+            Err(unsupported("Blosc compressor", &settings["cname"]))
+        }
         Some("blosc") => Ok(Codec::Blosc),
         Some("gzip") => Ok(Codec::Gzip),
         Some("zlib") => Ok(Codec::Zlib),
@@ -208,7 +184,7 @@ fn encoding(codecs: &Value) -> Result<Encoding, String> {
             _ if found.checksum || found.codec.is_some() => {
                 return Err(unsupported("chain of codecs", codecs));
             }
-            _ => found.codec = Some(compressor(name_of(codec))?),
+            _ => found.codec = Some(compressor(name_of(codec), &codec["configuration"])?),
         }
     }
     Ok(found)

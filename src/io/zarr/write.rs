@@ -1,19 +1,23 @@
 //! Writes a tensor as a Zarr group of version 3.
 
-use std::{fmt::Display, fs, io, path::Path};
+use std::{
+    fmt::Display,
+    fs::{self, File},
+    io::{self, Write},
+    path::Path,
+};
 
 use rayon::prelude::*;
-use serde_json::{json, value::RawValue};
+use serde_json::{Value, json};
 
-use super::{
-    GROUP_FILES,
-    metadata::{Group, attributes},
-};
+use super::node::Node;
 use crate::{
     Error, Result,
     io::{
-        Outgoing, WriteOptions, codec, directory,
+        Outgoing, WriteOptions, codec,
+        directory::{self, Directory},
         fault::at,
+        identify::ZARR_GROUP_FILES,
         members::{self, DESCRIPTOR},
         replace::{Vacancy, changed_meanwhile, replace_directory},
     },
@@ -33,9 +37,9 @@ pub(in crate::io) fn write(
     let (first, old) = survey()?;
     let kept = foreign_attributes(&old);
     let mut attributes = old.attributes;
-    let descriptor = RawValue::from_string(descriptor.into()).map_err(|e| at(path)(e.into()))?;
-    attributes.insert(DESCRIPTOR.into(), descriptor);
-    let attributes = serde_json::to_string(&attributes).map_err(|e| at(path)(e.into()))?;
+    attributes.insert(DESCRIPTOR.into(), descriptor.into());
+    let pairs = attributes.iter().map(|(key, text)| format!("{}:{text}", Value::from(&**key)));
+    let attributes = format!("{{{}}}", pairs.collect::<Vec<_>>().join(","));
     let group = |attributes: &str| {
         format!(r#"{{"zarr_format": 3, "node_type": "group", "attributes": {attributes}}}"#)
     };
@@ -55,31 +59,32 @@ pub(in crate::io) fn write(
     })
 }
 
-fn foreign_attributes(group: &Group) -> Vec<(String, String)> {
+fn foreign_attributes(group: &Node) -> Vec<(String, String)> {
     let foreign = group.attributes.iter().filter(|(key, _)| *key != DESCRIPTOR);
-    foreign.map(|(key, value)| (key.clone(), value.get().into())).collect()
+    foreign.map(|(key, value)| (key.clone(), value.clone())).collect()
 }
 
 /// The directory to replace, and the group that is there now. Fails if anything but the old tensor
 /// would be lost.
-fn survey(root: &Path, steps: &[&str]) -> Result<(Vacancy, Group)> {
-    let mut depth = 0;
+fn survey(root: &Path, steps: &[&str]) -> Result<(Vacancy, Node)> {
+    let (store, mut depth) = (Directory::default(), 0);
     loop {
-        let Some(place) = directory::entry(root, &steps[..depth])? else {
-            return Ok((Vacancy { depth, is_taken: false }, Group::default()));
+        let Some(place) = store.entry(root, &steps[..depth])? else {
+            return Ok((Vacancy { depth, is_taken: false }, Node::default()));
         };
         // Listed first: a group that appears between the two reads is then still seen as one.
         let names = directory::names(&place)?;
-        let Some(group) = Group::read(&place)? else {
+        let Some(group) = Node::group(&store, &place)? else {
             members::keep_others(&place, &names, "write to a new directory")?;
-            return Ok((Vacancy { depth, is_taken: false }, Group::default()));
+            return Ok((Vacancy { depth, is_taken: false }, Node::default()));
         };
         if depth == steps.len() {
-            let mend = "write to a new directory, or to a new group with --out-group";
-            members::keep_others(&place, &others(&place, &group, names)?, mend)?;
+            let mend = "write to a new directory, or name a new group for the output";
+            let others = others(&store, &place, &group, names)?;
+            members::keep_others(&place, &others, mend).map_err(members::about_group)?;
             return Ok((Vacancy { depth, is_taken: true }, group));
         }
-        if group.zarr_format != 3 || group.consolidated_metadata.is_some() {
+        if group.fields["zarr_format"] != 3 || !group.fields["consolidated_metadata"].is_null() {
             return Err(Error::request(format!(
                 "cannot write a group into {place:?}: it is Zarr 2, or has consolidated metadata"
             )));
@@ -89,15 +94,21 @@ fn survey(root: &Path, steps: &[&str]) -> Result<(Vacancy, Group)> {
 }
 
 /// The entries of a group that are no part of its tensor.
-fn others(place: &Path, group: &Group, names: Vec<String>) -> Result<Vec<String>> {
+fn others(
+    store: &Directory,
+    place: &Path,
+    group: &Node,
+    names: Vec<String>,
+) -> Result<Vec<String>> {
     let own = members::listed(&group.descriptor().unwrap_or_default());
     let mut others = Vec::new();
     for name in names.into_iter().filter(|name| name != ".zmetadata") {
         if !own.contains(&name) {
-            others.extend((!GROUP_FILES.contains(&&*name)).then_some(name));
+            others.extend((!ZARR_GROUP_FILES.contains(&&*name)).then_some(name));
             continue;
         }
-        others.extend(attributes(&place.join(&name))?.keys().map(|key| format!("{name}/{key}")));
+        let attributes = Node::attributes_of(store, &place.join(&name))?;
+        others.extend(attributes.keys().map(|key| format!("{name}/{key}")));
         let is_chunk = |file: &str| file.trim_start_matches("c.").parse::<u64>().is_ok();
         for inner in [name.clone(), format!("{name}/c")] {
             let mut files = directory::names(&place.join(&inner))?;
@@ -114,13 +125,13 @@ fn describe(place: &Path, metadata: &impl Display) -> io::Result<()> {
     fs::write(place.join("zarr.json"), format!("{metadata:#}\n"))
 }
 
-/// Chunks of zeros are written too, and with deflate, so that every array stays within the
-/// reader's limit on expansion.
+/// Chunks of zeros are written too, so that no array passes the reader's limit on unwritten data.
 fn write_array(path: &Path, group: &Path, array: Outgoing, level: Option<u8>) -> Result<()> {
     let (place, carrier) = (group.join(&array.name), array.dtype.carrier());
     let chunk = array.bytes()?.clamp(carrier.bytes(1) as u64, CHUNK as u64) as usize;
     let mut codecs = vec![json!({"name": "bytes", "configuration": {"endian": "little"}})];
     codecs.extend(level.map(|level| json!({"name": "gzip", "configuration": {"level": level}})));
+    codecs.push(json!({"name": "crc32c"}));
     let metadata = json!({
         "zarr_format": 3,
         "node_type": "array",
@@ -139,10 +150,16 @@ fn write_array(path: &Path, group: &Path, array: Outgoing, level: Option<u8>) ->
         bytes.par_chunks(chunk).enumerate().try_for_each(|(k, bytes)| {
             let file = place.join(format!("c/{}", offset / chunk as u64 + k as u64));
             match level {
-                Some(level) => fs::write(file, codec::deflate(bytes, chunk, level, true)?),
-                None if bytes.len() == chunk => fs::write(file, bytes),
-                None => fs::write(file, [bytes, &vec![0; chunk - bytes.len()]].concat()),
+                Some(level) => write_chunk(&file, &codec::deflate(bytes, chunk, level, true)?),
+                None if bytes.len() == chunk => write_chunk(&file, bytes),
+                None => write_chunk(&file, &[bytes, &vec![0; chunk - bytes.len()]].concat()),
             }
         })
     })
+}
+
+fn write_chunk(path: &Path, stored: &[u8]) -> io::Result<()> {
+    let mut file = File::create(path)?;
+    file.write_all(stored)?;
+    file.write_all(&crc32c::crc32c(stored).to_le_bytes())
 }

@@ -1,6 +1,7 @@
 //! Writes a tensor to a file: as it is stored, or made dense.
 
 mod dense;
+mod library;
 mod options;
 mod stamp;
 mod stored;

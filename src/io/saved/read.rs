@@ -1,4 +1,4 @@
-//! The `.npz` files that `save_npz` of SciPy and of PyData/Sparse write.
+//! Reads what SciPy and PyData/Sparse have saved.
 
 use crate::storage::import::{
     integer, invalid,
@@ -13,7 +13,7 @@ use crate::{
     system::memory,
 };
 
-pub(super) fn open(archive: Npz) -> Result<Contents> {
+pub(in crate::io) fn open(archive: Npz) -> Result<Contents> {
     let mut saved = Saved(archive);
     let shape: Vec<u64> = saved.axes("shape")?;
     // Only PyData/Sparse saves a fill, and it may leave the format out.
