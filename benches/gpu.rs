@@ -142,11 +142,7 @@ impl Bench {
         let jobs: [(&str, &[ViewOp], Option<DType>); 8] = [
             ("transpose", &transpose, None),
             ("transpose, flatten", &[transpose[0].clone(), ViewOp::Reshape(vec![-1])], None),
-            (
-                "slice 1:,3:-2",
-                &[ViewOp::Slice(vec![(1..).into(), Span { start: Some(3), end: Some(-2) }])],
-                None,
-            ),
+            ("slice 1:,3:-2", &[ViewOp::Slice(vec![(1..).into(), (3, -2).into()])], None),
             ("flip", &[ViewOp::Flip(vec![0, 1])], None),
             ("to float32", &[], Some(DType::F32)),
             ("to float16", &[], Some(DType::F16)),

@@ -43,7 +43,7 @@ pub use gpu::{Gpu, GpuTensor, Resident, Shard};
 pub use half;
 pub use io::saved::Library;
 pub use layout::{
-    Span, Strided, ViewOp,
+    Integer, Span, Strided, ViewOp,
     packing::{Packing, ScaleGrid, Unit},
 };
 pub use ndarray;

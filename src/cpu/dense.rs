@@ -1,25 +1,61 @@
-//! Dense storage: each thread copies the runs of its part of the output.
+//! From the output to dense storage: each thread looks up and copies the runs of its part of the output.
 
 use rayon::prelude::*;
 
-use super::{ACROSS_BAND_BITS, Output, transpose::Transpose};
+use super::{Output, transpose::Transpose};
 use crate::{
     Result,
-    layout::{Layout, Region, bands, corner, count, position},
+    layout::{Layout, Program, Region, bands, corner, count, extents, position},
     plan::Gather,
+    system::watch,
 };
 
-const PART_BITS: u64 = 8 << 20;
+/// The part of the output that one thread reads and writes at a time, within its cache.
+const PART_BYTES: u64 = 1 << 20;
+/// The box around a view is loose if it has over this many times the view's elements.
+const LOOSE: u128 = 4;
+/// With a longer stride, each element of a row lies in another memory line of the source.
+const NEAR_STRIDE: isize = 16;
+/// Rows are then copied in strips of this many columns, whose lines are still cached for the next row.
+const STRIP: u64 = 32;
+
+/// Whether the stored values can be looked up where they are, with nothing to read or convert.
+fn is_at_hand(gather: &Gather) -> bool {
+    gather.storage.values().in_memory().is_some()
+        && !gather.layers().iter().any(|layer| layer.converts())
+}
+
+/// The elements of the box around the view.
+fn box_size(gather: &Gather) -> u128 {
+    count(extents(&gather.layout.bounds()))
+}
+
+/// Whether [`gather`], which reads the box around each band, would read or hold far too much. That
+/// is so if the view skips long gaps, or if its bands are each spread over a large box.
+pub(super) fn reads_in_vain(gather: &Gather) -> bool {
+    let is_spread = || {
+        let shuffled = gather.layout.lists().next().is_some();
+        box_size(gather) > gather.across_band().into()
+            && (shuffled || box_size(gather) / LOOSE > gather.count())
+            && !gather.follows_stored_order(gather.elements_in(PART_BYTES))
+    };
+    !is_at_hand(gather)
+        && (gather.layers().iter().any(|layer| layer.select().skips()) || is_spread())
+}
 
 pub(super) fn gather(gather: &Gather, output: &Output) -> Result<()> {
-    let (shape, bits) = (gather.shape(), gather.dtype().bits() as u64);
+    let (shape, part) = (gather.shape(), gather.elements_in(PART_BYTES));
     let band = |band: &Region| {
         copy_window(&gather.window(band), position(corner(band), &shape) as usize, output)
     };
-    match gather.follows_stored_order(PART_BITS / bits) {
-        true => for_each(bands(&shape, PART_BITS / bits, &[]).collect(), band),
-        false => bands(&shape, ACROSS_BAND_BITS / bits, &[]).try_for_each(|region| band(&region)),
+    if !gather.follows_stored_order(part) {
+        return bands(&shape, gather.across_band(), &[]).try_for_each(|region| band(&region));
     }
+    // A step makes the box around a part larger, so the part shrinks until its box fits the cache.
+    let spread = if is_at_hand(gather) { 1 } else { box_size(gather) / LOOSE / gather.count() };
+    let smaller = (u128::from(part) / spread.max(1)).max(1) as u64;
+    let part = if smaller < part && gather.follows_stored_order(smaller) { smaller } else { part };
+    for_each(bands(&shape, part, &[]).collect(), band)
 }
 
 /// A small job starts no threads.
@@ -33,8 +69,9 @@ fn for_each(
     }
 }
 
+/// Writes a band from element `start` of the output on. The stored triangle covers its mirror.
 fn copy_window(window: &Gather, start: usize, output: &Output) -> Result<()> {
-    let (shape, bits) = (window.shape(), window.dtype().bits() as u64);
+    let shape = window.shape();
     for layer in window.layers() {
         let (values, positions) = layer.dense_values()?;
         let triangle = window.triangle().filter(|_| !layer.mirrored);
@@ -43,7 +80,8 @@ fn copy_window(window: &Gather, start: usize, output: &Output) -> Result<()> {
             transpose.copy(&values, start, output);
             continue;
         }
-        for_each(bands(&shape, PART_BITS / bits, &[]).collect(), |part| {
+        for_each(bands(&shape, window.elements_in(PART_BYTES), &[]).collect(), |part| {
+            watch::checkpoint()?;
             let start = start + position(corner(part), &shape) as usize;
             match &triangle {
                 Some(triangle) => copy_triangle(
@@ -77,9 +115,11 @@ fn for_each_row(shape: &[u64], mut visit: impl FnMut(&mut [u64], usize)) {
 fn copy_runs(values: &[u8], positions: Layout, start: usize, output: &Output) {
     let positions = positions.coalesced(false);
     let (shape, program) = (positions.shape(), positions.program());
+    if program.step.is_none() && shape.len() > 1 && positions.rows_are_alike() {
+        return copy_listed_columns(values, &shape, &program, start, output);
+    }
     let (last, stride) = (shape.len() - 1, program.step.map_or(0, |(_, stride)| stride as isize));
-    // Narrow strips of a transposed source stay in the cache from row to row.
-    let strip = if stride.abs() > 16 && last > 0 { 32 } else { shape[last] };
+    let strip = if stride.abs() > NEAR_STRIDE && last > 0 { STRIP } else { shape[last] };
     let mut registers = Vec::new();
     for left in (0..shape[last]).step_by(strip as usize) {
         let right = (left + strip).min(shape[last]);
@@ -95,6 +135,31 @@ fn copy_runs(values: &[u8], positions: Layout, start: usize, output: &Output) {
             }
         });
     }
+}
+
+/// Copies rows that have no runs, but all the same distances between their elements, as after a take
+/// of columns. The program then runs once for each column and once for each row.
+fn copy_listed_columns(
+    values: &[u8],
+    shape: &[u64],
+    program: &Program,
+    start: usize,
+    output: &Output,
+) {
+    let (last, mut registers) = (shape.len() - 1, Vec::new());
+    let mut position = |coordinates: &[u64]| program.run(coordinates, &mut registers).0 as usize;
+    let mut coordinates = vec![0; shape.len()];
+    let first = position(&coordinates);
+    let distance = |column| {
+        coordinates[last] = column;
+        position(&coordinates).wrapping_sub(first)
+    };
+    let distances: Vec<usize> = (0..shape[last]).map(distance).collect();
+    for_each_row(shape, |coordinates, row| {
+        let from = position(coordinates);
+        let sources = distances.iter().map(|&distance| from.wrapping_add(distance));
+        output.copy_runs(values, 1, sources.zip(start + row..));
+    });
 }
 
 /// Copies only the elements for which `triangle` is not negative.

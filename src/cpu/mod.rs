@@ -1,4 +1,8 @@
-//! Runs a gather on the CPU, in parallel.
+//! Makes a view dense on the CPU, in parallel.
+//!
+//! There are two directions. [`dense`] goes from the output to the storage: each thread looks up the
+//! elements of its part of the output. [`scatter`] goes from the storage to the output: each thread
+//! reads some stored elements, and works out where they belong.
 
 mod dense;
 mod output;
@@ -20,9 +24,11 @@ use crate::{
 };
 
 /// A band that stays in the cache between being built and being written.
-const BAND_BITS: u64 = 8 * (4 << 20);
-/// A band across the stored order scans all the indices, so such bands are few and large.
-const ACROSS_BAND_BITS: u64 = 8 * (192 << 20);
+const BAND_BYTES: u64 = 4 << 20;
+/// Large results lie in huge pages of this size.
+const HUGE_PAGE_BYTES: usize = 2 << 20;
+/// With one entry in so many bytes, 32 to a huge page, hardly any page of a result stays untouched.
+const BYTES_PER_ENTRY: u64 = 64 << 10;
 
 /// Writes the view, row-major, to `out`, which holds zeros if `zeroed`.
 pub(crate) fn materialize(gather: &Gather, out: &mut [u8], zeroed: bool) -> Result<()> {
@@ -34,14 +40,17 @@ pub(crate) fn materialize(gather: &Gather, out: &mut [u8], zeroed: bool) -> Resu
     if gather.storage.is_sparse() {
         let fill = gather.fill()?;
         if fill != 0 || !zeroed {
-            out.par_chunks_mut(1 << 20).for_each(|part| bits::fill(part, fill, width));
+            out.par_chunks_mut(HUGE_PAGE_BYTES / 2).for_each(|part| bits::fill(part, fill, width));
         } else if touches_every_page_early(gather, out.len()) {
             // Threads that fault on the same huge page would each clear one.
-            out.par_chunks_mut(2 << 20).for_each(|part| *std::hint::black_box(&mut part[0]) = 0);
+            out.par_chunks_mut(HUGE_PAGE_BYTES)
+                .for_each(|part| *std::hint::black_box(&mut part[0]) = 0);
         }
         scatter::scatter(gather, &Output::new(out, width))?;
     } else if gather.is_whole_box() && !gather.layers()[0].converts() {
         gather.layers()[0].chain()?.read_all_into(out)?;
+    } else if dense::reads_in_vain(gather) {
+        scatter::scatter(gather, &Output::new(out, width))?;
     } else {
         dense::gather(gather, &Output::new(out, width))?;
     }
@@ -53,8 +62,8 @@ pub(crate) fn materialize(gather: &Gather, out: &mut [u8], zeroed: bool) -> Resu
 
 /// Whether each thread's entries are spread over all of a large output, and many enough to fill it.
 fn touches_every_page_early(gather: &Gather, bytes: usize) -> bool {
-    let band = BAND_BITS / gather.dtype().bits() as u64;
-    let many = gather.storage.values().len() >= bytes as u64 >> 16;
+    let band = gather.elements_in(BAND_BYTES);
+    let many = gather.storage.values().len() >= bytes as u64 / BYTES_PER_ENTRY;
     many && gather.count() > band.into() && !gather.follows_stored_order(band)
 }
 
@@ -66,9 +75,8 @@ pub(crate) fn to_buffer(gather: &Gather) -> Result<Buffer> {
 
 /// Whether [`stream`] would scan the same stored data more than twice.
 pub(crate) fn rescans(gather: &Gather) -> bool {
-    let bits = gather.dtype().bits() as u64;
-    gather.count() > u128::from(2 * ACROSS_BAND_BITS / bits)
-        && !gather.follows_stored_order(BAND_BITS / bits)
+    gather.count() > u128::from(2 * gather.across_band())
+        && !gather.follows_stored_order(gather.elements_in(BAND_BYTES))
 }
 
 /// Gives `sink` the view's bytes and their number of elements, a band at a time. The next band is
@@ -77,11 +85,7 @@ pub(crate) fn stream(
     gather: &Gather,
     sink: &mut dyn FnMut(&[u8], usize) -> Result<()>,
 ) -> Result<()> {
-    let dtype = gather.dtype();
-    let mut most = BAND_BITS / dtype.bits() as u64;
-    if !gather.follows_stored_order(most) {
-        most = ACROSS_BAND_BITS / dtype.bits() as u64;
-    }
+    let (dtype, most) = (gather.dtype(), gather.band(BAND_BYTES));
     if gather.count() <= most.into() {
         return sink(&to_buffer(gather)?, gather.count() as usize);
     }

@@ -5,15 +5,22 @@ use std::{
     sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering::Relaxed},
 };
 
+use num_integer::gcd;
+
 use crate::format::bits;
 
-/// Stored indices decide where [`copy_runs`](Self::copy_runs) writes. In a broken file two batches
-/// can meet before a third finds the fault, so it uses relaxed atomics, which are plain moves.
+/// Packed elements are shifted or collected in a buffer on the stack of this many bytes.
+const SCRATCH_BYTES: usize = 256;
+
+/// Stored indices decide where [`copy_runs`](Self::copy_runs) writes. In a broken file, two threads
+/// can write the same element before a third finds the fault. That must not be undefined behaviour,
+/// so the stores are relaxed atomics, which compile to plain moves.
 pub(super) struct Output<'a> {
     start: *mut u8,
     len: usize,
     pub bits: usize,
-    /// The bytes of an atomic store: they divide the address of every element.
+    /// The bytes of one atomic store: the largest power of two, up to 8, that divides the address
+    /// of every element.
     unit: usize,
     borrow: PhantomData<&'a mut [u8]>,
 }
@@ -23,7 +30,7 @@ unsafe impl Sync for Output<'_> {}
 
 impl<'a> Output<'a> {
     pub fn new(bytes: &'a mut [u8], bits: usize) -> Self {
-        let unit = 1 << (bits.div_ceil(8) | bytes.as_ptr().addr() | 8).trailing_zeros();
+        let unit = gcd(gcd(bits.div_ceil(8), bytes.as_ptr().addr()), size_of::<AtomicU64>());
         Self { start: bytes.as_mut_ptr(), len: bytes.len(), bits, unit, borrow: PhantomData }
     }
 
@@ -91,7 +98,8 @@ impl<'a> Output<'a> {
         to: usize,
         len: usize,
     ) {
-        const PART: usize = 256;
+        // As many elements as fill half the scratch buffer at 4 bits.
+        const PART: usize = SCRATCH_BYTES;
         let (size, place) =
             (self.bits / 8, |k: usize| from.wrapping_add_signed(k as isize * stride));
         match (size, stride) {
@@ -122,12 +130,13 @@ impl<'a> Output<'a> {
     }
 
     fn copy_packed(&self, source: &[u8], from: usize, to: usize, len: usize) {
-        // Shifts, since this runs for every short run and a division would be most of its cost.
+        // This runs for every short run, and a division would be most of its cost, so it shifts.
         let shift = (8 / self.bits).trailing_zeros();
         let starts_byte = |index: usize| index.trailing_zeros() >= shift;
         let mut done = 0;
         while done < len {
-            let (from, to, bytes) = (from + done, to + done, ((len - done) >> shift).min(256));
+            let (from, to, bytes) =
+                (from + done, to + done, ((len - done) >> shift).min(SCRATCH_BYTES));
             if bytes == 0 || !starts_byte(to) {
                 self.write_packed(to, bits::get(source, self.bits, from));
                 done += 1;
@@ -136,7 +145,7 @@ impl<'a> Output<'a> {
             if starts_byte(from) {
                 self.write::<1>(to >> shift, &source[from >> shift..][..bytes]);
             } else {
-                let mut aligned = [0; 256];
+                let mut aligned = [0; SCRATCH_BYTES];
                 bits::copy(source, from, &mut aligned, 0, bytes << shift, self.bits);
                 self.write::<1>(to >> shift, &aligned[..bytes]);
             }

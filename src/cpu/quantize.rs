@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use rayon::prelude::*;
 
-use super::{BAND_BITS, Output, to_buffer};
+use super::{BAND_BYTES, Output, to_buffer};
 use crate::{
     Buffer, Number, Result, Scheme,
     format::{bits, number::Minifloat},
@@ -28,12 +28,7 @@ pub(crate) fn quantize(
     let scale_bytes = count(&grid).saturating_mul(8);
     memory::reserve(code_bytes.saturating_add(scale_bytes), "the quantized tensor")?;
     let places = Layout::blocks(&shape, block).positions_in(&grid);
-    let band = if gather.follows_stored_order(BAND_BITS / 32) {
-        BAND_BITS / 32
-    } else {
-        super::ACROSS_BAND_BITS / 32
-    };
-    let regions: Vec<Region> = bands(&shape, band, &[]).collect();
+    let regions: Vec<Region> = bands(&shape, gather.band(BAND_BYTES), &[]).collect();
     let largest: Vec<AtomicU32> =
         (0..count(&grid)).map(|_| AtomicU32::new(least.to_bits())).collect();
     let mut only = None;

@@ -1,4 +1,9 @@
-//! Sparse storage: each thread places the blocks of the batches that it reads.
+//! From the storage to the output: each thread places the elements of the batches that it reads.
+//!
+//! In general each element is followed up through the layout by itself. Blocks allow a shortcut, since
+//! every block lands in the output in the same shape. In an output of 4 x 6, a block of 2 x 3 is two
+//! runs of 3 elements: from element 0 of the block to its corner in the output, and from element 3 to
+//! 6 elements past the corner. That is worked out once, and then only each block's corner is followed.
 
 use super::Output;
 use crate::{
@@ -8,19 +13,21 @@ use crate::{
     storage::Batch,
 };
 
-/// Places the stored elements in an output that already holds the fill.
+/// Places the stored elements. If the storage is sparse, the output must hold the fill already.
 pub(super) fn scatter(gather: &Gather, output: &Output) -> Result<()> {
     let (shape, strides) = (gather.shape(), row_major(&gather.shape()));
     gather.for_each_invertible(u64::MAX, |Window { corner, gather }| {
         let start = position(corner, &shape);
         for layer in gather.layers() {
-            let runs = BlockRuns::new(layer, &strides);
-            layer.walk(|batch| {
+            let (runs, selection) = (BlockRuns::new(layer, &strides), layer.select());
+            let whole_dims = if runs.is_some() { 0 } else { dims_copied_whole(layer, &shape) };
+            gather.storage.walk_selection(&selection, |batch| {
                 let (values, size) = (layer.values(&batch)?, batch.block_size());
+                let len = batch.run(whole_dims);
                 let mut place = |found: Preimages| {
                     let positions =
                         found.positions(&strides).into_iter().map(|to| (start + to) as usize);
-                    output.copy_runs(&values, 1, found.sources.iter().copied().zip(positions));
+                    output.copy_runs(&values, len, found.sources.iter().copied().zip(positions));
                     true
                 };
                 match &runs {
@@ -32,7 +39,7 @@ pub(super) fn scatter(gather: &Gather, output: &Output) -> Result<()> {
                             &mut place,
                         );
                     }
-                    None => layer.locate(&batch, 0..batch.elements(), &mut place),
+                    None => layer.locate_selected(&batch, &selection, whole_dims, &mut place),
                 }
                 Ok(())
             })?;
@@ -41,6 +48,20 @@ pub(super) fn scatter(gather: &Gather, output: &Output) -> Result<()> {
     })
 }
 
+/// How many of a block's last dimensions lie in an output of `shape` as they do in the block, such
+/// as the rows of a dense matrix under a take of rows. Those are copied as one run.
+fn dims_copied_whole(layer: Layer, shape: &[u64]) -> usize {
+    let storage = &layer.gather.storage;
+    if layer.gather.mirror.is_some() {
+        return 0;
+    }
+    // A run ends with the first axis along which the layer's window is not all of the output.
+    let window = layer.layout.shape();
+    let spanned = window.iter().zip(shape).rev().take_while(|(part, all)| part == all).count();
+    layer.layout.intact_axes().min(spanned + 1).min(storage.shape.len() - storage.tail)
+}
+
+/// A block with more runs is placed element by element, since their list would outgrow the cache.
 const MOST_RUNS: u64 = 1 << 16;
 
 /// The runs that every block has, when a block lies in the output as one strided box.
@@ -49,16 +70,18 @@ struct BlockRuns<'a> {
     strides: &'a [u64],
     /// How far a block reaches past its first element along each axis.
     reach: Vec<u64>,
+    /// The elements of each run.
     len: usize,
     /// Each run's start in the block, and in the output from the block's first element.
     starts: Vec<(usize, usize)>,
-    /// If no block is cut and its place is linear in its two coordinates: a constant and two factors.
+    /// `[first, a, b]`, if no block is cut and block `(i, j)` starts at `first + a * i + b * j`.
     linear: Option<[u64; 3]>,
 }
 
 impl<'a> BlockRuns<'a> {
     fn new(layer: Layer<'a>, strides: &'a [u64]) -> Option<Self> {
-        let simple = layer.gather.mirror.is_none()
+        let simple = layer.gather.storage.is_sparse()
+            && layer.gather.mirror.is_none()
             && layer.layout.repeats() == 1
             && !layer.layout.is_empty();
         let stage = layer.layout.single_stage().filter(|_| simple)?;
@@ -68,7 +91,8 @@ impl<'a> BlockRuns<'a> {
         {
             reach[axis] += (digit.extent - 1) * weight;
         }
-        // Such blocks are all cut. Their sizes and strides need not fit in 64 bits.
+        // A block that reaches further than the view is always cut, so there is nothing to gain. Its
+        // size and its strides may not even fit in 64 bits.
         if reach.iter().zip(&stage.axes).any(|(&reach, axis)| reach >= axis.extent)
             || count(extents(&bounds[tail..])) >= 1 << 63
         {
@@ -82,6 +106,8 @@ impl<'a> BlockRuns<'a> {
             for (digit, weight) in axis.weighted().filter(|(digit, _)| digit.dim >= tail) {
                 let from = (digit.stride * block_strides[digit.dim - tail] as i64) as isize;
                 let to = (weight * strides[index]) as usize;
+                // A digit that goes on where the run ends, on both sides, makes the run longer. Any
+                // other digit repeats all the runs so far.
                 if (from, to) == (len as isize, len) {
                     len *= digit.extent as usize;
                     continue;
@@ -174,8 +200,8 @@ impl<'a> BlockRuns<'a> {
     }
 }
 
-/// The output position as a constant and a factor for each of the first two stored coordinates,
-/// if each is one digit of an uncut axis.
+/// [`BlockRuns::linear`], which exists if each of a block's two coordinates is one digit of an uncut
+/// axis. This is the path of CSR, COO and BSR, which then place an entry with two multiplications.
 fn linear(stage: &Stage, strides: &[u64]) -> Option<[u64; 3]> {
     let mut terms = [0_u64; 3];
     for (axis, stride) in stage.axes.iter().zip(strides) {
@@ -192,4 +218,19 @@ fn linear(stage: &Stage, strides: &[u64]) -> Option<[u64; 3]> {
         }
     }
     Some(terms)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Device, Format, Tensor};
+
+    #[test]
+    fn the_example() -> Result<()> {
+        let ones = Tensor::from_ndarray(ndarray::Array2::<f32>::ones((4, 6)))?;
+        let gather = ones.encode(&Format::Bsr([2, 3]).into())?.values(&Device::Cpu)?;
+        let runs = BlockRuns::new(gather.layers()[0], &[6, 1]).unwrap();
+        assert_eq!((runs.len, runs.starts), (3, vec![(0, 0), (3, 6)]));
+        Ok(())
+    }
 }

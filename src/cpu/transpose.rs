@@ -1,4 +1,8 @@
-//! Dense storage across its order: squares of elements turn in a buffer that stays in the cache.
+//! Dense storage across its order, as in a transpose.
+//!
+//! Copied element by element, either each read or each write would touch another memory line. So the
+//! view is cut into squares. A square's columns, which lie together in the source, are copied to a small
+//! buffer that stays in the cache, and its rows are then written from there.
 
 use rayon::prelude::*;
 
@@ -13,6 +17,11 @@ use crate::{
 const LEAST_SIDE: u64 = 8;
 /// The elements that are worth a thread.
 const PART: u64 = 1 << 17;
+/// A side of a square spans two memory lines, so that lines are used whole when read and when written.
+const SIDE_BITS: u64 = 1024;
+/// Wide elements get a longer side, to spread the cost of a square, and narrow ones a shorter side, so
+/// that the square stays in the cache.
+const SIDES: std::ops::RangeInclusive<u64> = 64..=256;
 
 /// A view whose columns, not its rows, lie together in the source.
 pub(super) struct Transpose {
@@ -33,8 +42,7 @@ impl Transpose {
     pub fn copy(&self, values: &[u8], start: usize, output: &Output) {
         let (Strided { shape, strides, offset }, down) = (&self.view, self.down);
         let (last, pitches, bits) = (shape.len() - 1, row_major(shape), output.bits);
-        // A side covers whole memory lines, both when it is read and when it is written.
-        let side = (1024 / bits as u64).clamp(64, 256);
+        let side = (SIDE_BITS / bits as u64).clamp(*SIDES.start(), *SIDES.end());
         let mut block = vec![1; shape.len()];
         (block[down], block[last]) = (side.min(shape[down]), side.min(shape[last]));
         let grid = grid_shape(shape, &block);

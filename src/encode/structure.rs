@@ -21,6 +21,8 @@ pub(super) fn kept(
         matches!(shape[..], [rows, columns] if rows == columns)
             && match step {
                 Step::Slice(region) => region[0] == region[1],
+                Step::Sample(axes) => axes[0] == axes[1],
+                Step::Take(..) => false,
                 Step::Flip(axes) => axes.len() != 1,
                 Step::Reshape(_) | Step::Permute(_) | Step::Expand(_) => true,
             }

@@ -1,19 +1,36 @@
 //! Layouts applied to many coordinates at once, in either direction.
+//!
+//! Coordinates are held as one column for each dimension, so that each step of the arithmetic is one
+//! tight loop. From a view to the storage is simple: each element has one stored coordinate. Sparse
+//! storage needs the way back, where a stored entry may show once, many times or not at all.
+//!
+//! Take rows `[2, 0, 2]` of a 3 x 4 matrix that stores the entries `(0, 1)`, `(1, 1)` and `(2, 3)`:
+//!
+//! ```text
+//! entry 0, stored at (0, 1), shows at (1, 1)
+//! entry 1, stored at (1, 1), does not show
+//! entry 2, stored at (2, 3), shows at (0, 3) and (2, 3)
+//! ```
+//!
+//! The result has the columns `[1, 0, 2]` and `[1, 3, 3]`, and the sources `[0, 2, 2]`.
 
 use std::{mem::take, ops::Range};
 
 use strength_reduce::StrengthReducedU64 as Divisor;
 
-use super::{Axis, Cut, Layout, Stage, count};
+use super::{Axis, Cut, IndexList, Layout, Stage, count};
+
+/// Repeats are handed on in groups of about this many elements, whose columns stay in the cache.
+const REPEATS_AT_ONCE: usize = 1 << 13;
 
 /// Coordinates, as one column for each dimension.
 pub(crate) type Columns = Vec<Vec<u64>>;
 
-/// The elements of a view that some stored coordinates give.
+/// Coordinates on their way from the storage up to a view.
 #[derive(Clone)]
 pub(crate) struct Preimages {
     pub columns: Columns,
-    /// Which of the stored coordinates each one came from.
+    /// For each coordinate, the number of the stored element that it came from.
     pub sources: Vec<usize>,
 }
 
@@ -34,7 +51,8 @@ impl Preimages {
         positions
     }
 
-    /// The coordinates of `elements` in a list of blocks that each span `tail`, in row-major order.
+    /// The stored coordinates of some `elements` of a batch. They are numbered block after block,
+    /// and row-major within the part `tail` of each block.
     pub fn of_blocks(blocks: &[Vec<u64>], tail: &[Range<u64>], elements: Vec<usize>) -> Self {
         // The common case: a run of blocks of one element.
         if let ([], Some(&first)) = (tail, elements.first())
@@ -110,25 +128,30 @@ impl Layout {
             let constant =
                 |(column, &base): (Option<_>, _)| column.unwrap_or_else(|| vec![base as u64; len]);
             columns = below.into_iter().zip(&stage.base).map(constant).collect();
+            for (dim, list) in &stage.lists {
+                columns[*dim].iter_mut().for_each(|x| *x = list.indices()[*x as usize]);
+            }
         }
         columns
     }
 
-    /// Calls `visit` with the elements that `stored` gives, in batches if a broadcast repeats
-    /// them, for as long as it returns true. Returns whether it always did.
+    /// Calls `visit` with the places in the view at which `stored` shows, for as long as it returns
+    /// true, and returns whether it always did. It takes several calls if elements are repeated.
     pub fn preimages(&self, stored: Preimages, visit: &mut dyn FnMut(Preimages) -> bool) -> bool {
         self.is_empty() || climb(&self.stages, stored, visit)
     }
 
-    /// How often `preimages` tries each stored coordinate. A cut can make that far more than it finds.
+    /// How many places [`Self::preimages`] tries for each stored coordinate, on average. It tries
+    /// every value of a broadcast digit, so a cut axis can make this far more than it finds.
     pub fn repeats(&self) -> u128 {
         let digits = self.stages.iter().flat_map(Stage::digits);
-        count(digits.filter(|digit| digit.stride == 0).map(|digit| digit.extent))
+        let broadcasts = digits.filter(|digit| digit.stride == 0).map(|digit| digit.extent);
+        count(broadcasts.chain(self.lists().map(IndexList::repeats)))
     }
 
-    /// Where to cut the view so that the parts have fewer `repeats` in vain: between two values of
-    /// the outer digit of the axis that hides most.
-    pub fn seam(&self) -> Cut {
+    /// Where to cut the view so that its halves try fewer [`repeats`](Self::repeats) in vain. That is
+    /// on the axis that hides most, between two values of its outer digit, which a half can then drop.
+    pub fn cut_for_repeats(&self) -> Cut {
         let hidden = |axis: &Axis| axis.uncut() / u128::from(axis.extent);
         let cut = self.top().axes.iter().enumerate().filter(|(_, axis)| !axis.is_uncut());
         let Some((index, axis)) = cut.max_by_key(|(_, axis)| hidden(axis)) else {
@@ -149,17 +172,65 @@ fn transform(column: &mut [u64], factor: u64, addend: u64) {
     }
 }
 
+/// Takes coordinates up through `stages`, the lowest first.
 fn climb(stages: &[Stage], stored: Preimages, visit: &mut dyn FnMut(Preimages) -> bool) -> bool {
     let Some((stage, above)) = stages.split_first() else {
         return visit(stored);
     };
+    undo_lists(&stage.lists, stored, &mut |places| {
+        undo_digits(stage, places, &mut |found| climb(above, found, visit))
+    })
+}
+
+/// Replaces each index by every place that it has in its list.
+fn undo_lists(
+    lists: &[(usize, IndexList)],
+    stored: Preimages,
+    visit: &mut dyn FnMut(Preimages) -> bool,
+) -> bool {
+    let Some(((dim, list), others)) = lists.split_first() else {
+        return visit(stored);
+    };
+    let (inverse, indices) = (list.inverse(), &stored.columns[*dim]);
+    let mut done = 0;
+    while done < indices.len() {
+        let room = indices.len().min(REPEATS_AT_ONCE);
+        let (mut kept, mut places) = (Vec::with_capacity(room), Vec::with_capacity(room));
+        // The entries of one stored row follow each other, and share a search.
+        let (mut index, mut entries) = (indices[done], inverse.find(indices[done]));
+        while done < indices.len() && kept.len() < REPEATS_AT_ONCE {
+            if indices[done] != index {
+                (index, entries) = (indices[done], inverse.find(indices[done]));
+            }
+            for &(_, place) in entries {
+                kept.push(done);
+                places.push(place);
+            }
+            done += 1;
+        }
+        let column = |(other, column): (usize, &Vec<u64>)| match other == *dim {
+            true => take(&mut places),
+            false => kept.iter().map(|&k| column[k]).collect(),
+        };
+        let columns = stored.columns.iter().enumerate().map(column).collect();
+        let sources = kept.iter().map(|&k| stored.sources[k]).collect();
+        if !kept.is_empty() && !undo_lists(others, Preimages { columns, sources }, visit) {
+            return false;
+        }
+    }
+    true
+}
+
+/// Finds the coordinates whose digits sum to `stored`: one for each value of the broadcast digits,
+/// less those that a cut hides.
+fn undo_digits(stage: &Stage, stored: Preimages, visit: &mut dyn FnMut(Preimages) -> bool) -> bool {
     let broadcasts: Vec<_> =
         stage.placed_digits().filter(|(_, digit, _)| digit.stride == 0).collect();
     let mut found = stage.uncut_preimages(stored);
     let len = found.sources.len();
     let repeats = count(broadcasts.iter().map(|(_, digit, _)| digit.extent));
     let (repeats, together) =
-        (u64::try_from(repeats).unwrap_or(u64::MAX), (1 << 13) / len.max(1) + 1);
+        (u64::try_from(repeats).unwrap_or(u64::MAX), REPEATS_AT_ONCE / len.max(1) + 1);
     (0..repeats).step_by(together).take_while(|_| len > 0).all(|first| {
         let times = (repeats - first).min(together as u64) as usize;
         let mut batch = match repeats {
@@ -182,14 +253,17 @@ fn climb(stages: &[Stage], stored: Preimages, visit: &mut dyn FnMut(Preimages) -
             batch
                 .retain(&batch.columns[index].iter().map(|&x| x < axis.extent).collect::<Vec<_>>());
         }
-        batch.sources.is_empty() || climb(above, batch, visit)
+        batch.sources.is_empty() || visit(batch)
     })
 }
 
 impl Stage {
-    /// For each of `stored` that gives any element, the one that is last along the axes in `last`
-    /// and first along the others. Dimensions that `stored` lacks take all their values. The stage
-    /// has no flip. Unlike a visit to each element, this is quick for a vast block or broadcast.
+    /// Finds one corner of the part of the view that each of `stored` covers, if it covers any. The
+    /// corner is the last element along the axes that are set in `last`, and the first along the
+    /// others. `stored` may name whole blocks, by leaving out their dimensions.
+    ///
+    /// Unlike a visit to each element, this is quick for a vast block or broadcast. The stage must
+    /// have no flip and no list.
     pub fn corner_preimages(&self, stored: Preimages, last: &[bool]) -> Preimages {
         let given = stored.columns.len();
         let mut found = self.uncut_preimages(stored);
@@ -218,8 +292,12 @@ impl Stage {
         found
     }
 
-    /// Solves for the digits that step along the dimensions in `stored`, and spells each axis from
-    /// them: before its offset and its cut, and with all other digits at 0.
+    /// Splits each of `stored` into the digits that sum to it, and puts each axis together from
+    /// them. Coordinates that no digits give are dropped. All other digits count as 0, and the axes'
+    /// offsets and cuts are left to the caller.
+    ///
+    /// The digits along one dimension never overlap, so dividing by their strides, the largest
+    /// first, finds the only solution.
     pub fn uncut_preimages(&self, stored: Preimages) -> Preimages {
         let Preimages { columns, sources } = stored;
         let mut keep = vec![true; sources.len()];
@@ -236,7 +314,8 @@ impl Stage {
                 if digit.stride.abs() > 1 {
                     rest = take_digit(&mut values, digit.stride.unsigned_abs()).collect();
                 }
-                // Unlike comparisons of 64 bits, this test of signs is vectorised.
+                // Nearly always, every value is in range. The top bits tell that in a loop that the
+                // compiler vectorises, which it does not do for comparisons of 64 bits.
                 let signs =
                     |all, &value: &u64| all | value | (digit.extent - 1).wrapping_sub(value);
                 if values.iter().fold(0, signs) >> 63 != 0 {
@@ -261,5 +340,25 @@ impl Stage {
         let mut found = Preimages { columns, sources };
         found.retain(&keep);
         found
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::layout::tests::{take, viewed};
+
+    #[test]
+    fn the_example() {
+        let layout = viewed(&[3, 4], &[take(0, &[2, 0, 2])]);
+        let stored =
+            Preimages { columns: vec![vec![0, 1, 2], vec![1, 1, 3]], sources: vec![0, 1, 2] };
+        let mut shown = Vec::new();
+        layout.preimages(stored, &mut |found| {
+            shown.push((found.columns, found.sources));
+            true
+        });
+        assert_eq!(shown, [(vec![vec![1, 0, 2], vec![1, 3, 3]], vec![0, 2, 2])]);
+        assert_eq!(layout.images(shown.remove(0).0, 3), [[0, 2, 2], [1, 3, 3]]);
     }
 }

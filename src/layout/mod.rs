@@ -1,14 +1,32 @@
-//! Which stored coordinate a logical one is.
+//! Which stored coordinate each coordinate of a view is. This is arithmetic only: it reads no data.
 //!
-//! The descriptor's keys and the user's view operations all compose into a [`Layout`].
+//! The descriptor's keys and the user's view operations all compose into one [`Layout`].
+//!
+//! Take a 4 x 6 matrix in blocks of 2 x 3, which is stored with the shape `[2, 2, 2, 3]`: block row,
+//! block column, row in the block, column in the block. Its layout writes each coordinate as two
+//! *digits*, the way that 75 minutes are 1 hour and 15 minutes:
+//!
+//! ```text
+//! row 3    = 1 * 2 + 1      so block row 1,    and row 1 in the block
+//! column 5 = 1 * 3 + 2      so block column 1, and column 2 in the block
+//! ```
+//!
+//! So element `(3, 5)` is stored at `(1, 1, 1, 2)`. Such a map is a *stage*. A transpose swaps its
+//! axes, a slice gives an axis an offset, and a flip negates strides, so most views are one stage.
+//! Where the digits cannot express an operation, a new stage goes on top, and its results are the
+//! coordinates of the stage below. Flattening the matrix's first five columns takes two stages:
+//! element 19 is `(3, 4)` of the matrix, which is stored at `(1, 1, 1, 1)`.
 
 mod axis;
 mod columns;
+mod footprint;
 mod grain;
+mod list;
 mod nesting;
 pub(crate) mod packing;
 mod program;
 mod region;
+mod span;
 mod stage;
 mod view;
 
@@ -16,17 +34,23 @@ use std::ops::Range;
 
 pub(crate) use axis::{Axis, Digit};
 pub(crate) use columns::{Columns, Preimages};
+pub(crate) use footprint::{Ranges, close_gaps};
+pub(crate) use list::IndexList;
 #[cfg(feature = "gpu")]
-pub(crate) use program::{Edge, Program};
+pub(crate) use program::Edge;
+pub(crate) use program::Program;
 #[cfg(feature = "gpu")]
 pub(crate) use region::split;
 pub(crate) use region::{
     Cut, Region, bands, bytes, corner, count, extents, grid_shape, inverse, position, row_major,
     split_at, whole,
 };
+pub use span::{Integer, Span};
 pub(crate) use stage::{Group, Stage};
-pub use view::{Span, ViewOp};
+pub use view::ViewOp;
 pub(crate) use view::{Step, view_methods};
+
+use span::Progression;
 
 use crate::Descriptor;
 
@@ -43,7 +67,13 @@ pub struct Strided {
 
 /// A map from the coordinates of a view to stored ones: a short stack of stages, nearly always one.
 ///
-/// After any [`Step`], coordinate `x` maps where NumPy would have taken element `x` from.
+/// After any [`Step`], coordinate `x` maps where NumPy would have taken element `x` from. Besides:
+///
+/// 1. Each stage is cut to the box that the stage above it reaches. So the bounds of the lowest
+///    stage are the bounds of the view.
+/// 2. The lowest stage has no index list. So stored coordinates are sums of digits times strides,
+///    and can be shifted or made into positions by changing those strides.
+/// 3. A view without elements is one stage whose digits all have a stride of 0.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Layout {
     /// From the storage up.
@@ -55,11 +85,11 @@ impl Layout {
         Self { stages: vec![Stage::identity(shape)] }
     }
 
-    /// A view into one buffer.
+    /// A view into one buffer, which is the only stored dimension.
     pub fn strided(shape: &[u64], strides: &[i64], offset: i64) -> Self {
         let axis = |(&extent, &stride)| Axis::of(Digit { extent, dim: 0, stride });
         let axes = shape.iter().zip(strides).map(axis).collect();
-        Self { stages: vec![Stage { axes, base: vec![offset] }] }
+        Self { stages: vec![Stage::new(axes, vec![offset])] }
     }
 
     /// Maps each element of `shape` to its block, in a grid of `ceil(extent / block)`.
@@ -112,6 +142,11 @@ impl Layout {
         (self.stages.len() == 1).then(|| self.top())
     }
 
+    /// The index lists of all stages.
+    pub fn lists(&self) -> impl Iterator<Item = &IndexList> {
+        self.stages.iter().flat_map(|stage| &stage.lists).map(|(_, list)| list)
+    }
+
     fn top(&self) -> &Stage {
         &self.stages[self.stages.len() - 1]
     }
@@ -126,17 +161,32 @@ impl Layout {
         if self.is_empty() { vec![0..0; bottom.base.len()] } else { bottom.bounds() }
     }
 
+    /// The layout of the view after one more operation.
     pub fn then(mut self, step: &Step) -> Self {
         let shape = step.shape_after(&self.shape());
         if shape.contains(&0) {
             let axes = shape.iter().map(|&extent| Axis::of(Digit::broadcast(extent))).collect();
-            return Self { stages: vec![Stage { axes, base: vec![0; self.stages[0].base.len()] }] };
+            return Self { stages: vec![Stage::new(axes, vec![0; self.stages[0].base.len()])] };
         }
         let top = self.top_mut();
         match step {
             Step::Reshape(_) => self.reshape(&shape),
             Step::Permute(order) => top.axes = order.iter().map(|&i| top.axes[i].clone()).collect(),
             Step::Slice(region) => top.slice(region),
+            Step::Sample(axes) => {
+                let spaced = |(dim, axis): (usize, &Progression)| {
+                    Axis::of(Digit { extent: axis.len(), dim, stride: axis.step })
+                };
+                let first = |Progression { range, step }: &Progression| {
+                    (if *step > 0 { range.start } else { range.end - 1 }) as i64
+                };
+                let base = axes.iter().map(first).collect();
+                self.stages.push(Stage::new(axes.iter().enumerate().map(spaced).collect(), base));
+            }
+            Step::Take(axis, list) => {
+                let lists = vec![(*axis, list.clone())];
+                self.stages.push(Stage { lists, ..Stage::identity(&shape) });
+            }
             Step::Flip(axes) => axes.iter().for_each(|&i| top.axes[i].flip(&mut top.base)),
             Step::Expand(_) => {
                 let mut old = std::mem::take(&mut top.axes);
@@ -153,13 +203,15 @@ impl Layout {
         self.clone().then(&Step::Slice(region.to_vec()))
     }
 
-    /// Merges axes, then splits them. Either step that the digits do not allow goes on a new stage.
+    /// Reshapes by merging groups of axes and then splitting them. Merging can fail at a cut axis,
+    /// and splitting in the middle of a digit.
     fn reshape(&mut self, shape: &[u64]) {
         let groups = Group::pair(&self.shape(), shape).expect("steps are checked");
         self.rewrite(|stage| stage.merged(&groups));
         self.rewrite(|stage| stage.split(&groups, shape));
     }
 
+    /// Changes the top stage, or if its digits do not allow that, a new stage above it.
     fn rewrite(&mut self, change: impl Fn(&Stage) -> Option<Stage>) {
         match change(self.top()) {
             Some(stage) => *self.top_mut() = stage,
@@ -184,12 +236,12 @@ impl Layout {
         while upper > 0 {
             let [below, above] =
                 self.stages.get_disjoint_mut([upper - 1, upper]).expect("two stages");
-            let bounds = above.bounds();
-            above.rebase(&bounds);
-            below.slice(&bounds);
+            below.slice(&above.trim());
+            above.pass_lists_down(below, upper == 1);
             above.skip_constant_digits(below);
             if let Some(folded) = above.fold(below) {
                 self.stages.splice(upper - 1..=upper, [folded]);
+                // The new stage may in turn fold with the one above it, so start again at the top.
                 upper = self.stages.len();
             }
             upper -= 1;
@@ -205,8 +257,9 @@ impl Layout {
         self
     }
 
-    /// Replaces the stored coordinates by `rank` sums of them: dimension `d` adds `strides[d].1`
-    /// times its coordinate to sum `strides[d].0`.
+    /// Replaces the stored coordinates by `rank` weighted sums of them. Each entry of `strides`
+    /// says which sum a stored dimension adds to, and with what weight. For example,
+    /// `[(0, 4), (0, 1)]` turns `(row, column)` into the one number `4 * row + column`.
     pub fn linearized(&self, strides: &[(usize, i64)], rank: usize) -> Self {
         let mut layout = self.clone();
         let bottom = &mut layout.stages[0];
@@ -263,14 +316,44 @@ impl Layout {
         })
     }
 
-    /// The same elements as a matrix of `rows`, which are 1 or all but the last axis.
+    /// How many of the view's last axes are the last stored dimensions, one for one and in their
+    /// order. Along those, what lies together in the storage lies together in the view.
+    pub fn intact_axes(&self) -> usize {
+        let is_intact = |stage: &Stage, from_end: usize| {
+            let axis = stage.axes.len().checked_sub(from_end)?;
+            let dim = stage.base.len().checked_sub(from_end)?;
+            let Axis { extent, digits, .. } = &stage.axes[axis];
+            let same = Axis::of(Digit { extent: *extent, dim, stride: 1 });
+            let alone = stage.list(dim).is_none() && stage.axes_along(dim).all(|k| k == axis);
+            Some(*digits == same.digits && alone)
+        };
+        let in_all = |k: &usize| self.stages.iter().all(|stage| is_intact(stage, *k) == Some(true));
+        (1..).take_while(in_all).count()
+    }
+
+    /// For a view into one buffer: whether every row has the same distances between its elements.
+    /// That is so unless the last axis meets another one in a coordinate that a lower stage reads.
+    pub fn rows_are_alike(&self) -> bool {
+        let rank = self.top().axes.len();
+        let mut of_row: Vec<bool> = (1..=rank).map(|axis| axis == rank).collect();
+        self.stages[1..].iter().rev().all(|stage| {
+            let moved_by = |row: bool, dim| stage.axes_along(dim).any(|axis| of_row[axis] == row);
+            let dims = 0..stage.base.len();
+            let apart = dims.clone().all(|dim| !(moved_by(true, dim) && moved_by(false, dim)));
+            of_row = dims.map(|dim| moved_by(true, dim)).collect();
+            apart
+        })
+    }
+
+    /// The same elements as a matrix. `rows` is 1, or the product of all axes but the last.
     pub fn flattened(&self, rows: u64) -> Self {
         let shape = vec![rows, count(self.shape()) as u64 / rows];
         self.clone().coalesced(rows > 1).then(&Step::Reshape(shape))
     }
 
-    /// The simplest layout that lists the same elements in the same row-major order. Its uncut axes
-    /// have one digit each. With `keep_rows`, the last axis stays as it is.
+    /// The simplest layout that lists the same elements in the same row-major order, in whatever
+    /// shape. Each digit of an uncut axis becomes an axis, and neighbours that continue each other
+    /// are joined, which makes runs as long as they can be. With `keep_rows`, the last axis stays.
     pub fn coalesced(mut self, keep_rows: bool) -> Self {
         loop {
             let depth = self.stages.len();
@@ -302,8 +385,12 @@ impl Layout {
         }
     }
 
-    /// A layout to one number as one to a key and an offset, with the same sign in 32 bits.
-    /// An element of several `words` becomes an innermost axis.
+    /// Turns a layout to one signed number, of which only the sign matters, into what a kernel runs.
+    ///
+    /// A kernel's layout gives a key and an offset in 32 bits. Here the key is 0, and the offset
+    /// has the sign of the number. The base may be far too large for 32 bits, but beyond the
+    /// digits' reach it no longer changes any sign, so it is clamped. An element of several `words`
+    /// becomes an innermost axis, along which nothing changes.
     #[cfg(feature = "gpu")]
     pub fn as_sign(&self, words: u64) -> Self {
         let mut sign = if words > 1 { self.clone().with_inner_axis(words) } else { self.clone() };
@@ -325,5 +412,41 @@ impl Layout {
             stage.base.push(0);
         }
         self
+    }
+}
+
+/// Layouts for the worked examples, here and in the modules that use layouts.
+#[cfg(test)]
+pub(crate) mod tests {
+    use super::*;
+
+    pub fn viewed(shape: &[u64], ops: &[ViewOp]) -> Layout {
+        ops.iter().fold(Layout::identity(shape), |layout, op| {
+            let step = Step::check(op, &layout.shape()).unwrap();
+            layout.then(&step)
+        })
+    }
+
+    pub fn slice(spans: &str) -> ViewOp {
+        ViewOp::Slice(spans.split(',').map(|span| span.parse().unwrap()).collect())
+    }
+
+    pub fn take(axis: i64, indices: &[i64]) -> ViewOp {
+        ViewOp::Take { axis, indices: indices.to_vec() }
+    }
+
+    /// A 4 x 6 matrix in blocks of 2 x 3.
+    pub fn blocked_matrix() -> Layout {
+        viewed(&[2, 2, 2, 3], &[ViewOp::Permute(vec![0, 2, 1, 3]), ViewOp::Reshape(vec![4, 6])])
+    }
+
+    #[test]
+    fn the_example() {
+        let matrix = blocked_matrix();
+        assert_eq!(matrix.stages().len(), 1);
+        assert_eq!(matrix.images(vec![vec![3], vec![5]], 1), [[1], [1], [1], [2]]);
+        let flat = matrix.window(&[0..4, 0..5]).then(&Step::Reshape(vec![20]));
+        assert_eq!(flat.stages().len(), 2);
+        assert_eq!(flat.images(vec![vec![19]], 1), [[1], [1], [1], [1]]);
     }
 }

@@ -1,4 +1,5 @@
-//! Boxes of coordinates, and how to cut them into pieces that follow each other in row-major order.
+//! Boxes of coordinates, and two ways to cut one into smaller boxes that follow each other in
+//! row-major order: into bands of a given size, or in halves until each half is accepted.
 
 use std::ops::Range;
 
@@ -65,10 +66,10 @@ pub(crate) fn split(
     split_at(shape, &mut |region| Ok((!take(region)?).then(|| Cut::middle(&extents(region)))))
 }
 
-/// A plane across a box.
+/// Where to cut a box in two.
 pub(crate) struct Cut {
     pub axis: usize,
-    /// The coordinates of the box that lie before it.
+    /// How many coordinates along `axis` go to the first box.
     pub before: u64,
 }
 
@@ -96,8 +97,13 @@ pub(crate) fn split_at(
     Ok(())
 }
 
-/// Cuts `shape` along its outer axes into boxes of at most `most` elements, at multiples of `block`
-/// only; where that is impossible, a box is larger. An empty shape is one box.
+/// A band's extent keeps this many bits below its highest one, and so is at most an eighth short of
+/// what fits. The rest is a power of two, which keeps cuts off most stored blocks, and between words.
+const BAND_PRECISION: u32 = 3;
+
+/// Cuts `shape` into *bands*: boxes of at most `most` elements, each of which is one stretch of the
+/// row-major order. Cuts fall only at multiples of `block`, even if a band must then be larger. An
+/// empty shape is one band.
 pub(crate) fn bands(
     shape: &[u64],
     most: u64,
@@ -107,9 +113,8 @@ pub(crate) fn bands(
     for (axis, &extent) in shape.iter().enumerate().take_while(|_| !shape.contains(&0)) {
         let fitting = (u128::from(most) / count(&shape[axis + 1..])) as u64;
         let block = block.get(axis).map_or(1, |&block| block.min(extent));
-        // Powers of two keep the cuts off most stored blocks, and on word boundaries.
         let blocks = (fitting / block).max(1);
-        let blocks = blocks & !0 << blocks.ilog2().saturating_sub(3);
+        let blocks = blocks & !0 << blocks.ilog2().saturating_sub(BAND_PRECISION);
         steps[axis] = if fitting >= extent { extent } else { blocks * block };
         if steps[axis] > 1 || fitting > 0 {
             break;
@@ -122,4 +127,15 @@ pub(crate) fn bands(
         next[axis] = band[axis].end..(band[axis].end + steps[axis]).min(shape[axis]);
         Some(next)
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn bands_are_whole_rows_where_a_row_fits() {
+        assert!(bands(&[5, 4], 9, &[]).eq([[0..2, 0..4], [2..4, 0..4], [4..5, 0..4]]));
+        assert!(bands(&[1, 4], 3, &[]).eq([[0..1, 0..3], [0..1, 3..4]]));
+    }
 }

@@ -1,15 +1,29 @@
-//! A view of a storage, with all that happens to its values: what the executors run.
+//! A view of a storage, with all that happens to its values: what the CPU and the GPU run.
+//!
+//! Most tensors have one layout. A symmetric matrix stores one triangle and has two, which are its
+//! *layers*: the stored entries where they are, and the same entries with row and column swapped. Say
+//! that a 3 x 3 matrix stores 5 at `(2, 0)` and 7 at `(1, 1)`, and that the view is rows `0..2`. The
+//! mirrored layer shows the 5 at `(0, 2)`, and the plain layer shows the 7 at `(1, 1)`. Each layer
+//! reads only the part of the storage that it reaches.
 
 use std::{ops::Range, sync::Arc};
 
 use crate::{
     Buffer, DType, Error, Result,
-    layout::{Layout, Preimages, Region, Step, bands, corner, count, extents, split_at, whole},
-    storage::{Batch, Storage},
+    layout::{Layout, Preimages, Step, corner, count, extents, split_at},
+    storage::{Batch, Selection, Storage},
+    system::watch,
 };
 
-/// For work whose result is not dense, and so sets no bound of its own.
+/// The windows that a view may be cut into, for work whose result is not dense. A dense result
+/// bounds them by its own size.
 pub(super) const MOST_WINDOWS: u64 = 1 << 17;
+/// A window may try this many repeats of a stored element for each element that it has.
+const REPEATS_PER_ELEMENT: u128 = 4;
+/// So few repeats cost less than cutting a window does.
+const FEW_REPEATS: u128 = 64;
+/// The elements that are followed through a layout at once: their columns stay in the cache.
+const LOCATED_AT_ONCE: usize = 1 << 14;
 
 #[derive(Clone)]
 pub(crate) struct Gather {
@@ -30,7 +44,7 @@ pub(crate) struct Mirror {
     pub matrix: Layout,
 }
 
-/// The stored entries, or their mirrors.
+/// One way in which stored elements reach the view: as they are, or mirrored.
 #[derive(Clone, Copy)]
 pub(crate) struct Layer<'a> {
     pub gather: &'a Gather,
@@ -108,7 +122,8 @@ impl Gather {
         layers.map(|(layout, mirrored)| Layer { gather: self, layout, mirrored }).collect()
     }
 
-    /// Whether stored blocks have padding in the other triangle, so that each element needs a test.
+    /// Whether each element must be tested for the triangle that it is in. Single entries need not
+    /// be, but a block on the diagonal also stores elements of the other triangle, which mean nothing.
     pub fn tests_triangle(&self) -> bool {
         let matrix = self.storage.structure.as_ref().map(|(_, matrix)| matrix);
         matrix.is_some_and(|matrix| {
@@ -118,7 +133,7 @@ impl Gather {
         })
     }
 
-    /// A layout to one number that is negative just in the mirrored triangle.
+    /// A layout to row minus column, or the reverse, so that it is negative just in the mirror.
     pub fn triangle(&self) -> Option<Layout> {
         let ((structure, _), mirror) = self.storage.structure.as_ref().zip(self.mirror.as_ref())?;
         let sign = if structure.lower { 1 } else { -1 };
@@ -131,8 +146,11 @@ impl Gather {
         self.mirror.is_none() && fills_box && self.layout.positions_in_bounds().is_contiguous()
     }
 
-    /// Visits windows in which following stored elements forward costs no more than the output does.
-    /// They are never more than the elements; more than `limit` are an error.
+    /// Cuts the view into windows in which stored elements are cheap to follow to their places.
+    ///
+    /// Nearly always, the view is one window. But a small slice of a vast broadcast would try every
+    /// repeat to find the few that it shows, so it is cut until each window tries few in vain. There
+    /// are never more windows than elements, and more than `limit` are an error.
     pub fn for_each_invertible(
         &self,
         limit: u64,
@@ -140,34 +158,18 @@ impl Gather {
     ) -> Result<()> {
         let mut left = limit;
         split_at(&self.shape(), &mut |region| {
+            watch::checkpoint()?;
             let gather = self.window(region);
-            let most = gather.count().saturating_mul(4).max(64);
+            let most = gather.count().saturating_mul(REPEATS_PER_ELEMENT).max(FEW_REPEATS);
             if let Some(layer) = gather.layers().iter().find(|layer| layer.layout.repeats() > most)
             {
-                return Ok(Some(layer.layout.seam()));
+                return Ok(Some(layer.layout.cut_for_repeats()));
             }
             left = left.checked_sub(1).ok_or_else(|| {
                 let message = format!("the view cuts repeated values into over {limit} pieces");
                 Error::too_large(message + "; slice it, or load it dense")
             })?;
             visit(Window { corner: corner(region), gather }).map(|()| None)
-        })
-    }
-
-    /// Whether bands of `most` elements each read only their own share of the stored arrays.
-    pub fn follows_stored_order(&self, most: u64) -> bool {
-        let scanned = |layout: &Layout| {
-            let bounds = extents(&layout.bounds());
-            let outer = bounds.iter().position(|&extent| extent > 1);
-            outer.map_or(1, |dim| {
-                count(&self.storage.shape[dim + 1..]).saturating_mul(bounds[dim].into())
-            })
-        };
-        let band: Region =
-            bands(&self.shape(), most, &[]).next().unwrap_or_else(|| whole(&self.shape()));
-        let share = self.count() / count(extents(&band)).max(1);
-        self.layers().iter().all(|layer| {
-            scanned(&layer.layout.window(&band)) / 4 <= scanned(layer.layout) / share.max(1)
         })
     }
 
@@ -181,12 +183,14 @@ impl Gather {
         self.entries_with(|layer, batch| layer.values(batch), visit)
     }
 
-    /// About how many entries a broadcast makes of the stored elements; 0 if nothing repeats.
+    /// About how many entries the repeats of a view make of its stored elements, or 0 if it has none.
     pub fn repeated(&self) -> Result<u128> {
         let mut total = 0_u128;
         self.for_each_invertible(MOST_WINDOWS, |Window { gather, .. }| {
             for layer in gather.layers().iter().filter(|layer| layer.layout.repeats() > 1) {
-                let stored: u128 = layer.walk(|batch| Ok(batch.elements() as u128))?.iter().sum();
+                let size = |batch: Batch| Ok(batch.elements() as u128);
+                let stored: u128 =
+                    gather.storage.walk_selection(&layer.select(), size)?.iter().sum();
                 let most = stored.saturating_mul(layer.layout.repeats()).min(gather.count());
                 total = total.saturating_add(most);
             }
@@ -204,9 +208,10 @@ impl Gather {
         let mut all = Vec::new();
         self.for_each_invertible(MOST_WINDOWS, |Window { corner, gather }| {
             for layer in gather.layers() {
-                let batches = layer.walk(|batch| {
+                let selection = layer.select();
+                let batches = gather.storage.walk_selection(&selection, |batch| {
                     let (values, mut results) = (read(&layer, &batch)?, Vec::new());
-                    layer.locate(&batch, 0..batch.elements(), &mut |mut found| {
+                    layer.locate_selected(&batch, &selection, 0, &mut |mut found| {
                         for (column, &start) in
                             found.columns.iter_mut().zip(&corner).filter(|(_, start)| **start > 0)
                         {
@@ -226,10 +231,32 @@ impl Gather {
 }
 
 impl Layer<'_> {
+    /// The parts of the storage that hold what the layer shows.
+    pub fn select(&self) -> Selection {
+        self.gather.storage.select(self.layout)
+    }
+
+    /// Visits all blocks in the box around the layer, whether it shows them or not.
     pub fn walk<T: Send>(&self, visit: impl Fn(Batch) -> Result<T> + Sync) -> Result<Vec<T>> {
         match self.layout.is_empty() {
             true => Ok(Vec::new()),
             false => self.gather.storage.walk(&self.layout.bounds(), visit),
+        }
+    }
+
+    /// [`locate`](Self::locate) for the elements of a batch of `selection` that may show. Of those
+    /// that differ only in the last `whole_dims` stored dimensions, only the first is looked for.
+    pub fn locate_selected(
+        &self,
+        batch: &Batch,
+        selection: &Selection,
+        whole_dims: usize,
+        visit: &mut dyn FnMut(Preimages) -> bool,
+    ) {
+        match (selection.shown(batch, whole_dims), batch.run(whole_dims)) {
+            (Some(shown), _) => self.locate(batch, shown.into_iter(), visit),
+            (None, 1) => self.locate(batch, 0..batch.elements(), visit),
+            (None, run) => self.locate(batch, (0..batch.elements()).step_by(run), visit),
         }
     }
 
@@ -240,15 +267,14 @@ impl Layer<'_> {
         mut elements: impl Iterator<Item = usize>,
         visit: &mut dyn FnMut(Preimages) -> bool,
     ) {
-        const PIECE: usize = 1 << 14;
         let structure = self.gather.storage.structure.as_ref().map(|(structure, _)| structure);
         let triangle = self.gather.mirror.as_ref().zip(structure);
         let triangle = triangle.filter(|_| self.mirrored || self.gather.tests_triangle());
         loop {
-            let piece: Vec<usize> = elements.by_ref().take(PIECE).collect();
-            let more = !piece.is_empty()
+            let some: Vec<usize> = elements.by_ref().take(LOCATED_AT_ONCE).collect();
+            let more = !some.is_empty()
                 && self.layout.preimages(
-                    Preimages::of_blocks(&batch.columns, &batch.tail, piece),
+                    Preimages::of_blocks(&batch.columns, &batch.tail, some),
                     &mut |mut found| {
                         if let Some((mirror, structure)) = triangle {
                             let matrix =
@@ -267,5 +293,29 @@ impl Layer<'_> {
                 break;
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::{DType, Descriptor, Device, Part, Structure, Symmetry, Tensor};
+
+    #[test]
+    fn the_example() -> crate::Result<()> {
+        let mut descriptor = Descriptor::named("COO", vec![3, 3], DType::U8, 2)?;
+        descriptor.structure = Some(Structure { symmetry: Symmetry::Symmetric, lower: true });
+        let arrays: [(_, Part); 3] = [
+            ("indices_0", vec![1_u64, 2].into()),
+            ("indices_1", vec![1_u64, 0].into()),
+            ("values", vec![7_u8, 5].into()),
+        ];
+        let matrix =
+            Tensor::from_parts(descriptor, arrays.map(|(name, part)| (name.into(), part)))?;
+        let entries = matrix
+            .slice([0..2])?
+            .values(&Device::Cpu)?
+            .entries(|found, values| Ok((found.columns.concat(), values[found.sources[0]])))?;
+        assert_eq!(entries, [(vec![0, 2], 5), (vec![1, 1], 7)]);
+        Ok(())
     }
 }

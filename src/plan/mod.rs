@@ -1,5 +1,6 @@
 //! Lowering: from a view to strides or to one gather. No device is involved.
 
+mod band;
 mod gather;
 mod values;
 

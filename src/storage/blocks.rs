@@ -1,4 +1,8 @@
 //! Reading the values of a batch.
+//!
+//! Values lie block after block, and row-major within a block. A batch may want only a part of each
+//! block. Columns `1..3` of block 5, in blocks of 2 x 4, are the values `41..43` and `45..47`. Ranges
+//! that are this close are fetched in one read, `41..47`, and then copied out of it.
 
 use std::ops::Range;
 
@@ -12,8 +16,9 @@ use crate::{
 };
 
 /// Reading through a gap of this many bits costs about as much as a second read.
-const GAP_BITS: u64 = 8 << 14;
-const READ_BITS: u64 = 8 << 20;
+const GAP_BITS: u64 = 8 * (16 << 10);
+/// A read that spans gaps ends at 1 MiB, so that its buffer stays in the cache.
+const READ_BITS: u64 = 8 * (1 << 20);
 
 impl Storage {
     /// The ranges of `values` that a batch's elements come from, in order.
@@ -21,6 +26,7 @@ impl Storage {
         let shape = &self.shape[self.tail..];
         let (size, strides, taken) = (count(shape) as u64, row_major(shape), extents(&batch.tail));
         let (positions, first) = (batch.positions.iter().cloned(), self.first);
+        // A range of values ends at the innermost dimension of which the batch has only a part.
         let Some(cut) = (0..shape.len()).rfind(|&dim| taken[dim] != shape[dim]) else {
             return Box::new(
                 positions.map(move |blocks| first + blocks.start * size..first + blocks.end * size),
@@ -59,7 +65,7 @@ impl Storage {
         })
     }
 
-    /// The batch's values: each block's part of the tail, row-major.
+    /// The batch's values: block after block, and row-major within the wanted part of each.
     pub fn read(&self, batch: &Batch) -> Result<Buffer> {
         if let Some(piece) = self.piece(batch) {
             return piece.read();
@@ -73,6 +79,7 @@ impl Storage {
             let (mut ranges, mut written) = (self.ranges(batch).peekable(), 0);
             let mut together = Vec::new();
             while let Some(first) = ranges.next() {
+                // A read starts on a byte, even if the first packed value does not.
                 let start = first.start - first.start % (8 / width).max(1) as u64;
                 let mut end = first.end;
                 together.push(first);

@@ -1,4 +1,7 @@
-//! Bytes that are pieced together from arrays, and not read before they are needed.
+//! Bytes that are put together from parts of arrays, and not read before they are needed.
+//!
+//! Values that need no conversion can so go from a file straight to their place, such as a buffer that
+//! a GPU has mapped, with no copy in between.
 
 use std::sync::Arc;
 
@@ -30,14 +33,16 @@ impl Piece {
     }
 }
 
-/// Pieces, one after the other.
+/// Parts of arrays, one after the other.
 pub(crate) struct Chain {
-    /// Each with the byte of the chain at which it starts.
+    /// Each part, with the byte of the whole at which it starts.
     pieces: Vec<(usize, Piece)>,
     bits: u64,
 }
 
 impl Chain {
+    /// Parts that follow each other in one array become one read. If a part ends inside a byte, the
+    /// ones after it need shifting, so all are read and joined at once.
     pub fn new(mut pieces: Vec<Piece>) -> Result<Self> {
         pieces.dedup_by(|next, last| {
             let follows = Arc::ptr_eq(&last.array, &next.array)
@@ -71,7 +76,7 @@ impl Chain {
         self.bits.div_ceil(8) as usize
     }
 
-    /// Fills `out` from byte `offset` on. Both are cut between elements.
+    /// Fills `out` from byte `offset` on. The range must start and end between elements.
     pub fn read_into(&self, mut offset: usize, mut out: &mut [u8]) -> Result<()> {
         let first = self.pieces.partition_point(|&(start, _)| start <= offset).saturating_sub(1);
         for (start, piece) in &self.pieces[first..] {
@@ -87,8 +92,9 @@ impl Chain {
         Ok(())
     }
 
-    /// Fills `out` with the whole chain, in parallel.
+    /// Fills `out` with all the bytes, in parallel.
     pub fn read_all_into(&self, out: &mut [u8]) -> Result<()> {
+        /// One huge page, so that no two threads fault on the same one.
         const PART: usize = 2 << 20;
         if out.len() <= PART {
             return self.read_into(0, out);
@@ -98,7 +104,7 @@ impl Chain {
             .try_for_each(|(k, part)| self.read_into(k * PART, part))
     }
 
-    /// The whole chain, without a copy if it is one piece of memory.
+    /// All the bytes, without a copy if they lie together in memory.
     pub fn read(&self) -> Result<Buffer> {
         match &self.pieces[..] {
             [(_, piece)] if piece.array.in_memory().is_some() => piece.read(),

@@ -5,6 +5,7 @@ mod chain;
 pub(crate) mod import;
 pub(crate) mod indices;
 mod scales;
+mod select;
 mod triangle;
 mod walk;
 
@@ -12,6 +13,7 @@ use std::{ops::Range, sync::Arc};
 
 pub(crate) use chain::{Chain, Piece};
 pub(crate) use scales::Scales;
+pub(crate) use select::Selection;
 pub(crate) use walk::{Batch, gather_faults};
 
 use indices::IndexArray;

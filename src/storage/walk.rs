@@ -1,10 +1,21 @@
 //! The walk down the levels that finds, and checks, the blocks inside a region.
+//!
+//! A CSR matrix has a dense level of rows above a sparse level of columns. Say that its pointers are
+//! `[0, 2, 2, 5]` and its indices `[0, 3, 1, 2, 3]`, and that the region is rows `1..3` and columns
+//! `2..4`. The walk goes:
+//!
+//! 1. The dense level gives positions `1..3`, which are rows 1 and 2.
+//! 2. Their pointers lead to positions `2..5` of the sparse level. Only those three indices are read
+//!    and checked. Each inherits its parent's row: `(2, 1)`, `(2, 2)` and `(2, 3)`.
+//! 3. The first is outside the region, so the batch has positions `3..5`.
+//!
+//! Long ranges of positions are cut into chunks, and each chunk goes on down on a thread of its own.
 
 use std::ops::Range;
 
 use rayon::prelude::*;
 
-use super::{SparseLevel, Storage, StoredLevel};
+use super::{Selection, SparseLevel, Storage, StoredLevel};
 use crate::{
     Diagnostic, Error, Result,
     layout::{Columns, Region, bands, count, extents, whole},
@@ -13,15 +24,20 @@ use crate::{
 
 /// The positions that one thread takes at a time: their columns stay in its cache.
 const BATCH_POSITIONS: u64 = 1 << 14;
-const BATCH_VALUE_BITS: u64 = 8 << 19;
+/// The values of a batch, 512 KiB, stay in the cache beside them.
+const BATCH_VALUE_BITS: u64 = 8 * (512 << 10);
+/// A batch of fewer elements is not worth a visit of its own, if it has neighbours to join.
+const SMALL_BATCH: usize = BATCH_POSITIONS as usize / 8;
+/// Boxes differ in size, so each thread gets several shares of them, and the work evens out.
+const SHARES_PER_THREAD: u64 = 8;
 
 /// Checked blocks inside a region, in stored order. Only this module can make one.
 pub(crate) struct Batch {
-    /// The coordinates of the blocks, above the tail.
+    /// The coordinates that tell the blocks apart. Dense storage is one block, and has none.
     pub columns: Columns,
     /// The blocks' positions in the last sparse level.
     pub(super) positions: Vec<Range<u64>>,
-    /// The part of each block that is meant.
+    /// The box within each block that lies in the region.
     pub tail: Region,
 }
 
@@ -34,8 +50,39 @@ impl Batch {
         count(extents(&self.tail)) as usize
     }
 
+    /// The elements of a block that differ only in its last `dims` dimensions.
+    pub fn run(&self, dims: usize) -> usize {
+        count(extents(&self.tail[self.tail.len() - dims..])) as usize
+    }
+
     pub fn elements(&self) -> usize {
         self.blocks() * self.block_size()
+    }
+}
+
+/// Small batches with the same part of each block, on their way to becoming one.
+#[derive(Default)]
+struct Pending {
+    batch: Option<Batch>,
+    elements: usize,
+}
+
+impl Pending {
+    /// Whether `next` may join. Positions must rise, which broken pointers between two boxes undo.
+    fn has_room_for(&self, next: &Batch) -> bool {
+        let end = self.batch.as_ref().and_then(|batch| batch.positions.last()).map_or(0, |p| p.end);
+        self.elements < BATCH_POSITIONS as usize && end <= next.positions[0].start
+    }
+
+    fn push(&mut self, next: Batch) {
+        self.elements += next.elements();
+        let Some(batch) = &mut self.batch else { return self.batch = Some(next) };
+        batch.positions.extend(next.positions);
+        batch.columns.iter_mut().zip(next.columns).for_each(|(all, more)| all.extend(more));
+    }
+
+    fn take(&mut self) -> Option<Batch> {
+        std::mem::take(self).batch
     }
 }
 
@@ -76,6 +123,40 @@ impl Storage {
             visit(Batch { columns: Vec::new(), positions: std::iter::once(0..1).collect(), tail })
         };
         gather_faults(parts.par_iter().map(batch).collect())
+    }
+
+    /// Like [`walk`](Self::walk), through all the boxes of a selection.
+    pub fn walk_selection<T: Send>(
+        &self,
+        selection: &Selection,
+        visit: impl Fn(Batch) -> Result<T> + Sync,
+    ) -> Result<Vec<T>> {
+        enum Found<T> {
+            Visited(T),
+            Small(Batch),
+        }
+        let joins = self.is_sparse() && selection.skips();
+        let visit_large = |batch: Batch| match joins && batch.elements() < SMALL_BATCH {
+            true => Ok(Found::Small(batch)),
+            false => visit(batch).map(Found::Visited),
+        };
+        let shares = SHARES_PER_THREAD * rayon::current_num_threads() as u64;
+        in_chunks(0..selection.boxes(), selection.boxes().div_ceil(shares), |numbers| {
+            let (mut results, mut pending) = (Vec::new(), Pending::default());
+            for number in numbers {
+                for found in self.walk(&selection.region(number), visit_large)? {
+                    if !matches!(&found, Found::Small(next) if pending.has_room_for(next)) {
+                        results.extend(pending.take().map(&visit).transpose()?);
+                    }
+                    match found {
+                        Found::Visited(result) => results.push(result),
+                        Found::Small(next) => pending.push(next),
+                    }
+                }
+            }
+            results.extend(pending.take().map(&visit).transpose()?);
+            Ok(results)
+        })
     }
 
     /// Whether nothing is stored under these `parents` of the dense level at `depth` and `dim`.
@@ -135,7 +216,8 @@ impl<T: Send> Walk<'_, T> {
 
     fn dense_level(&self, depth: usize, dim: usize, parents: Frontier) -> Result<Vec<T>> {
         let Range { start: first, end } = parents.positions;
-        // A check has seen all pointers, and need not visit the many positions above no entry.
+        // A walk that only checks has seen all the pointers already. So it can skip positions with
+        // no entry below them, of which there may be far more than the file has bytes.
         if self.visit.is_none() && self.storage.has_no_entries(depth, dim, first..end)? {
             return Ok(Vec::new());
         }
@@ -154,6 +236,7 @@ impl<T: Send> Walk<'_, T> {
         let SparseLevel { dim, indices, .. } = level;
         let starts = level.starts(parents.positions)?;
         let mut children = starts[0]..starts[starts.len() - 1];
+        // Under a single parent the indices are sorted, so a search finds the region's part of them.
         if starts.len() == 2 {
             let (wanted, extent) = (&self.region[*dim], self.storage.shape[*dim]);
             let search = |index, all| match index % extent.max(1) {
@@ -206,6 +289,7 @@ impl<T: Send> Walk<'_, T> {
         inside.filter(|inside| !inside.iter().fold(true, |all, &inside| all & inside))
     }
 
+    /// Makes a batch of the positions of the last level that lie inside the region, and visits it.
     fn finish(&self, frontier: Frontier) -> Result<Vec<T>> {
         self.storage.check_triangle(&frontier.columns, frontier.positions.start)?;
         let Some(visit) = self.visit else { return Ok(Vec::new()) };
@@ -251,6 +335,7 @@ fn inherit(parents: &[Vec<u64>], starts: &[u64], positions: &Range<u64>) -> Colu
     parents.iter().map(repeat).collect()
 }
 
+/// Does `work` on chunks of `range` in parallel, and joins the results in order.
 fn in_chunks<T: Send>(
     range: Range<u64>,
     size: u64,
@@ -269,7 +354,8 @@ fn in_chunks<T: Send>(
     Ok(gather_faults(results)?.into_iter().flatten().collect())
 }
 
-/// All results, or the first fault against each rule in each array, whichever thread found it.
+/// All results, or else the first fault against each rule in each array. The report is thus the same
+/// however the threads ran.
 pub(crate) fn gather_faults<T>(results: Vec<Result<T>>) -> Result<Vec<T>> {
     let (mut values, mut faults) = (Vec::new(), Vec::<Diagnostic>::new());
     for result in results {
@@ -289,4 +375,19 @@ pub(crate) fn gather_faults<T>(results: Vec<Result<T>>) -> Result<Vec<T>> {
         }
     }
     if faults.is_empty() { Ok(values) } else { Err(Error::Invalid(faults.into())) }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::Tensor;
+
+    #[test]
+    fn the_example() -> crate::Result<()> {
+        let matrix = Tensor::from_csr([3, 4], vec![0, 2, 2, 5], vec![0, 3, 1, 2, 3], vec![1; 5])?;
+        let batches = matrix.stored().storage.walk(&[1..3, 2..4], Ok)?;
+        assert_eq!(batches.len(), 1);
+        assert_eq!(batches[0].columns, [[2, 2], [2, 3]]);
+        assert!(batches[0].positions.iter().cloned().flatten().eq(3..5));
+        Ok(())
+    }
 }

@@ -226,7 +226,7 @@ impl Tensor {
         let settled = self.settled(device)?;
         let stored = settled.stored();
         // Whoever asks for no window expects all indices checked, those of the padding too.
-        let is_window = self.steps.iter().any(|step| matches!(step, Step::Slice(_)));
+        let is_window = self.steps.iter().any(Step::selects);
         if !is_window
             && (stored.layout.is_empty() || stored.layout.bounds() != whole(&stored.storage.shape))
         {

@@ -97,9 +97,9 @@ impl Padded {
                 let borders = |k: usize| [region[k].start == 0, region[k].end == old[k]];
                 return self.trim(|k, _| borders(k).map(|kept| if kept { u64::MAX } else { 0 }));
             }
-            Step::Reshape(new) | Step::Expand(new) => {
+            Step::Reshape(_) | Step::Expand(_) | Step::Sample(_) | Step::Take(..) => {
                 self.trim(|_, _| [0; 2]);
-                self.shown = new.iter().map(|&extent| 0..extent).collect();
+                self.shown = crate::layout::whole(&step.shape_after(&self.layout.shape()));
             }
         }
         self.layout = self.layout.clone().then(step);

@@ -367,7 +367,7 @@ fn what_is_too_large_is_refused_at_once() {
     let turned = encoded(&source.permute([2, 0, 1]).unwrap(), &Default::default());
     assert_eq!(array::<u64>(&turned, "indices_0"), [side - 3]);
     let matrix = Tensor::from_coo(&[side; 2], [vec![1_u64], vec![2]], vec![1_u8], None).unwrap();
-    let broadcast = matrix.expand([1 << 50, 1 << 40, 1 << 40]).unwrap();
+    let broadcast = matrix.expand([1_u64 << 50, 1 << 40, 1 << 40]).unwrap();
     let cases = [
         (&source, "gcxs:0"),
         (&matrix, "CSR"),

@@ -70,7 +70,7 @@ fn a_failed_allocation_is_an_error() -> Result<()> {
     let filled = GpuTensor::from_handle(&gpu, missing, DType::F32, &[11, 37])
         .and_then(|mut target| bsr().upload(&gpu)?.materialize_into(&mut target));
     assert!(matches!(filled, Err(Error::Device(_))), "{filled:?}");
-    assert!(matches!(bsr().expand([1 << 40, 11, 37])?.to_gpu(&gpu), Err(Error::TooLarge(_))));
+    assert!(matches!(bsr().expand([1_u64 << 40, 11, 37])?.to_gpu(&gpu), Err(Error::TooLarge(_))));
     assert_holds(&bsr().to_gpu(&gpu)?, &bsr());
     Ok(())
 }

@@ -11,6 +11,7 @@ mod packed;
 mod properties;
 mod random;
 mod save;
+mod selections;
 mod views;
 mod windows;
 

@@ -42,7 +42,24 @@ pub fn apply_keys<T: Clone>(mut array: ArrayD<T>, descriptor: &Descriptor) -> Ar
     array
 }
 
-/// Takes only operations without negative numbers.
+/// The coordinates of a slice, by walking from its start. Bounds must lie on the axis.
+fn coordinates(Span { start, end, step }: Span, extent: usize) -> Vec<usize> {
+    let (step, last) = (step.unwrap_or(1), extent as i64 - 1);
+    let start = start.unwrap_or(if step > 0 { 0 } else { last });
+    let goes_on = |&x: &i64| (0..=last).contains(&x) && end.is_none_or(|end| (end - x) * step > 0);
+    (0..).map(|k| start + k * step).take_while(goes_on).map(|x| x as usize).collect()
+}
+
+fn select<T: Clone>(array: &ArrayD<T>, axis: usize, indices: &[usize]) -> ArrayD<T> {
+    let mut shape = array.shape().to_vec();
+    shape[axis] = indices.len();
+    ArrayD::from_shape_fn(shape, |mut index| {
+        index[axis] = indices[index[axis]];
+        array[index].clone()
+    })
+}
+
+/// Takes negative numbers only as steps and as indices.
 pub fn apply_op<T: Clone>(mut array: ArrayD<T>, op: &ViewOp) -> ArrayD<T> {
     let numbers = |list: &[i64]| list.iter().map(|&n| n as usize).collect::<Vec<_>>();
     match op {
@@ -51,13 +68,16 @@ pub fn apply_op<T: Clone>(mut array: ArrayD<T>, op: &ViewOp) -> ArrayD<T> {
         ViewOp::Flip(axes) => axes.iter().for_each(|&axis| array.invert_axis(Axis(axis as usize))),
         ViewOp::Expand(shape) => array = array.broadcast(numbers(shape)).unwrap().to_owned(),
         ViewOp::Slice(spans) => {
-            for (axis, Span { start, end }) in spans.iter().enumerate() {
-                array.slice_axis_inplace(
-                    Axis(axis),
-                    Slice::from(start.unwrap() as usize..end.unwrap() as usize),
-                );
+            for (axis, &span) in spans.iter().enumerate() {
+                array = select(&array, axis, &coordinates(span, array.shape()[axis]));
             }
         }
+        ViewOp::Take { axis, indices } => {
+            let extent = array.shape()[*axis as usize] as i64;
+            let indices: Vec<_> = indices.iter().map(|i| i.rem_euclid(extent) as usize).collect();
+            array = select(&array, *axis as usize, &indices);
+        }
+        other => panic!("the oracle does not know {other:?}"),
     }
     array
 }

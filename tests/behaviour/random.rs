@@ -68,10 +68,42 @@ pub fn cut<T: Clone>(rng: &mut Rng, mut items: &[T]) -> Vec<Vec<T>> {
     groups
 }
 
+/// A slice with a step, forward or backward.
+fn stepped(rng: &mut Rng, extent: usize) -> binsparse::Span {
+    let [low, high] = range(rng, extent as u64).map(|bound| bound as i64);
+    let step = pick(rng, &[1, 1, 2, 2, 3, 4, 8, 16, 50]);
+    let (start, end, step) = match rng.bool() && high > 0 {
+        true => (Some(high - 1), (low > 0).then(|| low - 1), -step),
+        false => (Some(low), Some(high), step),
+    };
+    binsparse::Span { start, end, step: Some(step) }
+}
+
+/// A list of stretches that repeat an index or count on from it, or a shuffle of the axis.
+fn take(rng: &mut Rng, shape: &[usize]) -> ViewOp {
+    let axis = rng.usize(..shape.len());
+    let extent = shape[axis] as i64;
+    let room = 2 * MOST_ELEMENTS as usize * shape[axis] / shape.iter().product::<usize>().max(1);
+    let len = if chance(rng, 2) { 0 } else { pick(rng, &[1, 3, 4, 7, 16, 40, 130]).min(room) };
+    let (stretch, stride) = (pick(rng, &[1, 1, 1, 2, 8]), pick(rng, &[0, 1, 1]));
+    let mut indices = Vec::new();
+    while indices.len() < len {
+        let first = rng.i64(-extent..extent) / stretch * stretch;
+        indices.extend((0..stretch).map(|k| (first + k * stride).min(extent - 1)));
+    }
+    indices.truncate(len);
+    if chance(rng, 15) {
+        indices = permutation(rng, shape[axis]).into_iter().map(|index| index as i64).collect();
+    }
+    ViewOp::Take { axis: axis as i64, indices }
+}
+
 pub fn op(rng: &mut Rng, shape: &[usize]) -> ViewOp {
     let signed = |list: Vec<u64>| list.into_iter().map(|n| n as i64).collect();
     let size = shape.iter().product::<usize>() as u64;
-    match rng.u32(..9) {
+    match rng.u32(..13) {
+        9 | 10 if !shape.is_empty() => take(rng, shape),
+        9..=12 => ViewOp::Slice(shape.iter().map(|&extent| stepped(rng, extent)).collect()),
         0 if size == 1 => ViewOp::Reshape(Vec::new()),
         0..=2 => {
             let rank = rng.usize(1..=4);

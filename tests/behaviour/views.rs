@@ -1,6 +1,6 @@
 //! Stride views, and the view operations' own rules.
 
-use binsparse::{DType, Dense, Device, Plan, Span, Tensor, ViewOp};
+use binsparse::{DType, Dense, Detail, Device, Plan, Span, Tensor, ViewOp};
 use ndarray::{ArrayD, Dimension};
 
 use crate::{devices, for_seeds, oracle, random};
@@ -121,7 +121,7 @@ fn negative_numbers_mean_what_they_do_in_numpy() -> binsparse::Result<()> {
         (1..99).into(),
     ])?;
     assert_eq!(view.reshape([-1])?.to_ndarray::<i32>()?.as_slice().unwrap(), [6, 2, 7, 3]);
-    assert_eq!(view.slice([Span { start: Some(2), end: Some(1) }])?.shape(), [0, 1, 2]);
+    assert_eq!(view.slice([(2, 1)])?.shape(), [0, 1, 2]);
     Ok(())
 }
 
@@ -139,8 +139,57 @@ fn an_operation_that_does_not_fit_says_why() {
         matrix.slice([.., .., ..]),
         matrix.expand([4, 3]),
         matrix.expand([3]),
+        matrix.slice([Span::from(..).with_step(0)]),
+        matrix.take(2, [0]),
+        matrix.take(-1, [0, -4]),
     ];
     insta::assert_snapshot!(errors.map(|result| result.unwrap_err().to_string()).join("\n"));
+}
+
+#[test]
+fn errors_carry_the_axis_the_index_or_the_shape() {
+    let matrix = tensor(&[2, 3]);
+    let detail = |result: binsparse::Result<Tensor>| result.unwrap_err().detail().cloned().unwrap();
+    assert_eq!(detail(matrix.flip([-3])), Detail::Axis { axis: -3, rank: 2 });
+    assert_eq!(detail(matrix.take(-1, [3])), Detail::Index { axis: 1, index: 3, extent: 3 });
+    assert_eq!(detail(matrix.reshape([5])), Detail::Shape { shape: vec![2, 3] });
+    let huge = Detail::Index { axis: 0, index: i64::MAX, extent: 2 };
+    assert_eq!(detail(matrix.take(0, [u64::MAX])), huge);
+}
+
+#[test]
+fn steps_mean_what_they_do_in_python() -> binsparse::Result<()> {
+    let cases: [(&str, &[i32]); 10] = [
+        ("::3", &[0, 3, 6]),
+        ("::-3", &[6, 3, 0]),
+        ("-2::-4", &[5, 1]),
+        ("99:2:-2", &[6, 4]),
+        (":-99:-5", &[6, 1]),
+        ("-99::-1", &[]),
+        ("2:5:-1", &[]),
+        ("1:4:", &[1, 2, 3]),
+        ("::-9223372036854775808", &[6]),
+        ("1::9223372036854775807", &[1]),
+    ];
+    for (text, expected) in cases {
+        let found = tensor(&[7]).slice([text.parse::<Span>()?])?.to_ndarray::<i32>()?;
+        assert_eq!(found.as_slice(), Some(expected), "{text}");
+    }
+    assert!(["3", "1:2:3:4", "a:"].iter().all(|text| text.parse::<Span>().is_err()));
+    assert_eq!(strides(&tensor(&[7, 4]).slice([Span::from(..).with_step(-3)])?), [-12, 1]);
+    assert_eq!(strides(&tensor(&[7, 4]).take(0, [1, 3, 5])?), [8, 1]);
+    Ok(())
+}
+
+#[test]
+fn any_integers_name_shapes_axes_and_ranges() -> binsparse::Result<()> {
+    let (array, rows) = (counting(&[4, 6]), vec![3_u32, 0, 3]);
+    let flat = tensor(&[24]);
+    let view = flat.reshape(array.shape())?.slice([0..array.shape()[0], 1..usize::MAX])?;
+    let view = view.take(0_usize, &rows)?.permute((0..array.ndim()).rev())?.flip([0_u8])?;
+    assert_eq!(view.expand(view.shape())?.to_ndarray::<i32>()?[[0, 2]], 23);
+    assert_eq!(flat.take(0, Vec::<usize>::new())?.shape(), [0]);
+    Ok(())
 }
 
 #[test]

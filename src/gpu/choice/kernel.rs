@@ -113,7 +113,7 @@ impl Layout {
     /// Whether every coordinate above the stored ones is small enough for a launch.
     pub fn fits_launch(&self) -> bool {
         let mut axes = self.stages().iter().flat_map(|stage| &stage.axes);
-        axes.all(|axis| axis.uncut() <= LAUNCH_LIMIT.into())
+        axes.all(|axis| axis.uncut() <= LAUNCH_LIMIT.into()) && self.lists().next().is_none()
     }
 }
 
