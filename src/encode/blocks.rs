@@ -4,15 +4,15 @@ use std::borrow::Cow;
 
 use rayon::prelude::*;
 
-use super::{
-    entries::{Elements, Entry},
-    keys::Keys,
-    sort::cut,
-};
+use super::entries::Elements;
 use crate::{
     Buffer, Descriptor, Error, Result,
     format::bits,
     layout::{Preimages, count, whole},
+    storage::{
+        keys::Keys,
+        sort::{Entry, cut},
+    },
     system::memory,
 };
 

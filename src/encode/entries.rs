@@ -8,56 +8,18 @@ use std::{
     },
 };
 
-use bytemuck::Zeroable;
-
-use super::{keys::Keys, scales};
+use super::scales;
 use crate::{
     Descriptor, Error, Result, Structure, Tensor,
     format::bits,
     layout::{Layout, Preimages},
     plan::Gather,
+    storage::{
+        keys::{self, Keys},
+        sort::Entry,
+    },
     system::memory,
 };
-
-/// A key and the bits of a value, in as few words as they need.
-pub(super) trait Entry: Copy + Send + Sync + Zeroable {
-    fn new(key: u64, value: u128) -> Self;
-    fn key(self) -> u64;
-    fn value(self) -> u128;
-}
-
-impl Entry for u64 {
-    fn new(key: u64, value: u128) -> Self {
-        key << 32 | value as u64
-    }
-
-    fn key(self) -> u64 {
-        self >> 32
-    }
-
-    fn value(self) -> u128 {
-        (self as u32).into()
-    }
-}
-
-impl<const WORDS: usize> Entry for [u64; WORDS]
-where
-    Self: Zeroable,
-{
-    fn new(key: u64, value: u128) -> Self {
-        std::array::from_fn(
-            |word| if word == 0 { key } else { (value >> (64 * (word - 1))) as u64 },
-        )
-    }
-
-    fn key(self) -> u64 {
-        self[0]
-    }
-
-    fn value(self) -> u128 {
-        self[1..].iter().rfold(0, |high, &word| high << 64 | u128::from(word))
-    }
-}
 
 /// The elements that the target stores.
 pub(super) struct Elements<'a> {
@@ -120,6 +82,17 @@ impl<'a> Elements<'a> {
                 visit(Preimages { columns, sources: found.sources }, values)
             },
         )
+    }
+
+    /// The keys that order the elements as `target` stores them.
+    pub fn keys(&self, target: &Descriptor) -> Result<Keys> {
+        let tail = target.tail_start();
+        Keys::new(&target.storage_shape, tail, u64::BITS - 1, || {
+            let pieces = self.visit(|found, _| Ok(keys::tuples(&found.columns[..tail])))?;
+            let words: u128 = pieces.iter().map(|piece| piece.len() as u128).sum();
+            memory::reserve(words * 32, "sorting the coordinates")?;
+            Ok(pieces.concat())
+        })
     }
 
     pub fn entries<E: Entry>(&self, keys: &Keys) -> Result<Unsorted<E>> {

@@ -4,7 +4,7 @@ use std::{borrow::Cow, ops::Range};
 
 use rayon::prelude::*;
 
-use super::{Encoded, entries::Entry, keys::Keys, sort::digit};
+use super::Encoded;
 use crate::{
     Buffer, DType, Descriptor, Error, Result,
     format::{
@@ -12,6 +12,10 @@ use crate::{
         descriptor::{indices_name, pointers_name, sparse_dims},
     },
     layout::{bytes, count},
+    storage::{
+        keys::Keys,
+        sort::{Entry, digit},
+    },
     system::memory,
 };
 

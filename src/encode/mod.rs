@@ -6,10 +6,10 @@
 mod blocks;
 mod entries;
 mod format;
-mod keys;
+
 mod levels;
 mod scales;
-mod sort;
+
 mod structure;
 
 pub use format::Format;
@@ -22,12 +22,15 @@ use crate::{
     },
     layout::{Step, count},
     plan::Gather,
+    storage::{
+        keys::Keys,
+        sort::{self, Entry},
+    },
     system::memory,
     tensor::Origin,
 };
 use blocks::Blocks;
-use entries::{Elements, Entry};
-use keys::Keys;
+use entries::Elements;
 
 /// What [`Tensor::encode`] makes.
 #[derive(Clone, Debug, Default)]
@@ -167,7 +170,7 @@ impl Encoded {
         levels::reserve(&self.descriptor)?;
         let entry_bytes = size_of::<[u64; 2]>() as u128 + (source.width / 8) as u128;
         memory::reserve(source.gather.repeated()?.saturating_mul(entry_bytes), "the entries")?;
-        let keys = Keys::new(source, &self.descriptor)?;
+        let keys = source.keys(&self.descriptor)?;
         match source.width {
             ..=32 if keys.bits() <= 32 => self.store_sorted::<u64>(source, &keys, index_types),
             ..=64 => self.store_sorted::<[u64; 2]>(source, &keys, index_types),

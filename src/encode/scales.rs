@@ -2,13 +2,13 @@
 
 use num_integer::gcd;
 
-use super::{Encoded, blocks::Blocks, entries::Entry, format, is_uniform};
+use super::{Encoded, blocks::Blocks, format, is_uniform};
 use crate::{
     Buffer, DType, Dense, Descriptor, Device, Error, Number, Result, Scheme, Tensor,
     format::bits,
     layout::{Layout, Preimages, count, extents, grid_shape, row_major, whole},
     plan::Layer,
-    storage::Batch,
+    storage::{Batch, sort::Entry},
 };
 
 /// An entry's value has its code in the low byte, and its scale above.

@@ -33,6 +33,12 @@ pub(crate) trait Array: Send + Sync {
         Chunking::default()
     }
 
+    /// If the elements are sums of duplicates that their own type cannot hold: a wider type, and
+    /// the sums in it.
+    fn overflowed(&self) -> Option<(DType, Buffer)> {
+        None
+    }
+
     /// The elements in `range`, without a copy if they are in memory.
     fn read(&self, range: Range<u64>) -> Result<Buffer> {
         crate::system::watch::checkpoint()?;

@@ -20,8 +20,8 @@ pub(super) enum Found {
     Zip,
     Npy,
     Json,
+    /// Plain, or in gzip or bzip2.
     MatrixMarket,
-    Gzip,
 }
 
 pub(super) fn unknown(path: &Path, why: &str) -> Error {
@@ -47,7 +47,7 @@ pub(super) fn file(source: &Source) -> Result<Found> {
         ([b'P', b'K', 3, 4, ..] | [b'P', b'K', 5, 6, ..], _) => Found::Zip,
         _ if head.starts_with(npy::MAGIC) => Found::Npy,
         _ if hdf5_start(source)?.is_some() => Found::Hdf5,
-        ([0x1f, 0x8b, ..], _) => Found::Gzip,
+        ([0x1f, 0x8b, ..] | [b'B', b'Z', b'h', ..], _) => Found::MatrixMarket,
         (_, [b'%', b'%', ..] | [b'%', b'M' | b'm', ..]) => Found::MatrixMarket,
         (_, [b'{', ..]) => Found::Json,
         _ if let Some(why) = foreign(&head) => return Err(unknown(path, why)),

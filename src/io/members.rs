@@ -51,6 +51,7 @@ pub(super) fn assemble(
     arrays.retain(|name, _| implied.iter().any(|(needed, _)| needed == name));
     let bytes = |array: &Arc<dyn Array>| u128::from(array.len()) * array.dtype().bytes(1) as u128;
     check_written("the tensor", arrays.values().map(bytes).sum(), size())?;
+    descriptor.adapt(&mut arrays);
     Ok(Contents { descriptor, arrays, warnings })
 }
 

@@ -64,16 +64,9 @@ fn read_file(source: &Arc<Source>, group: Option<&str>) -> Result<Opened> {
         #[cfg(not(feature = "npz"))]
         Found::Zip => Err(super::feature::NPZ.missing(&source.path)),
         #[cfg(feature = "matrix-market")]
-        Found::MatrixMarket => super::mtx::open(source, false),
-        #[cfg(feature = "matrix-market")]
-        Found::Gzip => super::mtx::open(source, true).map_err(|error| {
-            let unpacked = source.reader(0).map(flate2::read::MultiGzDecoder::new);
-            unpacked.ok().and_then(|text| identify::compressed(&source.path, text)).unwrap_or(error)
-        }),
+        Found::MatrixMarket => super::mtx::open(source),
         #[cfg(not(feature = "matrix-market"))]
-        Found::MatrixMarket | Found::Gzip => {
-            Err(super::feature::MATRIX_MARKET.missing(&source.path))
-        }
+        Found::MatrixMarket => Err(super::feature::MATRIX_MARKET.missing(&source.path)),
     };
     contents.map(|contents| Opened::Tensor { contents, version: None })
 }

@@ -4,8 +4,10 @@ mod blocks;
 mod chain;
 pub(crate) mod import;
 pub(crate) mod indices;
+pub(crate) mod keys;
 mod scales;
 mod select;
+pub(crate) mod sort;
 mod triangle;
 mod walk;
 

@@ -39,6 +39,17 @@ impl Tensor {
             }
         }
         .origin;
-        Ok(repaired)
+        if self.casts.is_empty() { Ok(repaired) } else { repaired.with_wide_sums() }
+    }
+
+    /// The same view, in a wider type if its own cannot hold the sums of its duplicates.
+    pub(super) fn with_wide_sums(&self) -> Result<Self> {
+        let mut wide = self.clone();
+        if let Origin::Stored(stored) = &*self.origin
+            && let Some(contents) = import::widened(&stored.contents)
+        {
+            wide.origin = Self::from_contents(contents)?.origin;
+        }
+        Ok(wide)
     }
 }

@@ -148,10 +148,9 @@ impl Tensor {
         if !dtype.is_value() {
             return Err(Error::request(format!("{dtype} is a type for codes or scales only")));
         }
-        let mut converted = self.clone();
-        converted
-            .casts
-            .extend((dtype != self.dtype() || self.quantization().is_some()).then_some(dtype));
+        let mut converted = self.with_wide_sums()?;
+        let changes = dtype != converted.dtype() || self.quantization().is_some();
+        converted.casts.extend(changes.then_some(dtype));
         Ok(converted)
     }
 

@@ -385,7 +385,7 @@ fn what_is_too_large_is_refused_at_once() {
 fn broken_indices_are_repaired_only_on_request() {
     let arrays = json!({"indices_0": [1, 0, 1], "indices_1": [1, 0, 1], "values": [1, 2, 4]});
     let broken = coo(2, json!({}), "int8", arrays);
-    assert!(through_file(&broken, "a.h5").unwrap_err().to_string().contains("--repair"));
+    assert!(through_file(&broken, "a.h5").unwrap_err().to_string().contains("repair"));
     assert_eq!(
         array::<i8>(&through_file(&broken.repaired().unwrap(), "a.h5").unwrap(), "values"),
         [2, 5]

@@ -2,6 +2,7 @@
 
 mod convert;
 mod damage;
+mod dialects;
 mod frozen;
 #[cfg(feature = "gpu")]
 mod gpu;

@@ -2,7 +2,7 @@
 
 use super::{
     Level,
-    draft::{Draft, Key},
+    draft::{Count, Draft, Key},
     indices_name, pointers_name, product,
     quantization::Grid,
     report::{Path, Place, Report},
@@ -18,6 +18,7 @@ pub(super) fn check(
     draft: &Draft,
     storage_shape: Option<&[u64]>,
     declared: &Declared,
+    count: Count,
     arrays: Option<&Arrays>,
     report: &mut Report,
 ) -> Option<u64> {
@@ -40,7 +41,9 @@ pub(super) fn check(
         check.report.suggest("array-length", mend);
     }
     let stated = draft.stored_values.given().copied();
-    let listed = listed.or_else(|| check.listed_from_count(stated?, shape, tail))?;
+    let places = product(shape.iter().copied()).filter(|_| count != Count::OfListedArrays);
+    let most = places.unwrap_or(u64::MAX);
+    let listed = listed.or_else(|| check.listed_from_count(stated?, most, &shape[tail..]))?;
     let count = check.positions(listed, &shape[tail..])?;
     if let Key::Given(stated) = draft.stored_values
         && stated != count
@@ -162,9 +165,8 @@ impl Check<'_> {
     }
 
     /// The positions of the last sparse level, from the count alone.
-    fn listed_from_count(&mut self, count: u64, shape: &[u64], tail: usize) -> Option<u64> {
-        let each = product(shape[tail..].iter().copied()).unwrap_or(u64::MAX);
-        let most = product(shape.iter().copied()).unwrap_or(u64::MAX);
+    fn listed_from_count(&mut self, count: u64, most: u64, tail: &[u64]) -> Option<u64> {
+        let each = product(tail.iter().copied()).unwrap_or(u64::MAX);
         let (message, expected) = if count > most {
             ("more values are stored than the tensor has places", format!("at most {most}"))
         } else if !count.is_multiple_of(each) {

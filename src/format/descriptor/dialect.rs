@@ -8,9 +8,9 @@ use super::{
     names::NamedFormat,
     report::{Path, Place, Report},
     reshape::is_permutation,
-    schema,
+    schema, unsigned_skew,
 };
-use crate::{Diagnostic, Severity};
+use crate::{DType, Diagnostic, Severity};
 
 type Object = Map<String, Value>;
 
@@ -57,6 +57,26 @@ pub(super) fn normalize(
     }
     wrapper["binsparse"] = keys.into();
     !infer_count
+}
+
+/// Gives the unsigned values of a skew-symmetric matrix a signed type. Returns whether it did.
+pub(super) fn sign_skew_values(wrapper: &mut Value, report: &mut Report) -> bool {
+    let structure = wrapper["binsparse"]["structure"].as_str().unwrap_or_default();
+    let is_skew = structure.starts_with("skew_symmetric_");
+    let Some(declared) = wrapper.pointer_mut("/binsparse/data_types/values").filter(|_| is_skew)
+    else {
+        return false;
+    };
+    let name = declared.as_str().unwrap_or_default();
+    let is_named = |dtype: &&DType| name == dtype.name() || name == format!("iso[{dtype}]");
+    let Some(&unsigned) = DType::ALL.iter().find(is_named) else { return false };
+    let Some(signed) = unsigned_skew::signed(unsigned) else { return false };
+    *declared = name.replace(unsigned.name(), signed.name()).into();
+    let message = format!("the values are {unsigned}, which cannot hold their negative mirrors");
+    let fault = Diagnostic::error("structure-type", message)
+        .help(format!("store them as {signed}, as they are read"));
+    report.at(Path::of("data_types").join("values"), fault.with_severity(Severity::Warning));
+    true
 }
 
 struct Dialect<'r> {

@@ -42,6 +42,17 @@ impl<T> From<Option<T>> for Key<T> {
     }
 }
 
+/// What `number_of_stored_values` is worth.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Count {
+    Stated,
+    /// It counts a JSON file's arrays, which are read after the descriptor. If it is more than the
+    /// tensor has places, they have duplicates, and those can be repaired.
+    OfListedArrays,
+    /// It is a stand-in for the count that the arrays give.
+    Implied,
+}
+
 /// The keys in their Rust types. `None` stands for one that is missing or at fault.
 pub(super) struct Draft {
     pub format: Option<&'static NamedFormat>,
@@ -57,10 +68,10 @@ pub(super) struct Draft {
 
 impl Draft {
     /// Runs every rule on a wrapper in the standard form. Gives no user's keys, and nothing if
-    /// `report` has an error. Unless `counted`, the arrays give the number of stored values.
+    /// `report` has an error.
     pub fn check(
         wrapper: &Value,
-        counted: bool,
+        count: Count,
         arrays: Option<&Arrays>,
         report: &mut Report,
     ) -> Option<Descriptor> {
@@ -72,7 +83,7 @@ impl Draft {
         schema::check(wrapper, report);
         let keys = wrapper.get("binsparse").filter(|keys| keys.is_object())?;
         let mut draft = Reader { wrapper, report }.draft();
-        if !counted {
+        if count == Count::Implied {
             draft.stored_values = Key::Absent;
         }
 
@@ -82,7 +93,7 @@ impl Draft {
         let quantization =
             formula.and_then(|formula| quantization::check(formula, &declared, report));
         let stored_values =
-            arrays::check(&draft, storage_shape.as_deref(), &declared, arrays, report);
+            arrays::check(&draft, storage_shape.as_deref(), &declared, count, arrays, report);
         if report.failed() {
             return None;
         }

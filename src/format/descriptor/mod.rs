@@ -15,6 +15,7 @@ mod tests;
 mod text;
 mod tree;
 mod types;
+mod unsigned_skew;
 mod write;
 
 use std::{collections::BTreeMap, ops::Range};
@@ -24,7 +25,7 @@ use serde_json::Value;
 use crate::{
     DType, Diagnostic, Diagnostics, Quantization, Result, Symmetry, format::array::Arrays,
 };
-use draft::Draft;
+use draft::{Count, Draft};
 pub(crate) use names::explain_missing;
 use report::Report;
 use text::Text;
@@ -128,6 +129,7 @@ impl Descriptor {
 
     /// Makes all checks that need no array data: with `arrays`, also that each implied array is
     /// there with the right type and length. Gives the warnings, or all independent faults.
+    /// [`adapt`](Self::adapt) the arrays before they are read.
     pub(crate) fn parse(
         text: &str,
         provenance: Provenance,
@@ -135,8 +137,20 @@ impl Descriptor {
     ) -> Result<(Self, Diagnostics), Diagnostics> {
         let mut report = Report::default();
         let (source, mut wrapper) = Text::read(text, provenance, &mut report)?;
-        let counted = dialect::normalize(&mut wrapper, provenance, arrays.is_some(), &mut report);
-        let descriptor = Draft::check(&wrapper, counted, arrays, &mut report);
+        let count =
+            match dialect::normalize(&mut wrapper, provenance, arrays.is_some(), &mut report) {
+                false => Count::Implied,
+                true if provenance == Provenance::Typed && source.has_arrays() => {
+                    Count::OfListedArrays
+                }
+                true => Count::Stated,
+            };
+        let mut arrays = arrays.cloned();
+        if provenance == Provenance::Written && dialect::sign_skew_values(&mut wrapper, &mut report)
+        {
+            arrays.iter_mut().for_each(unsigned_skew::widen);
+        }
+        let descriptor = Draft::check(&wrapper, count, arrays.as_ref(), &mut report);
         let diagnostics = report.finish(|fault, path, at_key| source.point(fault, path, at_key));
         let (Some(mut descriptor), Value::Object(mut user_keys)) = (descriptor, wrapper) else {
             return Err(diagnostics);
@@ -154,7 +168,7 @@ impl Descriptor {
         }
         let mut report = Report::default();
         let wrapper = serde_json::json!({"binsparse": self.binsparse_object()});
-        match Draft::check(&wrapper, true, Some(arrays), &mut report) {
+        match Draft::check(&wrapper, Count::Stated, Some(arrays), &mut report) {
             Some(_) => Ok(()),
             None => Err(report.finish(|fault, _, _| fault)),
         }

@@ -81,6 +81,11 @@ impl<'a> Text<'a> {
         Ok(wrapper)
     }
 
+    /// Whether a typed text holds the arrays too.
+    pub fn has_arrays(&self) -> bool {
+        self.members.iter().any(|member| member.name == "arrays")
+    }
+
     /// Where a slice of the text lies in it.
     fn span(&self, part: &str) -> Range<usize> {
         let start = part.as_ptr().addr() - self.text.as_ptr().addr();

@@ -9,7 +9,7 @@ use crate::{
     Buffer, DType, Number, Result,
     io::fault::{broken, reading},
     storage::import::invalid,
-    system::memory,
+    system::{memory, watch::checkpoint},
 };
 
 /// The text that one task parses. It is also the limit on a line, and on text without entries.
@@ -19,6 +19,8 @@ const PIECE: usize = 256 << 10;
 pub(super) struct Body {
     pub indices: [Buffer; 2],
     pub values: Buffer,
+    /// In order, the entries that the file lists above the diagonal of such a matrix.
+    pub mirrored: Vec<u64>,
 }
 
 impl Body {
@@ -41,7 +43,7 @@ impl Body {
         let round = || (0..4 * rayon::current_num_threads()).map(|_| Piece::default()).collect();
         let (mut current, mut next): (Vec<_>, Vec<_>) = (round(), round());
         let mut lines = Lines { text, rest: Vec::new(), path };
-        let (mut count, mut line) = (0, header.lines);
+        let (mut count, mut line, mut mirrored) = (0, header.lines, Vec::new());
         lines.fill(&mut current)?;
         while !current[0].text.is_empty() {
             let parse =
@@ -49,6 +51,7 @@ impl Body {
             let (filled, ()) = rayon::join(|| lines.fill(&mut next), parse);
             let mut copies = Vec::new();
             for piece in &current {
+                mirrored.extend(piece.mirrored.iter().map(|entry| count + entry));
                 (count, line) = (count + piece.count, line + piece.lines);
                 piece.check(line, count > room, header)?;
                 for (free, bytes) in free.iter_mut().zip(&piece.columns) {
@@ -68,7 +71,7 @@ impl Body {
         let mut lengths = sizes.into_iter().map(|size| size * count as usize);
         let [rows, columns, values] =
             columns.map(|words| Buffer::from(words).slice(0..lengths.next().unwrap_or(0)));
-        Ok(Self { indices: [rows, columns], values })
+        Ok(Self { indices: [rows, columns], values, mirrored })
     }
 }
 
@@ -84,6 +87,7 @@ impl<R: Read> Lines<'_, R> {
     /// Past the end of the text, pieces are empty. Any other ends in a line feed.
     fn fill(&mut self, pieces: &mut [Piece]) -> Result<()> {
         for Piece { text, .. } in pieces {
+            checkpoint()?;
             text.truncate(PIECE);
             let mut end = self.rest.len();
             text.resize(text.len().max(end), 0);
@@ -120,6 +124,7 @@ struct Piece {
     text: Vec<u8>,
     /// The bytes of the rows, the columns and the values.
     columns: [Vec<u8>; 3],
+    mirrored: Vec<u64>,
     count: u64,
     lines: u64,
     /// Where the line starts at which parsing stopped, and what was expected there.
@@ -129,6 +134,7 @@ struct Piece {
 #[derive(Clone, Copy)]
 enum Expected {
     Index(usize),
+    IndexFromOne(usize),
     Value,
     Negatable,
     End,
@@ -137,6 +143,7 @@ enum Expected {
 impl Piece {
     fn parse(&mut self, header: &Header) {
         self.columns.iter_mut().for_each(Vec::clear);
+        self.mirrored.clear();
         let (mut cursor, mut count, mut lines) = (Cursor(&self.text), 0, 0);
         let wide = header.index_type() == DType::I64;
         while !cursor.0.is_empty() {
@@ -145,12 +152,17 @@ impl Piece {
             cursor.skip_blanks();
             if let [b'\n' | b'%', ..] = cursor.0 {
                 cursor.skip_line();
-            } else if let Err(expected) = cursor.entry(header, wide, &mut self.columns) {
-                self.fault = Some((start, expected));
-                break;
-            } else {
-                count += 1;
+                continue;
             }
+            match cursor.entry(header, wide, &mut self.columns) {
+                Ok(false) => {}
+                Ok(true) => self.mirrored.push(count),
+                Err(expected) => {
+                    self.fault = Some((start, expected));
+                    break;
+                }
+            }
+            count += 1;
         }
         (self.count, self.lines) = (count, lines);
     }
@@ -164,8 +176,8 @@ impl Piece {
             let idle = self.count == 0 && self.text.len() > PIECE / 2;
             return if idle { Err(too_long()) } else { Ok(()) };
         };
-        let expected = match (expected, header.dtype) {
-            (Expected::Index(axis), _) => {
+        let wanted = match (expected, header.dtype) {
+            (Expected::Index(axis) | Expected::IndexFromOne(axis), _) => {
                 format!("a {} from 1 to {}", ["row", "column"][axis], header.shape[axis])
             }
             (Expected::Value, DType::C128) => "a real and an imaginary part".into(),
@@ -174,7 +186,11 @@ impl Piece {
             (Expected::End, _) => "fewer numbers on the line".into(),
         };
         let text = self.text[start..].split(|&byte| byte == b'\n').next().unwrap_or_default();
-        Err(line_fault(line, &expected, text))
+        let fault = line_fault(line, &wanted, text);
+        Err(match expected {
+            Expected::IndexFromOne(_) => fault.help("Matrix Market counts from 1; if these rows and columns count from 0, add 1 to each"),
+            _ => fault,
+        }.into())
     }
 }
 
@@ -224,7 +240,7 @@ impl Cursor<'_> {
         if length < 20 && length > usize::from(negative) && self.finish_word(length) {
             return Some(if negative { -i128::from(number) } else { number.into() });
         }
-        self.word()?.parse().ok()
+        whole_number(self.word()?)
     }
 
     #[inline(always)]
@@ -238,18 +254,21 @@ impl Cursor<'_> {
 
     #[inline(always)]
     fn index(&mut self, header: &Header, axis: usize) -> Result<u64, Expected> {
-        let index = self.integer().filter(|&index| index > 0 && index <= header.shape[axis].into());
-        index.map(|index| index as u64 - 1).ok_or(Expected::Index(axis))
+        match self.integer() {
+            Some(index) if index > 0 && index <= header.shape[axis].into() => Ok(index as u64 - 1),
+            Some(0) => Err(Expected::IndexFromOne(axis)),
+            _ => Err(Expected::Index(axis)),
+        }
     }
 
-    /// Parses one line, and adds it to `columns`.
+    /// Parses one line, and adds it to `columns`. Returns whether the entry was mirrored.
     #[inline(always)]
     fn entry(
         &mut self,
         header: &Header,
         wide: bool,
         columns: &mut [Vec<u8>; 3],
-    ) -> Result<(), Expected> {
+    ) -> Result<bool, Expected> {
         let mut mirrored = None;
         if header.coordinate {
             let mut place = [self.index(header, 0)?, self.index(header, 1)?];
@@ -276,9 +295,32 @@ impl Cursor<'_> {
                 Number::Integer(n) if !fits(n, header.dtype) => return Err(Expected::Negatable),
                 Number::Integer(n) => columns[2].extend_from_slice(&(n as u64).to_le_bytes()),
             }
+        } else if !self.0.starts_with(b"\n") {
+            // Some collections give a pattern a column of weights, which other readers skip too.
+            self.real().ok_or(Expected::End)?;
         }
         self.0 = self.0.strip_prefix(b"\n").ok_or(Expected::End)?;
-        Ok(())
+        Ok(mirrored.is_some())
+    }
+}
+
+/// The integer that a decimal such as `7.0` or `1e+05` is. No float is used, so no digit is lost.
+#[cold]
+fn whole_number(word: &str) -> Option<i128> {
+    let (mantissa, exponent) = word.split_once(['e', 'E', 'd', 'D']).unwrap_or((word, "0"));
+    let (whole, fraction) = mantissa.split_once('.').unwrap_or((mantissa, ""));
+    if !fraction.bytes().all(|byte| byte.is_ascii_digit()) {
+        return None;
+    }
+    let digits = [whole, fraction].concat();
+    let zeros = digits.len() - digits.trim_end_matches('0').len();
+    // The number is its digits without their last zeros, times this power of ten.
+    let power = i64::from(exponent.parse::<i32>().ok()?) + zeros as i64 - fraction.len() as i64;
+    match &digits[..digits.len() - zeros] {
+        "" | "+" | "-" if zeros > 0 => Some(0),
+        digits => {
+            digits.parse::<i128>().ok()?.checked_mul(10_i128.checked_pow(power.try_into().ok()?)?)
+        }
     }
 }
 

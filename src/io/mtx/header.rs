@@ -9,7 +9,7 @@ use std::{
 use serde_json::{Map, Value};
 
 use crate::{
-    DType, Diagnostic, Error, Result, Symmetry,
+    DType, Diagnostic, Result, Symmetry,
     format::{diagnostic::shortened, json},
     human_size,
     io::{
@@ -36,7 +36,7 @@ pub(super) struct Header {
 }
 
 /// A line of the file is not as expected.
-pub(super) fn line_fault(number: u64, expected: &str, line: &[u8]) -> Error {
+pub(super) fn line_fault(number: u64, expected: &str, line: &[u8]) -> Diagnostic {
     let line = String::from_utf8_lossy(line);
     let fault =
         Diagnostic::error("import-invalid", format!("line {number} is not valid Matrix Market"))
@@ -45,7 +45,6 @@ pub(super) fn line_fault(number: u64, expected: &str, line: &[u8]) -> Error {
         true => fault.help("a carriage return alone ends no line; save the file with LF or CRLF"),
         false => fault,
     }
-    .into()
 }
 
 impl Header {
@@ -74,8 +73,8 @@ impl Header {
         let size = loop {
             let line;
             (header.lines, line) = next()?;
-            match line.strip_prefix(USER_KEYS).map(serde_json::from_str::<Map<_, _>>) {
-                Some(Ok(keys)) => {
+            match line.strip_prefix(USER_KEYS).map(json::value) {
+                Some(Ok(Value::Object(keys))) => {
                     let written = json::members(&line[USER_KEYS.len()..]).unwrap_or_default();
                     header.user_key_text.extend(json::respelled(&written, &keys));
                     header.user_keys.extend(keys);

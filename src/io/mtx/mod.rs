@@ -1,12 +1,16 @@
 //! Matrix Market files.
 
 mod body;
+mod graphblas;
 mod header;
+#[cfg(test)]
+mod tests;
 mod write;
 
 use std::io::{BufReader, Read};
 
 use body::Body;
+use bzip2::read::MultiBzDecoder;
 use flate2::read::MultiGzDecoder;
 use header::Header;
 
@@ -14,34 +18,71 @@ use write::{COMMENT, USER_KEYS};
 pub(crate) use write::{is_named, write};
 
 use crate::storage::import::{
+    integer,
     level::RawLevel,
+    moves::Moves,
     parts::{Part, assemble},
     repair,
 };
 use crate::{
-    Buffer, Descriptor, Result, Structure, Symmetry,
-    io::{fault::broken, source::Source},
+    Buffer, Descriptor, Diagnostic, Result, Structure, Symmetry,
+    io::{fault::broken, identify, source::Source},
     storage::Contents,
+    system::watch::checkpoint,
 };
 
-pub(super) fn open(source: &Source, gzip: bool) -> Result<Contents> {
-    let file = source.reader(0)?;
-    let text: Box<dyn Read + Send> =
-        if gzip { Box::new(MultiGzDecoder::new(file)) } else { Box::new(file) };
-    let mut text = BufReader::new(text);
-    let header = Header::read(&mut text, &source.path)?;
-    // A line takes two bytes or more, which deflate shrinks 1032 times at best. Coordinates differ
-    // from line to line, so real ones shrink far less.
-    let room = match (gzip, header.coordinate) {
-        (false, _) => source.len / 2,
-        (true, false) => source.len.saturating_mul(516),
-        (true, true) => source.len.saturating_mul(16).saturating_add(1 << 20),
-    };
-    if gzip && header.entries > room {
+#[derive(Clone, Copy, PartialEq)]
+enum Packing {
+    Plain,
+    Gzip,
+    Bzip2,
+}
+
+impl Packing {
+    fn of(source: &Source) -> Result<Self> {
+        Ok(match source.bytes(0, source.len.min(2))?[..] {
+            [0x1f, 0x8b] => Self::Gzip,
+            [b'B', b'Z'] => Self::Bzip2,
+            _ => Self::Plain,
+        })
+    }
+
+    fn text(self, source: &Source) -> Result<Box<dyn Read + Send + '_>> {
+        let file = source.reader(0)?;
+        Ok(match self {
+            Self::Plain => Box::new(file),
+            Self::Gzip => Box::new(MultiGzDecoder::new(file)),
+            Self::Bzip2 => Box::new(MultiBzDecoder::new(file)),
+        })
+    }
+
+    /// The most entries that a file of so many `bytes` is taken to hold.
+    fn room(self, bytes: u64, header: &Header) -> u64 {
+        // A line takes two bytes or more, which deflate shrinks 1032 times at best, and bzip2 without
+        // such a bound. Coordinates differ from line to line, so real ones shrink far less.
+        match self {
+            Self::Plain => bytes / 2,
+            _ if header.coordinate => bytes.saturating_mul(16).saturating_add(1 << 20),
+            Self::Gzip => bytes.saturating_mul(516),
+            Self::Bzip2 => u64::MAX,
+        }
+    }
+}
+
+pub(super) fn open(source: &Source) -> Result<Contents> {
+    let packing = Packing::of(source)?;
+    let mut text = BufReader::new(packing.text(source)?);
+    let header = Header::read(&mut text, &source.path).map_err(|error| {
+        // Any compressed file comes here, and may be of another known kind.
+        let unpacked = packing.text(source).ok().filter(|_| packing != Packing::Plain);
+        unpacked.and_then(|text| identify::compressed(&source.path, text)).unwrap_or(error)
+    })?;
+    let room = packing.room(source.len, &header);
+    if packing != Packing::Plain && header.entries > room {
         let (entries, size) = (header.entries, source.len);
         return Err(broken(
             "limit",
-            format!("{entries} entries are too many for {size} bytes of gzip"),
+            format!("{entries} entries are too many for {size} compressed bytes"),
         ));
     }
     let body = Body::read(text, &header, header.entries.min(room), &source.path)?;
@@ -75,7 +116,39 @@ fn coordinate(header: &Header, body: Body) -> Result<Contents> {
             return Ok(contents.clone());
         }
     }
-    repair(&by_row)
+    let repaired = repair(&by_row)?;
+    // A pattern that is listed twice is still the same pattern.
+    if repaired.descriptor.stored_values < header.entries && !header.is_pattern() {
+        refuse_both_triangles(&by_row, &body.mirrored)?;
+    }
+    Ok(repaired)
+}
+
+/// Refuses a matrix with a symmetry that lists an entry and its mirror, which a sum would double.
+fn refuse_both_triangles(listed: &Contents, mirrored: &[u64]) -> Result<()> {
+    if mirrored.is_empty() {
+        return Ok(());
+    }
+    let level = RawLevel::read(listed, 0..2)?;
+    let (moves, _) = Moves::sort(&level, None, 1)?;
+    let is_mirrored = |entry: usize| mirrored.binary_search(&(entry as u64)).is_ok();
+    for duplicates in (0..moves.len()).filter(|&new| moves.sources(new).len() > 1) {
+        checkpoint()?;
+        let below = moves.sources(duplicates).find(|&entry| !is_mirrored(entry));
+        if let Some(entry) = below.filter(|_| moves.sources(duplicates).any(is_mirrored)) {
+            let index = |axis: usize| {
+                let array = &level.indices[axis].array;
+                array.read_all().map(|bytes| integer(&bytes, array.dtype(), entry) + 1)
+            };
+            let (row, column) = (index(0)?, index(1)?);
+            let message = format!(
+                "the file lists both ({column}, {row}) and ({row}, {column}), but its symmetry makes one of the other"
+            );
+            let mend = "if it lists the whole matrix, write `general` in its first line";
+            return Err(Diagnostic::error("import-invalid", message).help(mend).into());
+        }
+    }
+    Ok(())
 }
 
 /// `DMATC`. The columns of a triangle are padded with zeros above it.
@@ -86,6 +159,7 @@ fn array(header: &Header, mut values: Buffer) -> Result<Contents> {
         values = Buffer::build(rows * columns * size as u64, "a dense matrix", |out| {
             let mut rest = &listed[..];
             for (k, column) in out.chunks_mut(rows as usize * size).enumerate() {
+                checkpoint()?;
                 let stored = &mut column[(k + skew) * size..];
                 stored.copy_from_slice(&rest[..stored.len()]);
                 rest = &rest[stored.len()..];

@@ -10,8 +10,11 @@ use std::{
 use rayon::prelude::*;
 use serde_json::Value;
 
+use super::graphblas;
 use crate::io::{Contents, codec, fault::at, replace_file, reserve_disk};
-use crate::{Buffer, DType, Descriptor, Error, Level, Number, Result, Symmetry, format::bits};
+use crate::{
+    Buffer, DType, Descriptor, Error, Level, Number, Result, Symmetry, format::bits, system::watch,
+};
 
 /// The user's key that holds a file's comment lines, each with its `%`, as in the C reference.
 pub(crate) const COMMENT: &str = "comment";
@@ -47,6 +50,8 @@ pub(crate) fn write(path: &Path, contents: &Contents) -> Result<()> {
         file.write_all(&encode(matrix.header())?).map_err(at(path))?;
         let tasks = 2 * rayon::current_num_threads();
         for start in (0..count).step_by(BATCH as usize * tasks) {
+            watch::checkpoint()?;
+            watch::report(start, count);
             let starts: Vec<_> = (start..count).step_by(BATCH as usize).take(tasks).collect();
             let print = |&start: &u64| encode(matrix.lines(start..count.min(start + BATCH))?);
             let pieces: Vec<_> = starts.par_iter().map(print).collect::<Result<_>>()?;
@@ -91,6 +96,7 @@ struct Matrix<'a> {
     symmetry: Option<Symmetry>,
     /// All the values, if they are one, or if a dense matrix needs its mirror.
     whole: Option<Run>,
+    comments: String,
 }
 
 impl<'a> Matrix<'a> {
@@ -109,7 +115,7 @@ impl<'a> Matrix<'a> {
         let values = |range| Run::read(contents, "values", dtype, range);
         let whole =
             (descriptor.iso || !coordinate && symmetry.is_some()).then(|| values(0..stored));
-        let any = |test: fn(Number) -> bool| -> Result<bool> {
+        let any = |test: &dyn Fn(Number) -> bool| -> Result<bool> {
             for start in (0..stored).step_by(BATCH as usize) {
                 let mut range = start..stored.min(start + BATCH);
                 let run = values(range.clone())?;
@@ -120,9 +126,9 @@ impl<'a> Matrix<'a> {
             Ok(false)
         };
         let field = match Number::decode(dtype, 0) {
-            _ if dtype == DType::Bool && coordinate && !any(|n| n.real() == 0.0)? => "pattern",
+            _ if dtype == DType::Bool && coordinate && !any(&|n| n.real() == 0.0)? => "pattern",
             // SciPy's word for values that no `int64` holds.
-            _ if dtype == DType::U64 && any(|n| n.encode(DType::I64).is_none())? => {
+            _ if dtype == DType::U64 && any(&|n| n.encode(DType::I64).is_none())? => {
                 "unsigned-integer"
             }
             Number::Integer(_) => "integer",
@@ -137,7 +143,20 @@ impl<'a> Matrix<'a> {
                 |k: u64| values.get((k * (side + 1)).min(stored - 1)).encode(DType::C128);
             symmetry = symmetry.filter(|_| (0..side).all(|k| diagonal(k) == Some(0)));
         }
-        Ok(Self { contents, coordinate, field, symmetry, whole })
+        // GraphBLAS casts the values to the type that a comment names. After a cast of ours, or a
+        // sum, that would be the wrong one.
+        let lines = descriptor.user_keys.get(COMMENT).and_then(Value::as_str).unwrap_or_default();
+        let is_stale = match lines.lines().find_map(graphblas::named_type) {
+            Some(named) if dtype == graphblas::read_as(named) && dtype != named => {
+                any(&|n| match n {
+                    Number::Integer(_) => n.encode_exactly(named).is_none(),
+                    _ => n.encode(named).is_none(),
+                })?
+            }
+            named => named.is_some_and(|named| named != dtype),
+        };
+        let comments = comments(descriptor, is_stale);
+        Ok(Self { contents, coordinate, field, symmetry, whole, comments })
     }
 
     fn header(&self) -> String {
@@ -152,7 +171,7 @@ impl<'a> Matrix<'a> {
             true => ("coordinate", format!(" {stored_values}")),
             false => ("array", String::new()),
         };
-        let (field, comments) = (self.field, comments(&self.contents.descriptor));
+        let Self { field, comments, .. } = self;
         let size = format!("{} {}{count}", shape[0], shape[1]);
         format!("%%MatrixMarket matrix {format} {field} {symmetry}\n{comments}{size}\n")
     }
@@ -232,7 +251,7 @@ fn is_coordinate(descriptor: &Descriptor) -> Result<bool> {
 }
 
 /// The comment lines that read back as the user's keys.
-fn comments(descriptor: &Descriptor) -> String {
+fn comments(descriptor: &Descriptor, drops_type: bool) -> String {
     let mut keys = descriptor.user_keys.clone();
     let is_comment =
         |line: &str| line.starts_with('%') && !line.starts_with(USER_KEYS) && !line.ends_with('\r');
@@ -241,7 +260,9 @@ fn comments(descriptor: &Descriptor) -> String {
         && text != "%"
         && text.split('\n').all(is_comment)
     {
-        lines = format!("{text}\n");
+        let kept =
+            text.split('\n').filter(|line| !drops_type || graphblas::named_type(line).is_none());
+        lines = kept.flat_map(|line| [line, "\n"]).collect();
         keys.shift_remove(COMMENT);
     }
     if keys.is_empty() {

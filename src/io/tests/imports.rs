@@ -136,19 +136,6 @@ fn npy_from_python_2_is_read() {
 }
 
 #[test]
-fn duplicates_are_summed_in_the_value_type() {
-    let sum = |values: Part| {
-        let summed = parts::coo(&[1], vec![vec![0u8, 0].into()], values, None).unwrap();
-        elements::<u8>(&summed, "values").unwrap()
-    };
-    assert_eq!(sum(vec![true, true].into()), [1]);
-    assert_eq!(sum(vec![200u8, 100].into()), [44]);
-    assert_eq!(sum(vec![f32::MAX; 2].into()), f32::INFINITY.to_le_bytes());
-    let complex = vec![num_complex::Complex::new(1f32, -2.0); 2];
-    assert_eq!(sum(complex.into()), bytemuck::bytes_of(&[2f32, -4.0]));
-}
-
-#[test]
 fn repair_moves_scales_with_packed_codes_and_expands_iso() {
     let indices = |indices: Vec<u64>| vec![Part::from(indices)];
     let levels = vec![Level::Sparse(1), Level::Dense(1)];

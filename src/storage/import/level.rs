@@ -4,19 +4,23 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
+use super::moves::Placed;
 use crate::{
     Result,
     format::{
         array::MemoryArray,
-        bits,
         descriptor::{indices_name, pointers_name},
     },
+    layout::Columns,
     storage::{
         Contents,
         indices::{Column, IndexArray, check_order, check_range},
+        keys::{self, Keys},
     },
     system::memory,
 };
+
+pub(super) const SORTING: &str = "sorting the indices";
 
 /// The positions that one thread takes at a time, so that they stay in its cache.
 const RUN: usize = 1 << 14;
@@ -80,39 +84,31 @@ impl RawLevel {
         self.indices.iter().map(|array| array.read(range.clone())).collect()
     }
 
-    /// For each position a number that orders as its tuple does, and the bits that those take.
-    pub(crate) fn keys(&self) -> Result<(Vec<u64>, u32)> {
-        let widths: Vec<u32> = self.extents.iter().map(|&extent| bits::to_count(extent)).collect();
-        let total: u32 = widths.iter().sum();
-        let mut keys = memory::zeroed::<u64>(self.len() as u64, "sorting the indices")?;
-        if total > u64::BITS {
-            self.rank(&mut keys)?;
-            return Ok((keys, bits::to_count(self.len() as u64)));
-        }
-        keys.par_chunks_mut(RUN).enumerate().try_for_each(|(run, keys)| -> Result<()> {
-            for (column, shift) in self.columns(run * RUN..(run + 1) * RUN)?.iter().zip(&widths) {
-                let pairs = keys.iter_mut().zip(column.widen(0));
-                pairs.for_each(|(key, index)| *key = *key << shift | index);
-            }
-            Ok(())
-        })?;
-        Ok((keys, total))
+    /// The indices of one run of positions.
+    fn run(&self, run: usize) -> Result<Columns> {
+        Ok(self.columns(run * RUN..(run + 1) * RUN)?.iter().map(|column| column.widen(0)).collect())
     }
 
-    /// Tuples that do not fit 64 bits are numbered in order.
-    fn rank(&self, keys: &mut [u64]) -> Result<()> {
-        let read = |index: &IndexArray| Ok((index.array.read_all()?, index.array.dtype().bits()));
-        let columns: Vec<_> = self.indices.iter().map(read).collect::<Result<_>>()?;
-        let columns: Vec<(&[u8], usize)> =
-            columns.iter().map(|(bytes, bits)| (&**bytes, *bits)).collect();
-        let tuple =
-            |at: usize| columns.iter().map(move |&(bytes, bits)| bits::get(bytes, bits, at));
-        let mut order = memory::zeroed::<usize>(keys.len() as u64, "sorting the indices")?;
-        order.iter_mut().enumerate().for_each(|(k, position)| *position = k);
-        order.par_sort_unstable_by(|&a, &b| tuple(a).cmp(tuple(b)));
-        for pair in order.windows(2) {
-            keys[pair[1]] = keys[pair[0]] + u64::from(tuple(pair[0]).ne(tuple(pair[1])));
-        }
-        Ok(())
+    /// Each position, with a key that orders as its tuple does.
+    pub(super) fn entries(&self) -> Result<(Keys, Vec<Placed>)> {
+        let rank = self.extents.len();
+        let keys = Keys::new(&self.extents, rank, u64::BITS, || {
+            let mut tuples = memory::zeroed::<u64>((self.len() * rank) as u64, SORTING)?;
+            tuples.par_chunks_mut(RUN * rank).enumerate().try_for_each(|(run, out)| {
+                self.run(run).map(|columns| out.copy_from_slice(&keys::tuples(&columns)))
+            })?;
+            Ok(tuples)
+        })?;
+        let mut entries = memory::zeroed::<Placed>(self.len() as u64, SORTING)?;
+        entries.par_chunks_mut(RUN).enumerate().try_for_each(|(run, entries)| -> Result<()> {
+            let placed =
+                keys.of(self.run(run)?, entries.len()).into_iter().zip((run * RUN) as u64..);
+            entries
+                .iter_mut()
+                .zip(placed)
+                .for_each(|(entry, (key, position))| *entry = [key, position]);
+            Ok(())
+        })?;
+        Ok((keys, entries))
     }
 }

@@ -1,13 +1,17 @@
 //! Storage from the arrays of other libraries, whose indices may be unsorted or repeated.
 
 pub(crate) mod level;
+pub(crate) mod moves;
 pub(crate) mod parts;
 pub(crate) mod reorder;
 mod repair;
-mod sort;
+mod sums;
+#[cfg(test)]
+mod tests;
 
 pub use parts::Part;
 pub(crate) use repair::repair;
+pub(crate) use sums::widened;
 
 use crate::{DType, Diagnostic, Error, Number, format::bits};
 

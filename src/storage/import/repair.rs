@@ -1,12 +1,10 @@
 //! Sorts the indices of any levels, and sums duplicates.
 
-use super::{
-    level::RawLevel,
-    sort::{Moves, sort},
-};
+use super::{level::RawLevel, moves::Moves, sums::Terms};
 use crate::{
-    Buffer, DType, Descriptor, Error, Level, Number, Result,
+    Buffer, DType, Descriptor, Error, Level, Result,
     format::{array::MemoryArray, bits},
+    layout::{count, grid_shape},
     storage::{Contents, indices::IndexArray},
 };
 
@@ -17,7 +15,7 @@ pub(crate) fn repair(contents: &Contents) -> Result<Contents> {
     // None while every position is where it was.
     let mut moves: Option<Moves> = None;
     // The positions that the dense levels since the last sparse one make of each of its own.
-    let (mut dim, mut block, mut old_count) = (0, 1, 1);
+    let (mut dim, mut block) = (0, 1);
     for level in &contents.descriptor.levels {
         let dims = dim..dim + level.rank();
         dim = dims.end;
@@ -38,7 +36,7 @@ pub(crate) fn repair(contents: &Contents) -> Result<Contents> {
                 keep(index, index.array.read_all()?);
             }
         } else {
-            let (sorted, bounds) = sort(&level, moves.as_ref(), block)?;
+            let (sorted, bounds) = Moves::sort(&level, moves.as_ref(), block)?;
             if let Some(pointers) = &level.pointers {
                 keep(pointers, narrow(&bounds, pointers.array.dtype())?);
             }
@@ -47,10 +45,10 @@ pub(crate) fn repair(contents: &Contents) -> Result<Contents> {
             }
             moves = Some(sorted);
         }
-        (block, old_count) = (1, level.len());
+        block = 1;
     }
     if let Some(moves) = moves {
-        move_values(&mut repaired, &moves, block, old_count)?;
+        move_values(&mut repaired, &moves, block)?;
     }
     Ok(repaired)
 }
@@ -62,13 +60,8 @@ fn narrow(bounds: &[usize], dtype: DType) -> Result<Buffer> {
     })
 }
 
-/// Moves the `block` values, and the scales, of each of the last sparse level's positions.
-fn move_values(
-    contents: &mut Contents,
-    moves: &Moves,
-    block: usize,
-    old_count: usize,
-) -> Result<()> {
+/// Moves the `block` values, and the operands, of each of the last sparse level's positions.
+fn move_values(contents: &mut Contents, moves: &Moves, block: usize) -> Result<()> {
     let Contents { descriptor, arrays, .. } = contents;
     let Descriptor { value_type: dtype, iso, .. } = *descriptor;
     descriptor.stored_values = (moves.len() * block) as u64;
@@ -76,9 +69,11 @@ fn move_values(
         if moves.has_duplicates() {
             return Err(Error::request("duplicates of quantized values cannot be summed exactly"));
         }
-        for (role, operand) in quantization.operands().filter(|(_, one)| one.block.is_some()) {
+        for (role, operand) in quantization.operands() {
+            let Some(shared) = &operand.block else { continue };
             let (array, dtype) = (&*arrays[role.name()], operand.dtype);
-            let each = array.len() as usize / old_count.max(1);
+            let grid = grid_shape(&descriptor.storage_shape, shared);
+            let each = count(&grid[descriptor.tail_start()..]) as usize;
             let moved = moves.pick(&array.read_all()?, dtype.bits(), each)?;
             arrays.insert(role.name().into(), MemoryArray::shared(dtype, moved));
         }
@@ -86,47 +81,12 @@ fn move_values(
     if iso && (!moves.has_duplicates() || dtype == DType::Bool) {
         return Ok(());
     }
-    let (old, width) = (arrays["values"].read_all()?, dtype.bits());
-    let old = &*old;
-    let value = |position| bits::get(old, width, if iso { 0 } else { position });
-    let sum = |out: &mut [u8]| {
-        for position in 0..moves.len() * block {
-            let mut terms = moves.sources(position / block).iter();
-            let mut term = || terms.next().map(|old| value(old.1 * block + position % block));
-            let mut total = term().unwrap_or_default();
-            while let Some(next) = term() {
-                total = add(dtype, total, next)?;
-            }
-            bits::set(out, width, position, total);
-        }
-        Ok(())
-    };
+    let old = arrays["values"].read_all()?;
     let values = match moves.has_duplicates() {
-        false => moves.pick(old, width, block)?,
-        true => {
-            let bytes = dtype.checked_bytes(descriptor.stored_values).unwrap_or(u64::MAX);
-            Buffer::build(bytes, "the summed values", sum)?
-        }
+        false => MemoryArray::shared(dtype, moves.pick(&old, dtype.bits(), block)?),
+        true => Terms { values: &old, dtype, iso, block, moves }.summed()?,
     };
     descriptor.iso = false;
-    arrays.insert("values".into(), MemoryArray::shared(dtype, values));
+    arrays.insert("values".into(), values);
     Ok(())
-}
-
-/// Adds as NumPy does: integers wrap, floats overflow to infinity, and booleans are or-ed.
-fn add(dtype: DType, a: u128, b: u128) -> Result<u128> {
-    let sum = match (Number::decode(dtype, a), Number::decode(dtype, b)) {
-        _ if dtype == DType::Bool => Some((a != 0 || b != 0).into()),
-        (Number::Integer(_), _) => Some((a + b) & ((1 << dtype.bits()) - 1)),
-        (Number::Complex(..), _) => {
-            let (part, half) = (dtype.carrier(), dtype.bits() / 2);
-            Some(add(part, a, b)? | add(part, a >> half, b >> half)? << half)
-        }
-        (a, b) => {
-            let sum = a.real() + b.real();
-            let infinity = Number::Real(f64::INFINITY.copysign(sum));
-            Number::Real(sum).encode(dtype).or_else(|| infinity.encode(dtype))
-        }
-    };
-    sum.ok_or_else(|| Error::request(format!("the sum of two duplicates is too large for {dtype}")))
 }

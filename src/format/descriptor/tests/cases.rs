@@ -95,7 +95,10 @@ fn ends_well(text: &str, arrays: &Arrays) {
                 Ok((descriptor, warnings)) => {
                     assert!(!warnings.has_errors());
                     assert_eq!(descriptor.shape_steps().pop().unwrap().1, descriptor.shape);
-                    Descriptor::parse(&descriptor.to_text(), Provenance::Typed, arrays).unwrap();
+                    let mut arrays = arrays.cloned();
+                    arrays.iter_mut().for_each(|arrays| descriptor.adapt(arrays));
+                    Descriptor::parse(&descriptor.to_text(), Provenance::Typed, arrays.as_ref())
+                        .unwrap();
                 }
                 Err(faults) => assert!(faults.has_errors() && !faults.to_string().is_empty()),
             }

@@ -156,6 +156,13 @@ fn arrays_are_a_users_key_only_outside_json_files() {
 }
 
 #[test]
+fn a_count_past_the_places_is_left_to_the_arrays_if_they_follow() {
+    let edit = [(r#"values": 3"#, r#"values": 7"#)];
+    assert_eq!(rules(&faults(&edited(CSR, &edit))), ["stored-count"]);
+    assert_eq!(read(&edited(&with_user_keys(r#""arrays": {}"#), &edit)).stored_values, 7);
+}
+
+#[test]
 fn limits_lie_above_real_use() {
     let long = "x".repeat(Descriptor::MAX_BYTES);
     assert_eq!(rules(&faults(&with_user_keys(&format!(r#""a": "{long}""#)))), ["limit"]);

@@ -1,19 +1,20 @@
 //! One word that orders as a tuple of stored coordinates does.
+//!
+//! In the shape `[5, 3, 2, 2]` with blocks of 2 x 2, the first two coordinates take 3 and 2 bits, and
+//! the offset in a block 2. So `(4, 1, 1, 0)` has the key `0b100_01_10`.
 
 use std::ops::Range;
 
-use rayon::prelude::*;
-
-use super::entries::Elements;
+use super::sort::{PIECE, sorted_by};
 use crate::{
-    Descriptor, Error, Result,
+    Error, Result,
     format::bits,
     layout::{Columns, count, row_major},
-    system::memory,
+    system::{memory, watch::checkpoint},
 };
 
 /// An entry's key is its block's key, above the bits of its offset in the block.
-pub(super) struct Keys {
+pub(crate) struct Keys {
     pub offset_bits: u32,
     pub blocks: BlockKeys,
     /// The dimensions above the dense tail.
@@ -21,7 +22,7 @@ pub(super) struct Keys {
     tail_strides: Vec<u64>,
 }
 
-pub(super) enum BlockKeys {
+pub(crate) enum BlockKeys {
     /// A field of bits for each dimension. The dimensions from `d` on take `widths[d]` bits.
     Fields { widths: Vec<u32> },
     /// Where the fields pass one word: the place in this sorted list of coordinates.
@@ -29,17 +30,26 @@ pub(super) enum BlockKeys {
 }
 
 impl Keys {
-    pub fn new(source: &Elements, target: &Descriptor) -> Result<Self> {
-        let (tail, shape) = (target.tail_start(), &target.storage_shape);
+    /// Keys of at most `most_bits` for a `shape` whose dense tail starts at `tail`. To read
+    /// coordinates back from a key, that must be less than 64.
+    ///
+    /// If the fields do not fit, `tuples` is asked for all entries' coordinates above the tail, one
+    /// entry after the other.
+    pub fn new(
+        shape: &[u64],
+        tail: usize,
+        most_bits: u32,
+        tuples: impl FnOnce() -> Result<Vec<u64>>,
+    ) -> Result<Self> {
         let offset_bits = bits::to_count(count(&shape[tail..]) as u64);
         let width =
             |dim: usize| shape[dim..tail].iter().map(|&extent| bits::to_count(extent)).sum();
-        let blocks = match width(0) + offset_bits < u64::BITS {
+        let blocks = match width(0) + offset_bits <= most_bits {
             true => BlockKeys::Fields { widths: (0..=tail).map(width).collect() },
-            false => BlockKeys::Ranks { tuples: distinct_tuples(source, tail)? },
+            false => BlockKeys::Ranks { tuples: distinct(&tuples()?, &shape[..tail])? },
         };
         let keys = Self { offset_bits, blocks, tail, tail_strides: row_major(&shape[tail..]) };
-        match keys.bits() < u64::BITS {
+        match keys.bits() <= most_bits {
             true => Ok(keys),
             false => Err(Error::too_large("the blocks would hold 2^61 values or more")),
         }
@@ -58,7 +68,8 @@ impl Keys {
         let tail = columns.split_off(self.tail).into_iter().zip(self.tail_strides.iter().copied());
         let mut terms: Vec<(Vec<u64>, u64)> = match &self.blocks {
             BlockKeys::Fields { widths } => {
-                let factors = widths[1..].iter().map(|width| 1 << (width + self.offset_bits));
+                let factors =
+                    widths[1..].iter().map(|width| 1_u64.unbounded_shl(width + self.offset_bits));
                 columns.into_iter().zip(factors).chain(tail).collect()
             }
             BlockKeys::Ranks { tuples } => {
@@ -107,19 +118,39 @@ impl Keys {
     }
 }
 
-/// The coordinates of the blocks that have entries, sorted, one after the other.
-fn distinct_tuples(source: &Elements, rank: usize) -> Result<Vec<u64>> {
-    let pieces = source.visit(|found, _| {
-        let columns = &found.columns[..rank];
-        let tuple = |entry| columns.iter().map(move |column: &Vec<u64>| column[entry]);
-        Ok((0..found.sources.len()).flat_map(tuple).collect::<Vec<u64>>())
-    })?;
-    let words: u128 = pieces.iter().map(|piece| piece.len() as u128).sum();
-    memory::reserve(words * 32, "sorting the coordinates")?;
-    let mut tuples: Vec<&[u64]> = pieces.iter().flat_map(|piece| piece.chunks(rank)).collect();
-    tuples.par_sort_unstable();
-    tuples.dedup();
-    Ok(tuples.concat())
+/// The coordinates in `columns`, one entry after the other.
+pub(crate) fn tuples(columns: &[Vec<u64>]) -> Vec<u64> {
+    let entries = 0..columns.first().map_or(0, Vec::len);
+    entries.flat_map(|entry| columns.iter().map(move |column| column[entry])).collect()
+}
+
+/// The different ones of `tuples` in order, each with a coordinate below each of the `extents`.
+fn distinct(tuples: &[u64], extents: &[u64]) -> Result<Vec<u64>> {
+    const WHAT: &str = "sorting the coordinates";
+    let rank = extents.len();
+    let tuple = |number: u64| &tuples[number as usize * rank..][..rank];
+    let mut order = memory::zeroed::<[u64; 2]>((tuples.len() / rank) as u64, WHAT)?;
+    order.iter_mut().zip(0..).for_each(|(entry, number)| entry[1] = number);
+    // The sort is stable, so after the last coordinate, and so on up to the first, all are in order.
+    for (dim, &extent) in extents.iter().enumerate().rev() {
+        for piece in order.chunks_mut(PIECE) {
+            checkpoint()?;
+            piece.iter_mut().for_each(|entry| entry[0] = tuple(entry[1])[dim]);
+        }
+        order = sorted_by(&order.chunks(PIECE).collect::<Vec<_>>(), 0..bits::to_count(extent))?;
+    }
+    let (mut distinct, mut end) = (memory::zeroed::<u64>(tuples.len() as u64, WHAT)?, 0);
+    for piece in order.chunks(PIECE) {
+        checkpoint()?;
+        for tuple in piece.iter().map(|entry| tuple(entry[1])) {
+            if !distinct[..end].ends_with(tuple) {
+                distinct[end..][..rank].copy_from_slice(tuple);
+                end += rank;
+            }
+        }
+    }
+    distinct.truncate(end);
+    Ok(distinct)
 }
 
 fn rank(tuples: &[u64], columns: &Columns, entry: usize) -> u64 {

@@ -1,15 +1,24 @@
-//! A stable, parallel radix sort of entries by their blocks.
+//! The one sort of the library: a stable, parallel radix sort of entries by their keys.
+//!
+//! The leading bits of the keys deal the entries to buckets that fit a core's cache. Each bucket is
+//! then sorted by the other bits, lowest digit first. With decimal digits, `[31, 12, 35, 11]` would
+//! become the buckets `[12, 11]` and `[31, 35]`, and then `[11, 12]` and `[31, 35]`.
 
 use std::ops::Range;
 
+use bytemuck::Zeroable;
 use rayon::prelude::*;
 
-use super::{
-    entries::Entry,
-    keys::{BlockKeys, Keys},
+use super::keys::{BlockKeys, Keys};
+use crate::{
+    Result,
+    system::{memory, watch::checkpoint},
 };
-use crate::{Result, system::memory};
 
+/// The entries that a task takes at a time, and between two checks for a cancellation.
+pub(crate) const PIECE: usize = 1 << 16;
+/// Fewer entries than this are sorted sooner by comparing them than by counting their digits.
+const LEAST_COUNTED: usize = 256;
 /// A bucket of about this size is sorted within one core's cache.
 const BUCKET_BYTES: usize = 128 << 10;
 const DIGIT_BITS: u32 = 11;
@@ -17,11 +26,55 @@ const DIGIT_BITS: u32 = 11;
 /// stores whose addresses are still unknown.
 const GROUP: usize = 8;
 
+/// A key and the bits of a value, in as few words as they need.
+pub(crate) trait Entry: Copy + Send + Sync + Zeroable {
+    fn new(key: u64, value: u128) -> Self;
+    fn key(self) -> u64;
+    fn value(self) -> u128;
+}
+
+impl Entry for u64 {
+    fn new(key: u64, value: u128) -> Self {
+        key << 32 | value as u64
+    }
+
+    fn key(self) -> u64 {
+        self >> 32
+    }
+
+    fn value(self) -> u128 {
+        (self as u32).into()
+    }
+}
+
+impl<const WORDS: usize> Entry for [u64; WORDS]
+where
+    Self: Zeroable,
+{
+    fn new(key: u64, value: u128) -> Self {
+        std::array::from_fn(
+            |word| if word == 0 { key } else { (value >> (64 * (word - 1))) as u64 },
+        )
+    }
+
+    fn key(self) -> u64 {
+        self[0]
+    }
+
+    fn value(self) -> u128 {
+        self[1..].iter().rfold(0, |high, &word| high << 64 | u128::from(word))
+    }
+}
+
 /// The entries of `pieces` in the order of their blocks.
-pub(super) fn sorted<E: Entry>(pieces: &[&[E]], keys: &Keys) -> Result<Vec<E>> {
+pub(crate) fn sorted<E: Entry>(pieces: &[&[E]], keys: &Keys) -> Result<Vec<E>> {
+    sorted_by(pieces, keys.offset_bits + ordered_bits(pieces, keys)..keys.bits())
+}
+
+/// The entries of `pieces` in the order of these bits of their keys.
+pub(crate) fn sorted_by<E: Entry>(pieces: &[&[E]], bits: Range<u32>) -> Result<Vec<E>> {
     let len: usize = pieces.iter().map(|piece| piece.len()).sum();
     let mut entries = memory::zeroed::<E>(len as u64, "the sorted entries")?;
-    let bits = keys.offset_bits + ordered_bits(pieces, keys)..keys.bits();
     if bits.is_empty() {
         let parts = cut(&mut entries, pieces.iter().map(|piece| piece.len()));
         parts.into_par_iter().zip(pieces).for_each(|(part, piece)| part.copy_from_slice(piece));
@@ -29,22 +82,55 @@ pub(super) fn sorted<E: Entry>(pieces: &[&[E]], keys: &Keys) -> Result<Vec<E>> {
     }
     let leading = (size_of_val(&entries[..]) / BUCKET_BYTES).next_power_of_two().ilog2();
     let split = bits.end - leading.min(DIGIT_BITS).min(bits.end - bits.start);
-    let sizes = distribute(pieces, split..bits.end, &mut entries);
-    cut(&mut entries, sizes).into_par_iter().for_each_init(Vec::new, |spare, bucket| {
-        sort_bucket(bucket, spare, bits.start..split);
-    });
+    let sizes = distribute(pieces, split..bits.end, &mut entries)?;
+    cut(&mut entries, sizes).into_par_iter().try_for_each_init(Vec::new, |spare, bucket| {
+        checkpoint()?;
+        sort_bucket(bucket, spare, bits.start..split)
+    })?;
     Ok(entries)
 }
 
+/// Sorts between each two `bounds`, of which the first is where `entries` start.
+pub(crate) fn sort_parts<E: Entry>(
+    entries: &mut [E],
+    bounds: &[usize],
+    bits: Range<u32>,
+) -> Result<()> {
+    checkpoint()?;
+    if entries.len() > PIECE && bounds.len() > 2 {
+        let middle = bounds.len() / 2;
+        let (low, high) = entries.split_at_mut(bounds[middle] - bounds[0]);
+        let (low, high) = rayon::join(
+            || sort_parts(low, &bounds[..=middle], bits.clone()),
+            || sort_parts(high, &bounds[middle..], bits.clone()),
+        );
+        return low.and(high);
+    }
+    let mut spare = Vec::new();
+    for pair in bounds.windows(2) {
+        let part = &mut entries[pair[0] - bounds[0]..pair[1] - bounds[0]];
+        if part.is_sorted_by_key(digit(bits.clone())) {
+            continue;
+        }
+        if part.len() > PIECE {
+            let sorted = sorted_by(&part.chunks(PIECE).collect::<Vec<_>>(), bits.clone())?;
+            part.copy_from_slice(&sorted);
+        } else {
+            sort_bucket(part, &mut spare, bits.clone())?;
+        }
+    }
+    Ok(())
+}
+
 /// Neighbouring parts of `all`, of these lengths.
-pub(super) fn cut<T>(mut all: &mut [T], lengths: impl IntoIterator<Item = usize>) -> Vec<&mut [T]> {
+pub(crate) fn cut<T>(mut all: &mut [T], lengths: impl IntoIterator<Item = usize>) -> Vec<&mut [T]> {
     let take = |len| all.split_off_mut(..len).expect("the lengths add up to the whole");
     lengths.into_iter().map(take).collect()
 }
 
 /// Reads some bits of an entry's key.
-pub(super) fn digit<E: Entry>(bits: Range<u32>) -> impl Fn(&E) -> usize + Copy {
-    let (shift, mask) = (bits.start, (1_u64 << bits.len()) - 1);
+pub(crate) fn digit<E: Entry>(bits: Range<u32>) -> impl Fn(&E) -> usize + Copy {
+    let (shift, mask) = (bits.start.min(u64::BITS - 1), ((1_u128 << bits.len()) - 1) as u64);
     move |entry| (entry.key() >> shift & mask) as usize
 }
 
@@ -66,30 +152,32 @@ fn ordered_bits<E: Entry>(pieces: &[&[E]], keys: &Keys) -> u32 {
 }
 
 /// Moves the entries to buckets by these bits. Gives the buckets' sizes.
-fn distribute<E: Entry>(pieces: &[&[E]], bits: Range<u32>, out: &mut [E]) -> Vec<usize> {
+fn distribute<E: Entry>(pieces: &[&[E]], bits: Range<u32>, out: &mut [E]) -> Result<Vec<usize>> {
     let (buckets, bucket) = (1 << bits.len(), digit(bits));
     let each = pieces.len().div_ceil(4 * rayon::current_num_threads()).max(1);
     let count = |task: &[&[E]]| {
         let mut counts = vec![0; buckets];
-        task.iter().for_each(|piece| tally(piece, bucket, &mut counts));
-        counts
+        task.iter()
+            .try_for_each(|piece| checkpoint().map(|()| tally(piece, bucket, &mut counts)))?;
+        Ok(counts)
     };
-    let counts: Vec<Vec<usize>> = pieces.par_chunks(each).map(count).collect();
+    let counts: Vec<Vec<usize>> = pieces.par_chunks(each).map(count).collect::<Result<_>>()?;
     let shares = |bucket: usize| counts.iter().map(move |counts| counts[bucket]);
     let mut slots: Vec<Vec<_>> = counts.iter().map(|_| Vec::with_capacity(buckets)).collect();
     for (k, part) in cut(out, (0..buckets).flat_map(shares)).into_iter().enumerate() {
         slots[k % counts.len()].push(part);
     }
-    pieces.par_chunks(each).zip(slots).for_each(|(task, mut slots)| {
-        task.iter().for_each(|piece| deal(piece, bucket, &mut slots));
-    });
-    (0..buckets).map(|bucket| shares(bucket).sum()).collect()
+    pieces.par_chunks(each).zip(slots).try_for_each(|(task, mut slots)| {
+        task.iter().try_for_each(|piece| checkpoint().map(|()| deal(piece, bucket, &mut slots)))
+    })?;
+    Ok((0..buckets).map(|bucket| shares(bucket).sum()).collect())
 }
 
 /// Sorts by these bits, lowest digit first.
-fn sort_bucket<E: Entry>(bucket: &mut [E], spare: &mut Vec<E>, bits: Range<u32>) {
-    if bucket.len() < 256 || bits.is_empty() {
-        return bucket.sort_by_key(digit(bits));
+fn sort_bucket<E: Entry>(bucket: &mut [E], spare: &mut Vec<E>, bits: Range<u32>) -> Result<()> {
+    if bucket.len() < LEAST_COUNTED || bits.is_empty() {
+        bucket.sort_by_key(digit(bits));
+        return Ok(());
     }
     let passes = bits.len().div_ceil(DIGIT_BITS as usize);
     let width = bits.len().div_ceil(passes);
@@ -105,9 +193,15 @@ fn sort_bucket<E: Entry>(bucket: &mut [E], spare: &mut Vec<E>, bits: Range<u32>)
         let digit = digit(start.min(bits.end)..bits.end.min(start + width as u32));
         let mut counts = vec![0; 1 << width];
         tally(from, digit, &mut counts);
-        deal(from, digit, &mut cut(to, counts));
+        let mut slots = cut(to, counts);
+        // If the keys' leading bits are all alike, one bucket holds every entry.
+        for piece in from.chunks(PIECE) {
+            checkpoint()?;
+            deal(piece, digit, &mut slots);
+        }
         (from, to) = (to, from);
     }
+    Ok(())
 }
 
 #[inline(never)]
