@@ -37,7 +37,7 @@ impl Directory {
         for step in steps {
             path.push(step);
             match path.symlink_metadata() {
-                Ok(found) if found.is_symlink() => drop(self.follow(&path)?),
+                Ok(found) if found.is_symlink() => _ = self.follow(&path)?,
                 Ok(_) => {}
                 Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
                 Err(error) => return Err(unreachable(&path, error)),

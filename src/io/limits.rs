@@ -13,7 +13,7 @@ use crate::{Descriptor, Diagnostic, Result, human_size};
 const MAX_METADATA: u64 = 2 * Descriptor::MAX_BYTES as u64;
 
 /// What a tensor may declare without holding it: in all, in one chunk, and in chunks of one array.
-const MAX_UNWRITTEN_BYTES: u128 = 256 << 30;
+const MAX_UNWRITTEN_BYTES: u128 = 16 << 30;
 const MAX_UNWRITTEN_CHUNK: u128 = 2 << 30;
 const MAX_UNWRITTEN_CHUNKS: u128 = 1 << 20;
 

@@ -165,8 +165,9 @@ fn chunks_that_were_never_written_make_no_long_check() {
         }
         file.close().unwrap();
     };
-    unwritten(Descriptor::new(vec![9; 32], vec![Level::Sparse(32)], DType::U8, len), &|_| len);
-    folder.refuses("validate a.h5", "the tensor declares 2.1 GiB");
+    let many = 1 << 30;
+    unwritten(Descriptor::new(vec![9; 32], vec![Level::Sparse(32)], DType::U8, many), &|_| many);
+    folder.refuses("validate a.h5", "the tensor declares 33.0 GiB");
 
     let (shape, levels) = ([&[len][..], &[1; 31]].concat(), [Level::Dense(31), Level::Sparse(1)]);
     let pointers = |name: &str| if name == "pointers_to_31" { len + 1 } else { 0 };
@@ -216,7 +217,7 @@ fn decompression_bombs_are_refused() {
     let claimed = values.len() as u32 - (1 << 20) + 4;
     let mut archive = npz(&[("binsparse.npy", npy_text(&vector(4))), ("values.npy", values)]);
     let size = archive.windows(4).rposition(|word| word == b"PK\x01\x02").unwrap() + 24;
-    for (claim, cause) in [(claimed, "inflates to more than"), (u32::MAX - 1, "error[limit]")] {
+    for (claim, cause) in [(claimed, "inflates to more than"), (u32::MAX - 1, "than it can hold")] {
         archive[size..][..4].copy_from_slice(&claim.to_le_bytes());
         folder.write("a.npz", &archive);
         folder.refuses("validate a.npz", cause);
@@ -224,6 +225,9 @@ fn decompression_bombs_are_refused() {
 
     folder.save("a.zarr", vec![1]);
     folder.passes("convert a.zarr a.zarr --compress 1");
+    folder.edit("a.zarr/values/zarr.json", |array| {
+        drop(array["codecs"].as_array_mut().unwrap().pop())
+    });
     folder.write("a.zarr/values/c/0", bomb(0));
     folder.refuses("validate a.zarr", "bytes to store 1");
 }

@@ -17,7 +17,7 @@ use super::{
     members::{self, DESCRIPTOR},
     source::Source,
 };
-use crate::{Diagnostic, Error, Result};
+use crate::{Diagnostic, Error, Result, system::watch::checkpoint};
 
 pub(super) fn open(source: &Arc<Source>, group: Option<&str>) -> Result<Contents> {
     let steps = members::group_steps(group)?;
@@ -98,11 +98,21 @@ impl<'a> Reader<'a> {
     /// The path of hard links to what `steps` name. Soft links are resolved here, as the library
     /// would follow one on through an external link.
     fn resolve(&self, steps: &[&str]) -> Result<Option<String>> {
+        self.resolve_and_visit(steps, |_| {})
+    }
+
+    /// Like [`resolve`](Self::resolve), and shows `visit` the path of each link on the way.
+    fn resolve_and_visit(
+        &self,
+        steps: &[&str],
+        mut visit: impl FnMut(&str),
+    ) -> Result<Option<String>> {
         const MAX_SOFT_LINKS: usize = 16;
         let mut pending: Vec<String> = steps.iter().rev().map(|&step| step.into()).collect();
         let (mut place, mut followed) = (String::new(), 0);
         while let Some(step) = pending.pop() {
             let next = format!("{place}/{step}");
+            visit(&next);
             match self.file.root_group().link_class(&next) {
                 Ok(LinkClass::Hard) => place = next,
                 Ok(LinkClass::Soft { path }) if followed < MAX_SOFT_LINKS => {
@@ -143,18 +153,51 @@ impl<'a> Reader<'a> {
             return Ok(None);
         }
         // h5py's `bytes` and classic NetCDF tag UTF-8 as ASCII, and only the lossy call reads that.
-        // Where it may have replaced a byte, the strict call decides.
-        let strings = group.attr(DESCRIPTOR).and_then(|attribute| {
-            let strings = attribute.read_strings_lossy()?;
-            let is_whole = !strings.iter().any(|text| text.contains(char::REPLACEMENT_CHARACTER));
-            if is_whole { Ok(strings) } else { attribute.read_strings() }
-        });
         // Some writers make the attribute a list of one string.
-        match strings.map(<[String; 1]>::try_from) {
-            Ok(Ok([text])) => Ok(Some(text)),
-            Ok(Err(_)) => Err(damaged("the attribute \"binsparse\"", "it is not one string")),
-            Err(cause) => Err(damaged("the attribute \"binsparse\"", cause)),
+        let what = "the attribute \"binsparse\"";
+        let attribute = group.attr(DESCRIPTOR).map_err(|cause| damaged(what, cause))?;
+        let strings = attribute.read_strings_lossy().map_err(|cause| damaged(what, cause))?;
+        let [text]: [String; 1] =
+            strings.try_into().map_err(|_| damaged(what, "it is not one string"))?;
+        if text.contains(char::REPLACEMENT_CHARACTER) && attribute.read_strings().is_err() {
+            return Err(broken("container-format", format!("{what} is not UTF-8")));
         }
+        Ok(Some(text))
+    }
+
+    /// The soft links, anywhere in the file, that lead to one of the links at the paths `targets`.
+    fn links_to(&self, targets: &[String]) -> Result<Vec<String>> {
+        // Hard links can go round in a circle, and the library does not say where they do.
+        const MAX_DEPTH: usize = 32;
+        const MAX_LINKS: usize = 1 << 22;
+        let (mut found, mut seen) = (Vec::new(), 0);
+        let mut pending = vec![(self.file.root_group(), String::new(), 0)];
+        while let Some((group, place, depth)) = pending.pop() {
+            for name in self.check(group.link_names())? {
+                checkpoint()?;
+                seen += 1;
+                if seen > MAX_LINKS {
+                    return Err(broken("limit", format!("it has more than {MAX_LINKS} links")));
+                }
+                let path = format!("{place}/{name}");
+                match self.check(group.link_class(&name))? {
+                    LinkClass::Hard if depth < MAX_DEPTH => {
+                        pending.extend(group.group(&name).map(|inner| (inner, path, depth + 1)));
+                    }
+                    LinkClass::Soft { .. } if !targets.contains(&path) => {
+                        let (steps, mut leads_there) =
+                            (Vec::from_iter(path.split('/').skip(1)), false);
+                        // A link that dangles further on still counts.
+                        _ = self.resolve_and_visit(&steps, |link| {
+                            leads_there |= targets.iter().any(|target| target == link);
+                        });
+                        found.extend(leads_there.then_some(path));
+                    }
+                    _ => {}
+                }
+            }
+        }
+        Ok(found)
     }
 
     /// The groups that hold a descriptor.

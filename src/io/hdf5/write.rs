@@ -121,13 +121,27 @@ fn replaced(
     }
     if options.group.is_some() {
         others.retain(|name| arrays.contains(name));
-        let kept = members::keep_others(path, &others, "choose another group");
-        return kept.map(|()| own).map_err(members::about_group);
+        members::keep_others(path, &others, "choose another group")
+            .map_err(members::about_group)?;
+        return check_unshared(&file, steps, &own).map(|()| own);
     }
     others.extend(file.check(group.attr_names())?.into_iter().filter(|name| name != DESCRIPTOR));
     others.extend((file.file.userblock_size() > 0).then(|| "a user block".into()));
     let mend = "write to a new file, or keep them by naming a group for the output (the root is /)";
     members::keep_others(path, &others, mend).map(|()| Vec::new()).map_err(members::about_group)
+}
+
+/// Fails if a soft link leads to one of the `datasets` in the group at `steps`. Whatever shares the
+/// dataset through it, such as a tensor with the same indices, would get the new one unasked.
+fn check_unshared(file: &Reader, steps: &[&str], datasets: &[String]) -> Result<()> {
+    let Some(place) = file.resolve(steps)?.filter(|_| !datasets.is_empty()) else { return Ok(()) };
+    let targets: Vec<_> = datasets.iter().map(|name| format!("{place}/{name}")).collect();
+    let Some(link) = file.links_to(&targets)?.pop() else { return Ok(()) };
+    Err(members::about_group(Error::request(format!(
+        "to write {:?} would also change {link:?}, a soft link to one of the old arrays; choose \
+         another group, or make that link a hard one",
+        file.path
+    ))))
 }
 
 /// Makes the group if it is new, clears it of the `replaced` datasets, and sets its descriptor.

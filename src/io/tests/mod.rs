@@ -1,5 +1,7 @@
+mod cancelling;
 mod imports;
 mod replacing;
+mod snapshots;
 
 use std::{fs, io, path::Path};
 
@@ -144,14 +146,69 @@ fn hdf5_follows_links_only_inside_the_file() {
 }
 
 #[test]
-fn a_flipped_bit_in_a_stored_npz_is_found() {
+fn a_flipped_bit_in_npz_or_zarr_is_found() {
     let directory = tempdir().unwrap();
-    let path = directory.path().join("a.npz");
-    save(&path, &vector(vec![1u32; 50_000]), None, 0).unwrap();
-    let mut bytes = fs::read(&path).unwrap();
-    bytes[100_000] ^= 4;
-    fs::write(&path, bytes).unwrap();
-    refused(values(&path, None), "checksum");
+    let chunk = "a.zarr/values/c/0";
+    for (name, inner, level) in [("a.npz", "a.npz", 0), ("a.zarr", chunk, 0), ("a.zarr", chunk, 1)]
+    {
+        let (path, inner) = (directory.path().join(name), directory.path().join(inner));
+        save(&path, &vector(vec![1u32; 50_000]), None, level).unwrap();
+        let mut bytes = fs::read(&inner).unwrap();
+        let middle = bytes.len() / 2;
+        bytes[middle] ^= 4;
+        fs::write(&inner, bytes).unwrap();
+        refused(crate::validate(&path, None), "checksum");
+    }
+}
+
+#[test]
+fn any_array_that_a_descriptor_declares_survives_every_container() {
+    let directory = tempdir().unwrap();
+    let operands = || crate::Role::ALL.iter().copied().skip(1);
+    for dtype in [DType::U1, DType::I3, DType::U5, DType::I6, DType::U7] {
+        let operand = crate::Operand { dtype, block: Some(vec![1]) };
+        let formula = operands().fold(crate::Formula::new(), |all, r| all.with(r, operand.clone()));
+        let plain = Descriptor::dense(&[13], dtype, false);
+        let descriptor = Descriptor { quantization: Some(formula), ..plain };
+        let bytes = |k: usize| vec![k as u8 + 1; dtype.bytes(13)];
+        let names = || descriptor.array_types().into_iter().map(|(name, _)| name).enumerate();
+        let arrays =
+            names().map(|(k, name)| (name, MemoryArray::shared(dtype, bytes(k)))).collect();
+        let contents =
+            Contents { descriptor: descriptor.clone(), arrays, warnings: Default::default() };
+        assert_eq!(contents.arrays.len(), 10);
+        for extension in EXTENSIONS {
+            let path = directory.path().join(format!("a.{extension}"));
+            save(&path, &contents, None, 0).unwrap();
+            let read = open(&path, None).unwrap();
+            names()
+                .for_each(|(k, name)| assert_eq!(elements::<u8>(&read, &name).unwrap(), bytes(k)));
+        }
+    }
+}
+
+#[test]
+fn a_header_of_npy_is_read_however_it_is_spelt() {
+    let directory = tempdir().unwrap();
+    let path = directory.path().join("a.npy");
+    let with_header = |text: &str| {
+        let size = (text.len() as u16).to_le_bytes();
+        fs::write(&path, [npy::MAGIC, &[1, 0], &size, text.as_bytes(), &[7, 0, 0, 0]].concat())
+            .unwrap();
+        values(&path, None)
+    };
+    for text in [
+        "{'descr': '<u4', 'fortran_order': False, 'shape': (), }",
+        "{\"shape\":(1,1) ,\"fortran_order\" : True,\"descr\":\"<u4\"}\n",
+    ] {
+        assert_eq!(with_header(text).unwrap(), [7]);
+    }
+    refused(
+        with_header("{'descr': [('a', '<u4')], 'fortran_order': False, 'shape': ()}"),
+        "records",
+    );
+    refused(with_header("{'descr': '<M8[ns]', 'fortran_order': False, 'shape': ()}"), "<M8[ns]");
+    refused(with_header("{'descr': '<u4', 'fortran_order': False, 'shape': (-1,)}"), "damaged");
 }
 
 #[test]
@@ -194,6 +251,10 @@ fn json_entries_are_never_cast() {
     for (dtype, list) in [("uint8", "[0, 258]"), ("int8", "[0, 1.5]"), ("float32", "[0, 1e39]")] {
         refused(parse(dtype, list), "values[1]");
     }
+    let Ok(Opened::Tensor { contents: read, .. }) = parse("float32", "[0, -Infinity]") else {
+        panic!()
+    };
+    assert_eq!(elements::<u32>(&read, "values").unwrap(), [0, 0xff80_0000]);
     refused(parse("int8", "7"), "not a list");
     refused(parse("int8", r#"[1, 2], "values": [3, 4]"#), "more than once");
 }

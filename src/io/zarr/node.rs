@@ -48,24 +48,40 @@ impl Node {
                 Ok(()) => Ok(Some(node)),
                 Err(fault) => Err(unknown(place, &fault)),
             },
-            None => {
-                let Some(node) = Self::read(store, place, ".zgroup")? else { return Ok(None) };
-                Ok(Some(Self { attributes: Self::attributes_of(store, place)?, ..node }))
-            }
+            None => Self::version_2(store, place, ".zgroup"),
         }
     }
 
-    pub(super) fn attributes_of(store: &Directory, place: &Path) -> Result<Attributes> {
-        Ok(match Self::read(store, place, "zarr.json")? {
-            Some(node) => node.attributes,
-            None => read_object(store, place, ".zattrs", |all| Ok(texts(all)))?.unwrap_or_default(),
-        })
+    /// The array in `place`, in version 3 or 2, if there is one.
+    pub(super) fn array(store: &Directory, place: &Path) -> Result<Option<Self>> {
+        match Self::read(store, place, "zarr.json")? {
+            None => Self::version_2(store, place, ".zarray"),
+            node => Ok(node),
+        }
+    }
+
+    /// Version 2 has the attributes in a file of their own.
+    fn version_2(store: &Directory, place: &Path, file: &str) -> Result<Option<Self>> {
+        let Some(node) = Self::read(store, place, file)? else { return Ok(None) };
+        let attributes = read_object(store, place, ".zattrs", |all| Ok(texts(all)))?;
+        Ok(Some(Self { attributes: attributes.unwrap_or_default(), ..node }))
     }
 
     pub(super) fn descriptor(&self) -> Option<String> {
         let text = self.attributes.get(DESCRIPTOR)?;
         // Code that serves HDF5 too leaves the JSON in a string.
         Some(serde_json::from_str(text).unwrap_or_else(|_| text.clone()))
+    }
+
+    /// The fields of version 3 that hold someone's own notes, as attributes do.
+    pub(super) fn optional_fields(&self) -> impl Iterator<Item = &String> {
+        let is_optional = |(name, value): &(&String, &Value)| match name.as_str() {
+            "dimension_names" => !value.is_null(),
+            // It only repeats what the files of the arrays say.
+            "consolidated_metadata" => false,
+            _ => value["must_understand"] == false,
+        };
+        self.fields.as_object().into_iter().flatten().filter(is_optional).map(|(name, _)| name)
     }
 
     /// In version 3, a field that is not `known` may change what the data means. It can be passed

@@ -101,14 +101,15 @@ fn others(
     names: Vec<String>,
 ) -> Result<Vec<String>> {
     let own = members::listed(&group.descriptor().unwrap_or_default());
-    let mut others = Vec::new();
+    let mut others: Vec<_> = group.optional_fields().cloned().collect();
     for name in names.into_iter().filter(|name| name != ".zmetadata") {
         if !own.contains(&name) {
             others.extend((!ZARR_GROUP_FILES.contains(&&*name)).then_some(name));
             continue;
         }
-        let attributes = Node::attributes_of(store, &place.join(&name))?;
-        others.extend(attributes.keys().map(|key| format!("{name}/{key}")));
+        let array = Node::array(store, &place.join(&name))?.unwrap_or_default();
+        let notes = array.attributes.keys().chain(array.optional_fields());
+        others.extend(notes.map(|key| format!("{name}/{key}")));
         let is_chunk = |file: &str| file.trim_start_matches("c.").parse::<u64>().is_ok();
         for inner in [name.clone(), format!("{name}/c")] {
             let mut files = directory::names(&place.join(&inner))?;
