@@ -1,10 +1,18 @@
-//! Index arithmetic. Dividends stay below 2^31, and a negative stride wraps around.
+//! Index arithmetic: the host's layouts and tiles, as the kernels run them.
+//!
+//! Nearly all of it is one operation: split an index into digits, and add up each digit times a stride.
+//! With radices of 4 and 3, index 9 has the digits 1 and 2, since `9 = 1 + 4 * 2`. With strides of 1 and
+//! 100 the sum is 201.
+//!
+//! Everything is `u32`. Numbers that are divided stay below 2^31, where the fast division is exact. A
+//! negative stride wraps around, and so do the sums, which gives the right result.
 
 use cubecl::prelude::*;
 
 use crate::number::{Divisor, Number, take_digit};
 
-/// One digit of an index, which adds to two sums.
+/// One digit of an index, with its strides in two sums. Kernels mostly need two results from the
+/// same digits, such as a place in the storage and a place in a tile.
 #[derive(CubeLaunch, CubeType)]
 pub struct Term {
     pub(crate) radix: Divisor,
@@ -55,7 +63,8 @@ pub struct Instruction {
     pub(crate) take: Take,
 }
 
-/// A layout: from a row and a column to a key and an offset, which end up in the last two registers.
+/// A layout, from a row and a column of the output to the key of a block and an offset in it. Those
+/// end up in the last two registers. The loops are unrolled, so the registers are real ones.
 #[derive(CubeLaunch, CubeType)]
 pub struct Program {
     pub(crate) initial: Sequence<Number>,
@@ -64,7 +73,8 @@ pub struct Program {
 
 #[cube]
 impl Program {
-    /// The key, the offset, and the number of columns for which the offset moves evenly.
+    /// The key, the offset, and the length of the run: the columns from here on in which the offset
+    /// moves by the same stride.
     pub(crate) fn run(&self, row: u32, column: u32) -> (u32, u32, u32) {
         let count = self.initial.len().comptime();
         let mut registers = Array::<u32>::new(count);

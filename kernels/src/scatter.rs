@@ -1,7 +1,16 @@
-//! Tiles that are filled from the stored side, so that the work follows the stored elements.
+//! The kernel for sparse storage. Its work follows the stored elements, not the output's.
 //!
-//! The blocks of a tile lie in a few *segments*: ranges of neighbouring keys. A CSR tile is one
-//! segment of one row; a CSC tile has a short one for each of its columns.
+//! One cube builds one tile of the output:
+//!
+//! 1. It fills the tile, in shared memory, with the value of what is not stored.
+//! 2. It places the stored elements that fall into the tile.
+//! 3. It writes the tile to the output, in order and in whole memory lines.
+//!
+//! The blocks of a tile lie in a few *key ranges*. Say that an 8 x 8 CSR matrix has the sorted keys
+//! `[3, 20, 22, 29, 40]`, and that a tile covers rows `2..4` and columns `4..8`. Its key ranges are
+//! `20..24` and `28..32`, which hold the blocks `1..3` and `3..4`. [`find_segments`] looks those up
+//! once, at upload, so that building the tile needs no search. The units of the cube split into groups
+//! that take one range each, and each unit of a group takes every so-manyth run of its blocks.
 
 use cubecl::prelude::*;
 
@@ -18,15 +27,16 @@ use crate::{
 /// The keys that each tile takes.
 #[derive(CubeLaunch, CubeType)]
 pub struct Segments {
-    /// From a tile to its first key and its first offset in a block.
+    /// From the number of a tile to its first key, and its first offset in a block.
     pub(crate) tiles: Sequence<Term>,
-    /// From a segment to its first key in the tile, and its local index.
+    /// From the number of a range in its tile to how far on its keys start, and its local index.
     pub(crate) starts: Sequence<Term>,
     pub(crate) first_key: Number,
     pub(crate) per_tile: Number,
 }
 
-/// Finds the blocks of each segment of `span` keys: `table` gets the first and the end of each.
+/// Finds the blocks in each range of `span` keys. `table` gets two entries for each range of each
+/// tile: its first block, and the one after its last.
 #[cube(launch_unchecked)]
 pub fn find_segments(
     keys: &[u32],
@@ -53,23 +63,23 @@ pub fn find_segments(
 pub struct Lookup {
     pub(crate) keys: Box<[u32]>,
     pub(crate) table: Box<[Vector<u32, Const<2>>]>,
-    /// From a key in its segment to a local index, in the second sum.
+    /// From a key's place in its range to a local index, which is the second sum.
     pub(crate) places: Sequence<Term>,
 }
 
-/// Stored blocks, and how they fall into the tiles.
+/// Stored blocks, and how they fall into the tiles. Dense storage is one block, and has no `index`.
 #[derive(CubeLaunch, CubeType)]
 pub struct Layer {
     pub(crate) data: Box<[u32]>,
     pub(crate) index: ComptimeOption<Lookup>,
     pub(crate) segments: Segments,
-    /// From one of a block's runs in the tile to its offset in the block, and its local index.
+    /// From the number of a run in its block to its offset in the block, and its local index.
     pub(crate) runs: Sequence<Term>,
     pub(crate) runs_per_block: Divisor,
     pub(crate) block_size: Number,
     pub(crate) first_offset: Number,
     pub(crate) first_local: Number,
-    /// The units that share a segment, a power of two.
+    /// The units that share a key range, a power of two.
     pub(crate) lanes: Divisor,
     /// The runs that a unit loads before it places any, to overlap their latency.
     #[cube(comptime)]
@@ -122,7 +132,7 @@ pub enum Passes {
     /// Writes the fill straight to the output's words, and then the elements over it while it is
     /// still in the cache. The stores wait for no load, which pays if the elements are few.
     Overwrite,
-    /// Raises the largest magnitude of each block, which are the output's words.
+    /// Finds the largest magnitude in each block of a quantization. The output has a word for each.
     Measure,
     /// Measures blocks that lie wholly in the tile, and then places their codes.
     Both {
@@ -141,7 +151,7 @@ impl Passes {
     }
 }
 
-/// One pass over the stored elements of the cube's tile. The first one also fills the tile.
+/// One pass over the stored elements of the cube's tile, which measures them or places them.
 #[cube]
 #[expect(clippy::too_many_arguments, reason = "kernels pass their context by hand")]
 fn visit(
@@ -160,84 +170,24 @@ fn visit(
     #[unroll]
     for depth in 0..layers.len() {
         let layer = &layers[depth];
+        let pass = comptime!(Pass { passes, measures, covers: depth > 0 });
         let (tile_key, tile_offset) = sums(&layer.segments.tiles, index);
-        let (segments, lanes) = (layer.segments.per_tile.get(), layer.lanes.get());
+        let segments = layer.segments.per_tile.get();
         let (group, lane) = layer.lanes.div_mod(unit(shape));
         let mut segment = group;
-        // This load is under way while the tile is filled.
+        // This load comes first, so that it is under way while the tile is filled.
         let mut blocks = layer.blocks(index * segments + segment.min(segments - 1));
-        if comptime!(depth == 0 && (measures || passes == Passes::Place)) {
-            #[unroll]
-            for round in 0..comptime!(passes.shared_words(shape) / shape.units) {
-                // See `slot`: a round lies in one plane, or each unit stays with one word of four.
-                let plane = comptime!(round * shape.units / (shape.words / shape.width));
-                let word = if comptime!(shape.width == 1) { unit(shape) } else { plane.runtime() };
-                tile[(unit(shape) + comptime!(round * shape.units)) as usize]
-                    .store(fill_word(fill, word));
-            }
-        }
-        if comptime!(passes == Passes::Overwrite) {
-            #[unroll]
-            for round in 0..comptime!(if depth == 0 { shape.words / shape.units } else { 0 }) {
-                let local = unit(shape) + comptime!(round * shape.units);
-                tiles.store_word(corner, local, fill_word(fill, unit(shape)), output);
-            }
-            sync_storage();
-        } else if comptime!(passes != Passes::Measure) {
-            sync_cube();
-        }
+        prepare(tiles, corner, fill, tile, output, pass);
         while segment < segments {
-            let (start_key, start_local) = sums(&layer.segments.starts, segment);
-            let first = blocks.extract(0usize);
-            let tasks = (blocks.extract(1usize) - first) * layer.runs_per_block.get();
-            let mut task = lane;
-            while task < tasks {
-                let mut runs = Sequence::<Run>::new();
-                #[unroll]
-                for ahead in 0..comptime!(layer.unroll) {
-                    let task = (task + ahead * lanes).min(tasks - 1);
-                    runs.push(layer.run(
-                        task,
-                        first,
-                        tile_key + start_key,
-                        tile_offset,
-                        start_local,
-                    ));
-                }
-                #[unroll]
-                for ahead in 0..comptime!(layer.unroll as usize) {
-                    let run = &runs[ahead];
-                    if comptime!(ahead == 0).runtime()
-                        || task + comptime!(ahead as u32) * lanes < tasks
-                    {
-                        if measures {
-                            codec.measure(run, tiles, corner, tile, output);
-                        } else if comptime!(passes == Passes::Overwrite) {
-                            #[unroll]
-                            for word in 0..comptime!(run.len) {
-                                tiles.store_word(
-                                    corner,
-                                    run.local + comptime!(word as u32),
-                                    run.values[word],
-                                    output,
-                                );
-                            }
-                        } else {
-                            let values = codec.convert(run, tiles, corner, tile);
-                            put(
-                                tile,
-                                run.local,
-                                &values,
-                                fill_word(fill, 0u32),
-                                comptime!(layer.run),
-                                comptime!(depth > 0),
-                                shape,
-                            );
-                        }
-                    }
-                }
-                task += lanes * comptime!(layer.unroll);
-            }
+            let (range_key, local) = sums(&layer.segments.starts, segment);
+            let start = RangeStart {
+                block: blocks.extract(0usize),
+                key: tile_key + range_key,
+                offset: tile_offset,
+                local,
+            };
+            let runs = (blocks.extract(1usize) - start.block) * layer.runs_per_block.get();
+            visit_range(layer, &start, lane, runs, codec, tiles, corner, fill, tile, output, pass);
             let (groups, _) = layer.lanes.div_mod(comptime!(shape.units).runtime());
             segment += groups;
             if segment < segments {
@@ -247,9 +197,128 @@ fn visit(
     }
 }
 
+/// What one pass does with the elements of one layer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+struct Pass {
+    passes: Passes,
+    /// Whether it only measures them.
+    measures: bool,
+    /// Whether an earlier layer has been placed already.
+    covers: bool,
+}
+
+/// Where a key range begins: in the blocks, in the keys, within each block, and in the tile.
+#[derive(CubeType)]
+struct RangeStart {
+    block: u32,
+    key: u32,
+    offset: u32,
+    local: u32,
+}
+
+/// Writes the fill if nothing has been placed yet, and waits until the whole cube may go on.
+#[cube]
+fn prepare(
+    tiles: &Tiles,
+    corner: &Array<u32>,
+    fill: &Sequence<Number>,
+    tile: &[Atomic<u32>],
+    output: &mut Output,
+    #[comptime] pass: Pass,
+) {
+    let shape = comptime!(tiles.shape);
+    if comptime!(!pass.covers && (pass.measures || pass.passes == Passes::Place)) {
+        #[unroll]
+        for round in 0..comptime!(pass.passes.shared_words(shape) / shape.units) {
+            // The fill repeats every four words. With chunks of one word, a unit meets the same one
+            // of the four in each round. With chunks of four, `slot` keeps each word of a chunk in
+            // its own quarter of the tile, and a round lies within one quarter.
+            let quarter = comptime!(round * shape.units / (shape.words / shape.width));
+            let word = if comptime!(shape.width == 1) { unit(shape) } else { quarter.runtime() };
+            tile[(unit(shape) + comptime!(round * shape.units)) as usize]
+                .store(fill_word(fill, word));
+        }
+    }
+    if comptime!(pass.passes == Passes::Overwrite) {
+        #[unroll]
+        for round in 0..comptime!(if pass.covers { 0 } else { shape.words / shape.units }) {
+            let local = unit(shape) + comptime!(round * shape.units);
+            tiles.store_word(corner, local, fill_word(fill, unit(shape)), output);
+        }
+        sync_storage();
+    } else if comptime!(pass.passes != Passes::Measure) {
+        sync_cube();
+    }
+}
+
+/// Handles this unit's share of the `count` runs of a key range, starting with run `lane`.
+#[cube]
+#[expect(clippy::too_many_arguments, reason = "kernels pass their context by hand")]
+fn visit_range(
+    layer: &Layer,
+    start: &RangeStart,
+    lane: u32,
+    count: u32,
+    codec: &Codec,
+    tiles: &Tiles,
+    corner: &Array<u32>,
+    fill: &Sequence<Number>,
+    tile: &[Atomic<u32>],
+    output: &mut Output,
+    #[comptime] pass: Pass,
+) {
+    let lanes = layer.lanes.get();
+    let mut next = lane;
+    while next < count {
+        // All loads come before any use, so that their waits overlap. A load past the end reads the
+        // last run again, and is not used.
+        let mut runs = Sequence::<Run>::new();
+        #[unroll]
+        for ahead in 0..comptime!(layer.unroll) {
+            runs.push(layer.run((next + ahead * lanes).min(count - 1), start));
+        }
+        #[unroll]
+        for ahead in 0..comptime!(layer.unroll as usize) {
+            let run = &runs[ahead];
+            if comptime!(ahead == 0).runtime() || next + comptime!(ahead as u32) * lanes < count {
+                deliver(run, codec, tiles, corner, fill, tile, output, pass);
+            }
+        }
+        next += lanes * comptime!(layer.unroll);
+    }
+}
+
+/// Measures a run, writes it straight to the output, or converts it and puts it into the tile.
+#[cube]
+#[expect(clippy::too_many_arguments, reason = "kernels pass their context by hand")]
+fn deliver(
+    run: &Run,
+    codec: &Codec,
+    tiles: &Tiles,
+    corner: &Array<u32>,
+    fill: &Sequence<Number>,
+    tile: &[Atomic<u32>],
+    output: &mut Output,
+    #[comptime] pass: Pass,
+) {
+    if comptime!(pass.measures) {
+        codec.measure(run, tiles, corner, tile, output);
+    } else if comptime!(pass.passes == Passes::Overwrite) {
+        #[unroll]
+        for word in 0..comptime!(run.len) {
+            tiles.store_word(corner, run.local + comptime!(word as u32), run.values[word], output);
+        }
+    } else {
+        let values = codec.convert(run, tiles, corner, tile);
+        let len = comptime!(run.len as u32);
+        let shape = comptime!(tiles.shape);
+        put(tile, run.local, &values, fill_word(fill, 0u32), len, comptime!(pass.covers), shape);
+    }
+}
+
 #[cube]
 impl Layer {
-    /// The first block of a segment, and the one after its last.
+    /// The first block of a key range, and the one after its last.
     fn blocks(&self, segment: u32) -> Vector<u32, Const<2>> {
         #[comptime]
         match &self.index {
@@ -262,12 +331,13 @@ impl Layer {
         }
     }
 
-    /// Reads one run of a segment, which starts at the given block, key, offset and local index.
-    fn run(&self, task: u32, block: u32, key: u32, offset: u32, local: u32) -> Run {
-        let (blocks, run) = self.runs_per_block.div_mod(task);
+    /// Reads the run with this `number` in a key range.
+    fn run(&self, number: u32, start: &RangeStart) -> Run {
+        let (blocks, run) = self.runs_per_block.div_mod(number);
         let (run_offset, run_local) = sums(&self.runs, run);
-        let (block, offset) = (block + blocks, offset + self.first_offset.get() + run_offset);
-        let mut local = local + self.first_local.get() + run_local;
+        let block = start.block + blocks;
+        let offset = start.offset + self.first_offset.get() + run_offset;
+        let mut local = start.local + self.first_local.get() + run_local;
         let len = comptime!(self.run as usize);
         let mut values = Array::<u32>::new(len);
         #[unroll]
@@ -280,7 +350,7 @@ impl Layer {
             ComptimeOption::Some(index) => {
                 let (_, place) = sums(
                     &index.places,
-                    index.keys[block as usize] - self.segments.first_key.get() - key,
+                    index.keys[block as usize] - self.segments.first_key.get() - start.key,
                 );
                 local += place;
             }
@@ -290,7 +360,9 @@ impl Layer {
     }
 }
 
-/// Puts a run into the tile, where the fill is, or an earlier layer if `covers`.
+/// Puts a run into the tile. Narrow elements share their word with other units', so they are
+/// written with atomics. Over the fill, whose bits are known, one `xor` does it. If the run
+/// `covers` an earlier layer, its place is cleared first.
 #[cube]
 fn put(
     tile: &[Atomic<u32>],

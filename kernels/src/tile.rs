@@ -1,4 +1,9 @@
 //! A box of the output that one cube builds in shared memory, and then writes out in order.
+//!
+//! Tiles are cut along the digits of the layout, so they may hang over the output's edges. Take an axis
+//! with an extent of 10 and an offset of 3, in tiles of 8. Tile 0 covers the coordinates `-3..5`, and
+//! tile 1 covers `5..13`. A negative coordinate wraps around to a large one, so the single test
+//! `coordinate < extent` cuts off both ends.
 
 use cubecl::prelude::*;
 
@@ -7,6 +12,9 @@ use crate::{
     number::{Divisor, Number, take_digit},
     output::Output,
 };
+
+/// Neighbouring words of shared memory lie in this many banks. Each serves one unit at a time.
+const BANKS: u32 = 32;
 
 /// How the output is cut along one axis. Tile `t` starts at coordinate `t * take - offset`.
 #[derive(CubeLaunch, CubeType)]
@@ -18,22 +26,23 @@ pub struct TileAxis {
     pub(crate) stride: Number,
 }
 
-/// The structure of a tile.
+/// What is compiled into a kernel about its tiles.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct TileShape {
     /// The units of its cube.
     pub units: u32,
     /// The words of shared memory, a power of two.
     pub words: u32,
-    /// The words of a chunk of the output.
+    /// The words of a chunk, which is what one unit writes to the output at once: 4 or 1.
     pub width: u32,
     /// The bits of an output element.
     pub bits: u32,
-    /// If rows can start or end inside a word, the units that write one row.
+    /// Set if rows can start or end inside a word of the output, to the units that write one row.
     pub ragged: Option<u32>,
     /// Whether a row's last word is padded with zeros.
     pub padded: bool,
-    /// Spreads words that are `2^swizzle` apart over the banks.
+    /// Set if units write down a column, whose words are `2^swizzle` apart. They would all lie in one
+    /// bank of shared memory, and wait for each other, so each row is then shuffled differently.
     pub swizzle: Option<u32>,
 }
 
@@ -66,7 +75,8 @@ impl Tiles {
         corner
     }
 
-    /// The coordinates of an element, and whether it is in the output along the axes from `first` on.
+    /// The coordinates of the element with a `local` index, and whether it lies inside the output.
+    /// The axes before `first` are not tested.
     pub(crate) fn locate(
         &self,
         corner: &Array<u32>,
@@ -136,12 +146,15 @@ impl Tiles {
         }
     }
 
+    /// Copies rows that need not start on a word of the output. Each output word is then made of two
+    /// words of the tile. Where a word is shared with another tile, only the row's own bits are written.
     fn write_ragged(&self, corner: &Array<u32>, tile: &[Atomic<u32>], output: &mut Output) {
         let shape = comptime!(self.shape);
         let lanes = comptime!(shape.ragged.unwrap_or(1));
         let bits = comptime!(shape.bits);
         let per_word = comptime!((32 / bits) as i32);
         let axis = &self.axes[0];
+        // Columns are counted from the tile's edge. Those from `first` to `end` lie in the output.
         let (take, left) = (axis.take.get(), i32::reinterpret(corner[0]));
         let row_end = axis.extent.get() as i32 - left;
         let (first, end) = ((0 - left).max(0), row_end.min(take as i32));
@@ -180,14 +193,15 @@ pub(crate) fn unit(#[comptime] shape: TileShape) -> u32 {
     UNIT_POS_X % comptime!(shape.units)
 }
 
-/// Where a word of a chunk lies in shared memory. A chunk's words lie in separate planes, so that
-/// neighbouring units read neighbouring banks.
+/// Where a word of a chunk lies in shared memory. The first words of all chunks come first, then
+/// all second words, and so on. Neighbouring units, which read neighbouring chunks, thus read
+/// neighbouring banks.
 #[cube]
 pub(crate) fn slot(chunk: u32, word: u32, #[comptime] shape: TileShape) -> usize {
     let mut place = chunk;
     if comptime!(shape.swizzle.is_some()) {
-        place ^=
-            (chunk >> comptime!(shape.swizzle.map_or(0, |words| words - shape.width.ilog2()))) % 32;
+        place ^= (chunk >> comptime!(shape.swizzle.map_or(0, |words| words - shape.width.ilog2())))
+            % BANKS;
     }
     (place + word * comptime!(shape.words / shape.width)) as usize
 }

@@ -1,4 +1,14 @@
-//! Dense tiles whose columns are contiguous in the source. Squares of elements turn in registers.
+//! The kernel for dense storage across its order: a tile is read by columns and written by rows.
+//!
+//! Elements narrower than a word are not moved one by one. A unit loads a square of them, such as 4
+//! words of 4 bytes, and transposes it in its registers by swapping corners of growing size:
+//!
+//! ```text
+//! a b c d     swap across     a e c g     swap across     a e i m
+//! e f g h     within each     b f d h     the whole       b f j n
+//! i j k l     2 x 2 square    i m k o     4 x 4 square    c g k o
+//! m n o p                     j n l p                     d h l p
+//! ```
 
 use cubecl::prelude::*;
 
@@ -12,14 +22,15 @@ use crate::{
 /// Where the tiles lie in the source.
 #[derive(CubeLaunch, CubeType)]
 pub struct Columns {
-    /// From a tile to the lowest position of its first column, in the second sum.
+    /// From the number of a tile to the lowest position of its first column, which is the second sum.
     pub(crate) tiles: Sequence<Term>,
     pub(crate) start: u32,
+    /// The elements of the source from one column to the next.
     pub(crate) stride: u32,
     /// Whether every column of every tile starts on a word.
     #[cube(comptime)]
     pub(crate) aligned: bool,
-    /// Whether the rows run against the source.
+    /// Whether going down a column goes backward in the source.
     #[cube(comptime)]
     pub(crate) flipped: bool,
     /// The words of a tile's column and of its row, powers of two.
@@ -75,7 +86,8 @@ pub fn transpose(data: &[u32], columns: Columns, tiles: Tiles, output: &mut Outp
     tiles.write(&tiles.corner(index), &tile, output);
 }
 
-/// Transposes a square of elements by swapping ever smaller blocks across its diagonal.
+/// Transposes a square of elements, one word to a row. Each round swaps the two corners off the
+/// diagonal of every square that is twice as wide as in the round before.
 #[cube]
 fn turn(words: &mut Array<u32>, #[comptime] bits: u32) {
     #[unroll]

@@ -1,4 +1,10 @@
-//! Plans as the arguments of kernels. A number that wraps around in 32 bits is meant to.
+//! Turns the host's plans into the arguments of kernels.
+//!
+//! Kernels count in `u32`, so a negative number is passed as its two's complement. Sums that wrap around
+//! with it come out right, as long as the final result is in range.
+//!
+//! Each number is either *given*, as an argument, or *fixed*, which compiles it into the kernel. A fixed
+//! number costs nothing to use, but each new value of it costs a compilation of 20 to 300 ms.
 
 use binsparse_kernels::{
     CUBE_UNITS,
@@ -19,6 +25,16 @@ use crate::{
     gpu::choice::{KEY, Term, TileAxis, TileSource, size},
     layout::{Edge, Program, count},
 };
+
+/// WebGPU promises this many cubes along each dimension of a launch.
+const MOST_CUBES_IN_A_ROW: u64 = 65_535;
+/// From 8 MiB of output on, a launch takes long enough for a kernel of its own to pay.
+const LARGE_LAUNCH_BITS: u128 = 8 * (8 << 20);
+/// A number up to this is taken for the extent of a block, of which programs use few different
+/// ones. A larger one is taken for the size of a tensor.
+const LARGEST_BLOCK: u64 = 256;
+/// A shorter run is too little work to hide the wait for its load, so two are loaded at once.
+const LONG_RUN: u64 = 4;
 
 /// The whole of a buffer, as elements of `words` words.
 pub(super) fn buffer(handle: &Handle, words: u32) -> BufferArg {
@@ -43,9 +59,9 @@ pub(super) fn cube() -> CubeDim {
     CubeDim::new_1d(CUBE_UNITS)
 }
 
-/// At least `cubes` cubes. One dimension of a grid ends at 65,535.
+/// At least `cubes` cubes, in as many rows as that takes. Kernels skip the spare ones.
 pub(super) fn cubes(cubes: u64) -> CubeCount {
-    let rows = cubes.div_ceil(65_535).max(1);
+    let rows = cubes.div_ceil(MOST_CUBES_IN_A_ROW).max(1);
     CubeCount::Static(cubes.div_ceil(rows).max(1) as u32, rows as u32, 1)
 }
 
@@ -80,7 +96,8 @@ impl Inputs {
     }
 }
 
-/// Whether numbers are compiled into the kernel. 0, 1 and -1 always are: they are structure.
+/// Whether numbers are compiled into the kernel. 0, 1 and -1 always are, since they let the compiler
+/// drop a multiplication or a whole sum.
 #[derive(Clone, Copy)]
 pub(super) struct Fixed(bool);
 
@@ -88,15 +105,16 @@ pub(super) struct Fixed(bool);
 pub(super) const GIVEN: Fixed = Fixed(false);
 
 impl Fixed {
-    /// For the numbers inside a tile or a block. In large launches they take few different values,
-    /// and each costs a register that latency could be hidden with.
+    /// For the numbers inside a tile or a block, which large launches have compiled in. They take few
+    /// different values. As arguments they would each cost a register, and with fewer free registers
+    /// a GPU keeps fewer cubes going while others wait for memory.
     pub fn within_tiles(launch_bits: u128) -> Self {
-        Self(launch_bits >= 1 << 26)
+        Self(launch_bits >= LARGE_LAUNCH_BITS)
     }
 
     pub fn number(self, value: impl TryInto<i64>) -> NumberLaunch {
         let value = value.try_into().unwrap_or(0) as u32;
-        Number::argument(value, self.0 || value.wrapping_add(1) <= 2)
+        Number::argument(value, self.0 || (-1..=1).contains(&(value as i32)))
     }
 
     pub fn divisor(self, value: u64) -> DivisorLaunch {
@@ -105,7 +123,7 @@ impl Fixed {
 
     /// For a number that is either the extent of a block or a size.
     pub fn if_small(self, value: u64) -> Self {
-        Self(self.0 && value <= 256)
+        Self(self.0 && value <= LARGEST_BLOCK)
     }
 
     /// Of the two sums, the first is a stored position and the second is local to a tile.
@@ -170,6 +188,7 @@ impl Fixed {
         )
     }
 
+    /// One layer for the scatter kernel, whose cubes of `units` share out its key ranges evenly.
     pub fn layer(
         self,
         input: &Input,
@@ -191,7 +210,7 @@ impl Fixed {
             GIVEN.number(source.first[1]),
             self.number(source.first[2]),
             self.divisor((u64::from(units) / size(&source.segments).next_power_of_two()).max(1)),
-            if *run < 4 { 2 } else { 1 },
+            if *run < LONG_RUN { 2 } else { 1 },
             *run as u32,
             input.bits,
         )

@@ -1,4 +1,7 @@
-//! Dense elements in one device buffer.
+//! Dense elements in one buffer of the device, with the layout that finds them there.
+//!
+//! A view operation only changes the layout. Results are row-major, except that each row of a packed
+//! type is padded to whole words: 3 rows of 10 four-bit codes lie 16 codes apart, in 6 words.
 
 use cubecl::server::Handle;
 
@@ -11,13 +14,18 @@ use crate::{
     layout::{Layout, Step, bytes, whole},
 };
 
+/// Positions in an input are `u32`s. The margin is for kernels that look a tile past their last
+/// element, whose positions must not wrap around.
+const MOST_INPUT_ELEMENTS: u64 = (1 << 32) - (1 << 20);
+
 #[derive(Clone, Debug)]
 pub(super) struct Plane {
     pub handle: Handle,
     pub dtype: DType,
     /// From a coordinate to an element of the buffer.
     pub layout: Layout,
-    /// Whether the layout is `rows` and has the buffer to itself, so that all else in it is zero padding.
+    /// Whether the layout is that of [`Self::rows`] and has the buffer to itself. All else in the
+    /// buffer is then padding, which is zero and may be overwritten.
     pub is_whole: bool,
 }
 
@@ -60,7 +68,8 @@ impl Plane {
         Self::new(self.handle.clone(), self.dtype, self.layout.clone().then(step))
     }
 
-    /// The buffer for a kernel to write `rows` to: no more of it than it may overwrite.
+    /// The buffer for a kernel to write a result to, cut to what it may overwrite. `None` if the
+    /// elements are not row-major, or share a word with others.
     pub fn output(&self) -> Option<Handle> {
         if self.is_whole {
             return Some(self.handle.clone());
@@ -79,7 +88,7 @@ impl Plane {
         let (data, lead) = bind(&self.handle, reach.start, self.dtype.bits() as u64);
         let bound = reach.start - lead..reach.end;
         let fits =
-            (bound.end - bound.start) * words < (1 << 32) - (1 << 20) && self.layout.fits_launch();
+            (bound.end - bound.start) * words < MOST_INPUT_ELEMENTS && self.layout.fits_launch();
         let layout = fits.then(|| self.layout.addressed(std::slice::from_ref(&bound), 0, words))?;
         Some(Input { data, bits: self.dtype.bits().min(32) as u32, layout, keys: None })
     }
@@ -92,5 +101,16 @@ impl Plane {
         } else {
             Step::Slice(whole(&shape))
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_example() {
+        assert_eq!(padded(&[3, 10], DType::I4), [3, 16]);
+        assert_eq!(padded(&[3, 10], DType::I8), [3, 10]);
     }
 }

@@ -1,8 +1,19 @@
 //! The choice of a kernel for one launch, from the structure of its layouts.
+//!
+//! `gather` can do anything, so the other two are chosen where they apply and are faster. For a matrix
+//! of 1024 x 1024 `float32` values:
+//!
+//! | The storage and the view | Kernel | Why |
+//! | --- | --- | --- |
+//! | Dense, with its rows reversed | `gather` | Rows are long runs, which it copies whole |
+//! | Dense, transposed | `transpose` | Each element of a row lies in another memory line |
+//! | CSR | `scatter` | The work follows the stored entries, and nothing is searched |
+//! | CSR, through a list of rows | `gather` | Tiles need a layout of one stage |
+
+use num_integer::gcd;
 
 use super::tiling::{
-    KEY, Term, TileAxis, TileSource, alignment, choose_takes, join_rows, size, tile_axes,
-    tile_terms,
+    KEY, Term, TileAxis, TileSource, alignment, choose_tile, join_rows, size, tile_axes, tile_terms,
 };
 use crate::layout::{Layout, Stage, count, extents, row_major};
 use crate::plan::{Gather, Layer, Mirror};
@@ -12,11 +23,38 @@ pub(crate) const LAUNCH_LIMIT: u64 = 1 << 30;
 
 /// A memory line of a GPU.
 const LINE_BITS: u64 = 1024;
+/// What one unit of the gather kernel writes at once. Shorter runs leave most of its work unused.
+const CHUNK_BITS: u64 = 128;
+/// With at most one element in this many stored, tiles are faster without shared memory.
+const VERY_SPARSE: u128 = 50;
+/// Small tiles have this fraction of the shared memory. More of their cubes then run at once.
+const SMALL_TILES: u64 = 4;
+/// Each key range costs 64 bits of table and a load, so it must serve this many bits of the output.
+const BITS_PER_RANGE: u64 = 256;
+/// So few key ranges in a tile are always cheap enough.
+const FEW_RANGES: u64 = 4;
+/// Tiles may cover this many times the output's elements, counting what hangs over its edges.
+const MOST_OVERHANG: u128 = 4;
+/// A small output may be covered by this many tiles, however empty they are.
+const SPARE_SCATTER_TILES: u128 = 16;
+/// The same for the transpose kernel, which does all its work for an empty tile too.
+const SPARE_TRANSPOSE_TILES: u128 = 4;
+/// A tile must use at least one part in this many of its shared memory.
+const EMPTIEST_TILE: u128 = 16;
+/// Even a small tile may keep this many scales, which is a few for each unit of its cube.
+const FEW_SCALES: u64 = 1024;
+/// The rows of a transposed tile fill at least a sector of 32 bytes, the least that a GPU writes.
+const LEAST_ROW_WORDS: u64 = 8;
+
+/// The elements that a unit of the scatter kernel moves together: four, or a word of 4-bit ones.
+fn longest_run(bits: u64) -> u64 {
+    if bits < 8 { 8 } else { 4 }
+}
 
 /// What one launch must do, in elements of at most 32 bits.
 #[derive(Clone)]
 pub(crate) struct Job {
-    /// From the output to a key and an offset in a block, for each layer; the mirror first.
+    /// For each layer, the layout from the output to a key and an offset in a block. A mirror is first.
     pub layers: Vec<Layout>,
     pub sparse: bool,
     pub tests_triangle: bool,
@@ -41,19 +79,21 @@ pub(crate) enum Kernel {
 }
 
 pub(crate) struct Scatter {
+    /// The words of a tile.
     pub words: u64,
     /// Whether the elements go straight to the output, over its fill.
     pub overwrites: bool,
     pub axes: Vec<TileAxis>,
-    /// Each with the length of its runs.
+    /// For each layer, where its elements are, and the length of its runs.
     pub sources: Vec<(TileSource, u64)>,
 }
 
 /// Blocks of a quantization that each lie in one tile.
 pub(crate) struct Nesting {
     pub blocks: u64,
-    /// From a local index to its block, and from a block to its first local index: second sums.
+    /// From a local index to the number of its block, which is the second sum.
     pub to_block: Vec<Term>,
+    /// From the number of a block to its first local index, likewise.
     pub to_corner: Vec<Term>,
 }
 
@@ -78,24 +118,29 @@ impl Scatter {
         [&mut to_block, &mut to_corner]
             .into_iter()
             .for_each(|terms| terms.retain(|term| term.extent > 1));
-        (blocks <= self.words.max(1024) && self.words + blocks <= super::TILE_WORDS)
+        (blocks <= self.words.max(FEW_SCALES) && self.words + blocks <= super::TILE_WORDS)
             .then_some(Nesting { blocks, to_block, to_corner })
     }
 }
 
 pub(crate) struct Transpose {
     pub axes: Vec<TileAxis>,
+    /// From the number of a tile to its position in the source, counted from `start`.
     pub tiles: Vec<Term>,
     pub start: i64,
+    /// The elements of the source from one column to the next.
     pub stride: i64,
+    /// Whether going down a column goes backward in the source.
     pub flipped: bool,
+    /// The words of a tile's column, and of its row.
     pub column_words: u64,
     pub row_words: u64,
 }
 
 impl Layout {
-    /// Maps to a key among the blocks and an offset in a block, within `region` of the storage.
-    /// An element of several `words` becomes an innermost axis.
+    /// The layout that a kernel runs, for the part `region` of a storage whose blocks span the
+    /// dimensions from `tail` on. It gives a key and an offset in a block, each row-major within
+    /// the region. Kernels move at most a word, so an element of several `words` becomes an axis.
     pub fn addressed(&self, region: &[std::ops::Range<u64>], tail: usize, words: u64) -> Self {
         let mut shape = extents(region);
         let mut layout = self.clone().relative_to(region);
@@ -154,6 +199,7 @@ impl Gather {
 
 impl Job {
     pub fn kernel(&self) -> Kernel {
+        // A single layer may take whichever shape has the longest rows. Two must keep the same one.
         let layers = match &self.layers[..] {
             [only] => vec![only.clone().coalesced(self.pitch.is_some())],
             layers => layers.to_vec(),
@@ -168,10 +214,11 @@ impl Job {
                 return Kernel::Transpose(transpose);
             }
         }
-        let few =
-            self.stored.is_some_and(|stored| u128::from(stored) * 50 <= count(stages[0].shape()));
+        let few = self
+            .stored
+            .is_some_and(|stored| u128::from(stored) * VERY_SPARSE <= count(stages[0].shape()));
         let direct = (few && self.bits == 32 && !self.scaled)
-            .then(|| self.scatter_in(self.tile_words, &stages, None, 256));
+            .then(|| self.scatter_in(self.tile_words, &stages, None, BITS_PER_RANGE));
         let direct = direct.flatten().filter(|tiles| self.keeps_lines_whole(tiles));
         let mut scatter = match direct {
             Some(tiles) => Some(Scatter { overwrites: true, ..tiles }),
@@ -183,7 +230,7 @@ impl Job {
 
     fn has_long_runs(&self, stage: &Stage) -> bool {
         let inner = stage.digits().last();
-        inner.is_none_or(|digit| digit.stride.abs() <= 1 && digit.extent * self.bits > 128)
+        inner.is_none_or(|digit| digit.stride.abs() <= 1 && digit.extent * self.bits > CHUNK_BITS)
     }
 
     fn output_strides(&self, stage: &Stage) -> Vec<u64> {
@@ -193,54 +240,55 @@ impl Job {
     }
 
     /// Tiles for these stages, whose runs cross no multiple of `boundary` along the last axis.
-    /// Small tiles hide latency best, unless they need many segments or cut many memory lines.
+    /// Small tiles hide the waits for memory best, so they are taken unless they would need many key
+    /// ranges or cut many memory lines.
     pub fn scatter(&self, stages: &[&Stage], boundary: Option<u64>) -> Option<Scatter> {
         let small = self
-            .scatter_in(self.tile_words / 4, stages, boundary, 512)
+            .scatter_in(self.tile_words / SMALL_TILES, stages, boundary, 2 * BITS_PER_RANGE)
             .filter(|tiles| self.keeps_lines_whole(tiles));
-        small.or_else(|| self.scatter_in(self.tile_words, stages, boundary, 256))
+        small.or_else(|| self.scatter_in(self.tile_words, stages, boundary, BITS_PER_RANGE))
     }
 
-    /// Whether the tiles write few memory lines in part.
+    /// Whether few memory lines are shared between tiles: rows are long, or start and end on lines.
     fn keeps_lines_whole(&self, tiles: &Scatter) -> bool {
         let mut rows = tiles.axes.clone();
         join_rows(&mut rows);
         rows[0].take * self.bits > 2 * LINE_BITS || alignment(&rows, 0, self.bits) >= LINE_BITS
     }
 
-    /// Tiles of `words`, if each segment has at least `segment_bits` of the output.
+    /// Tiles of `words`, if they suit the stages and each key range serves `range_bits` of the output.
     fn scatter_in(
         &self,
         words: u64,
         stages: &[&Stage],
         boundary: Option<u64>,
-        segment_bits: u64,
+        range_bits: u64,
     ) -> Option<Scatter> {
         let capacity = words * 32 / self.bits;
+        // A square tile suits either stored order, but a row is at least a memory line.
         let row = (1 << (capacity.ilog2() / 2)).max(LINE_BITS / self.bits);
-        let takes = choose_takes(stages, row, capacity);
-        let axes = tile_axes(stages[0], &takes, &self.output_strides(stages[0]));
-        let volume = count(axes.iter().map(|axis| axis.tiles * axis.take));
+        let tile = choose_tile(stages, row, capacity);
+        let axes = tile_axes(stages[0], &tile, &self.output_strides(stages[0]));
         let cut = |stage: &&Stage| {
             stage.axes.iter().map(|axis| (axis.offset, axis.uncut())).collect::<Vec<_>>()
         };
-        if volume > 4 * count(stages[0].shape()) + 16 * u128::from(capacity)
-            || stages.iter().any(|stage| cut(stage) != cut(&stages[0]))
-        {
-            return None;
-        }
-        let within = boundary.map_or(0, |boundary| boundary | axes[0].take | axes[0].offset);
+        // Both layers go into the same tiles, so they must be cut at the same places.
+        let cut_alike = stages.iter().all(|stage| cut(stage) == cut(&stages[0]));
         // A digit without small factors can leave a tile with next to nothing.
-        if 16 * count(&takes) < count(stages[0].shape()).min(capacity.into()) {
+        let well_filled =
+            EMPTIEST_TILE * count(&tile) >= count(stages[0].shape()).min(capacity.into());
+        let spare = SPARE_SCATTER_TILES * u128::from(capacity);
+        if !(cut_alike && well_filled && overhang_little(&axes, spare)) {
             return None;
         }
+        // A run must not cross a boundary, wherever in the output its tile starts.
+        let within = boundary.map_or(0, |step| gcd(step, gcd(axes[0].take, axes[0].offset)));
         let source = |stage: &&Stage| {
-            let mut source = TileSource::new(stage, &takes)?;
-            let run = source.take_runs(if self.bits < 8 { 8 } else { 4 }, within);
-            // The table of segments must stay small beside the output.
+            let mut source = TileSource::new(stage, &tile)?;
+            let run = source.group_runs(longest_run(self.bits), within);
             let segments = size(&source.segments);
-            (segments <= 4
-                || u128::from(segments * segment_bits) <= count(&takes) * u128::from(self.bits))
+            (segments <= FEW_RANGES
+                || u128::from(segments * range_bits) <= count(&tile) * u128::from(self.bits))
             .then_some((source, run))
         };
         Some(Scatter {
@@ -251,6 +299,7 @@ impl Job {
         })
     }
 
+    /// Tiles for the transpose kernel, if the source lies together along an axis other than the last.
     fn transpose(&self, stage: &Stage) -> Option<Transpose> {
         let last = stage.axes.len() - 1;
         let lone = |axis: usize| {
@@ -259,25 +308,53 @@ impl Job {
         let down =
             (0..last).rfind(|&axis| lone(axis).is_some_and(|digit| digit.stride.abs() == 1))?;
         let (flipped, stride) = (lone(down)?.stride < 0, lone(last)?.stride);
+        // Each unit turns a square with one word to a side.
         let side = 32 / self.bits;
-        let row_words = (1 << ((self.tile_words / side).ilog2() / 2)).max(8);
+        let row_words = (1 << ((self.tile_words / side).ilog2() / 2)).max(LEAST_ROW_WORDS);
 
-        let mut takes = vec![1; last + 1];
-        (takes[down], takes[last]) = (self.tile_words / row_words, row_words * side);
-        let axes = tile_axes(stage, &takes, &self.output_strides(stage));
-        let volume = count(axes.iter().map(|axis| axis.tiles * axis.take));
-        let start = stage.base[1] - if flipped { takes[down] as i64 - 1 } else { 0 };
-        let tiles = tile_terms(stage, &takes)?;
-        (takes[down] >= side && volume <= 4 * count(stage.shape()) + 4 * count(&takes)).then_some(
-            Transpose {
+        let mut tile = vec![1; last + 1];
+        (tile[down], tile[last]) = (self.tile_words / row_words, row_words * side);
+        let axes = tile_axes(stage, &tile, &self.output_strides(stage));
+        let start = stage.base[1] - if flipped { tile[down] as i64 - 1 } else { 0 };
+        let tiles = tile_terms(stage, &tile)?;
+        (tile[down] >= side && overhang_little(&axes, SPARE_TRANSPOSE_TILES * count(&tile)))
+            .then_some(Transpose {
                 axes,
                 tiles,
                 start,
                 stride,
                 flipped,
-                column_words: takes[down] / side,
+                column_words: tile[down] / side,
                 row_words,
-            },
-        )
+            })
+    }
+}
+
+/// Whether the tiles cover not much more than the output, beyond some `spare` elements.
+fn overhang_little(axes: &[TileAxis], spare: u128) -> bool {
+    let covered = count(axes.iter().map(|axis| axis.tiles * axis.take));
+    covered <= MOST_OVERHANG * count(axes.iter().map(|axis| axis.extent)) + spare
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        Device, Result, Tensor, ViewOp,
+        layout::tests::{slice, take},
+    };
+
+    #[test]
+    fn the_example() -> Result<()> {
+        let dense = Tensor::from_ndarray(ndarray::Array2::<f32>::zeros((1024, 1024)))?;
+        let csr = Tensor::from_csr([1024; 2], vec![0; 1025], vec![0; 0], vec![0.0_f32; 0])?;
+        let kernel = |tensor: &Tensor, op: ViewOp| -> Result<Kernel> {
+            Ok(tensor.view(&op)?.values(&Device::Cpu)?.job(super::super::TILE_WORDS).kernel())
+        };
+        assert!(matches!(kernel(&dense, slice("::-1"))?, Kernel::Gather));
+        assert!(matches!(kernel(&dense, ViewOp::Permute(vec![1, 0]))?, Kernel::Transpose(_)));
+        assert!(matches!(kernel(&csr, slice(":"))?, Kernel::Scatter(_)));
+        assert!(matches!(kernel(&csr, take(0, &[9, 2, 5]))?, Kernel::Gather));
+        Ok(())
     }
 }

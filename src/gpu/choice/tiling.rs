@@ -1,9 +1,35 @@
-//! How a one-stage layout is cut into tiles that are boxes both in the output and in the storage.
+//! How a layout of one stage is cut into *tiles*, each of which one cube of the GPU builds.
+//!
+//! A tile is a box of the output that is also a box of the layout's digits. So its stored blocks can be
+//! listed by arithmetic, with no search for each element. A block is known by its *key*, which is its
+//! row-major number among all the blocks that the storage could have.
+//!
+//! Take an 8 x 8 CSR matrix, where entry `(i, j)` has the key `8 * i + j`, in tiles of 2 x 4:
+//!
+//! ```text
+//!          columns 0..4       columns 4..8
+//! row 0    keys  0..4         keys  4..8
+//! row 1    keys  8..12        keys 12..16       tiles 0 and 1
+//! row 2    keys 16..20        keys 20..24
+//! row 3    keys 24..28        keys 28..32       tiles 2 and 3, and so on
+//! ```
+//!
+//! Each tile has two *key ranges* of 4 keys, 8 apart. An element's *local* index is its row-major place
+//! in its tile. Key 29 is 1 into the second range of tile 3, so its local index is `4 + 1`. The lists
+//! of digits in a [`TileSource`] are these sums, written down for the kernel.
+
+use num_integer::gcd;
 
 use crate::layout::{Axis, Digit, Stage, count};
 
-/// The stored dimension that tells blocks apart; the other one is the offset in a block.
+/// A launch's layouts have two stored dimensions. This one is the key of a block, and the other is
+/// the offset in the block.
 pub(crate) const KEY: usize = 0;
+/// A tile's extent is rounded to a multiple of up to 32 elements, so that its rows start on words
+/// and mostly on memory lines.
+const ROUNDEST_EXTENT: u64 = 32;
+/// A row of the output that is at most this many times the wanted width is not cut at all.
+const SHORT_ROW: u64 = 3;
 
 /// One digit of an index, and what each of its values adds to two sums.
 #[derive(Clone, Copy, Debug)]
@@ -15,35 +41,42 @@ pub(crate) struct Term {
 /// How the output is cut along one axis. Tile `t` starts at coordinate `t * take - offset`.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct TileAxis {
+    /// The extent of a tile.
     pub take: u64,
     pub tiles: u64,
+    /// How far the first tile hangs over the output's edge.
     pub offset: u64,
+    /// The extent and the stride of the output.
     pub extent: u64,
     pub stride: u64,
 }
 
-/// Where a layer's elements lie for each tile. Lists of terms start with the innermost digit, and
-/// an element's *local* index is row-major in its tile.
+/// Where the stored elements of each tile are, and where they go in it. Each list of digits starts
+/// with the innermost one.
 #[derive(Clone, Debug)]
 pub(crate) struct TileSource {
-    /// The key and offset of the first tile, and its first element's local index.
+    /// The lowest key and offset of the first tile, and the local index of the element there.
     pub first: [i64; 3],
-    /// From a tile to a key and an offset.
+    /// From the number of a tile to a key and an offset.
     pub tiles: Vec<Term>,
-    /// From a segment, which is a range of `span` keys, to a key and a local index.
+    /// From the number of a key range in its tile to a key and a local index.
     pub segments: Vec<Term>,
+    /// The keys in each range.
     pub span: u64,
-    /// From a key in its segment to a local index, in the second sum.
+    /// From a key's place in its range to a local index, which is the second sum.
     pub places: Vec<Term>,
-    /// From an element of a block to an offset and a local index.
+    /// From the number of an element, in a block's part of the tile, to an offset and a local index.
     pub tail: Vec<Term>,
 }
 
+/// How many indices the digits can spell.
 pub(crate) fn size(terms: &[Term]) -> u64 {
     count(terms.iter().map(|term| term.extent)) as u64
 }
 
-/// The largest tile extent up to `wanted` that is a box of the axis's digits.
+/// The largest tile extent up to `wanted` that is a box of the axis's digits: some inner digits
+/// whole, and a part of the next. That part must divide its digit, unless the digit is the
+/// outermost one, where the last tile may hang over the edge.
 fn fit(axis: &Axis, wanted: u64) -> u64 {
     for (place, (digit, weight)) in axis.weighted().enumerate() {
         let room = (wanted / weight).max(1);
@@ -53,8 +86,8 @@ fn fit(axis: &Axis, wanted: u64) -> u64 {
         return weight
             * match place + 1 == axis.digits.len() {
                 true => {
-                    // Even tiles overhang least, and a round extent keeps their rows aligned.
-                    let step = 1 << room.ilog2().saturating_sub(1).min(5);
+                    // Tiles that share the axis evenly hang over least.
+                    let step = (1 << room.ilog2().saturating_sub(1)).min(ROUNDEST_EXTENT);
                     let tiles = digit.extent.div_ceil(room - room % step);
                     digit.extent.div_ceil(tiles).next_multiple_of(step)
                 }
@@ -64,17 +97,19 @@ fn fit(axis: &Axis, wanted: u64) -> u64 {
     axis.uncut() as u64
 }
 
-/// Tile extents of at most `capacity` elements in all: first rows of `row` elements, so that stores
-/// are whole memory lines, and then as far as possible along the stored order of each stage.
-pub(crate) fn choose_takes(stages: &[&Stage], row: u64, capacity: u64) -> Vec<u64> {
+/// The extents of a tile of at most `capacity` elements. It first gets rows of `row` elements, so
+/// that it is written in whole memory lines. Then it grows as far as it can along the stored order of
+/// each stage, so that it has few and long key ranges.
+pub(crate) fn choose_tile(stages: &[&Stage], row: u64, capacity: u64) -> Vec<u64> {
     let axes = &stages[0].axes;
-    let mut takes = vec![1; axes.len()];
+    let mut tile = vec![1; axes.len()];
+    // Grows one axis within a total size, and says whether the tile now spans it.
     let mut grow = |axis: usize, wanted: u64, total: u64| {
-        let others = count(&takes) as u64 / takes[axis];
-        takes[axis] = takes[axis].max(fit(&axes[axis], wanted.min(total / others)));
-        u128::from(takes[axis]) == axes[axis].uncut()
+        let others = count(&tile) as u64 / tile[axis];
+        tile[axis] = tile[axis].max(fit(&axes[axis], wanted.min(total / others)));
+        u128::from(tile[axis]) == axes[axis].uncut()
     };
-    let short_row = axes.last().map(Axis::uncut).filter(|&last| last <= (3 * row).into());
+    let short_row = axes.last().map(Axis::uncut).filter(|&last| last <= (SHORT_ROW * row).into());
     let row = row.max(short_row.unwrap_or(0) as u64);
     (0..axes.len()).rev().all(|axis| grow(axis, row, row.min(capacity)));
     let stored_order = |stage: &&Stage| {
@@ -90,14 +125,14 @@ pub(crate) fn choose_takes(stages: &[&Stage], row: u64, capacity: u64) -> Vec<u6
     for (axis, digit, weight) in orders.concat() {
         grow(axis, weight * digit.extent, capacity);
     }
-    takes
+    tile
 }
 
 /// Each digit with its extent in a tile and its local stride, innermost first; `None` if the tile
 /// is not a box of the digits.
-fn digit_takes(stage: &Stage, takes: &[u64]) -> Option<Vec<(Digit, u64, i64)>> {
+fn digits_in_tile(stage: &Stage, tile: &[u64]) -> Option<Vec<(Digit, u64, i64)>> {
     let (mut digits, mut local) = (Vec::new(), 1);
-    for (axis, &take) in stage.axes.iter().zip(takes).rev() {
+    for (axis, &take) in stage.axes.iter().zip(tile).rev() {
         let mut left = take;
         for (place, &digit) in axis.digits.iter().enumerate().rev() {
             let take = if place == 0 { left } else { left.min(digit.extent) };
@@ -112,21 +147,23 @@ fn digit_takes(stage: &Stage, takes: &[u64]) -> Option<Vec<(Digit, u64, i64)>> {
 }
 
 /// From a tile to the key and offset of its first element.
-pub(crate) fn tile_terms(stage: &Stage, takes: &[u64]) -> Option<Vec<Term>> {
+pub(crate) fn tile_terms(stage: &Stage, tile: &[u64]) -> Option<Vec<Term>> {
     let term = |(digit, take, _): (Digit, u64, i64)| {
         let mut adds = [0; 2];
         adds[digit.dim] = digit.stride * take as i64;
         Term { extent: digit.extent.div_ceil(take), adds }
     };
-    Some(digit_takes(stage, takes)?.into_iter().map(term).filter(|term| term.extent > 1).collect())
+    Some(
+        digits_in_tile(stage, tile)?.into_iter().map(term).filter(|term| term.extent > 1).collect(),
+    )
 }
 
 impl TileSource {
-    pub fn new(stage: &Stage, takes: &[u64]) -> Option<Self> {
+    pub fn new(stage: &Stage, tile: &[u64]) -> Option<Self> {
         let mut first = [stage.base[0], stage.base[1], 0];
         let (mut keys, mut tail) = (Vec::new(), Vec::new());
         for (digit, extent, local) in
-            digit_takes(stage, takes)?.into_iter().filter(|&(_, take, _)| take > 1)
+            digits_in_tile(stage, tile)?.into_iter().filter(|&(_, take, _)| take > 1)
         {
             // The storage is read forward, so a flipped digit runs backward in the tile.
             let backward = digit.stride < 0;
@@ -140,21 +177,24 @@ impl TileSource {
         }
         keys.sort_by_key(|term| term.adds[0]);
         tail.sort_by_key(|term| (term.adds[0] == 0, term.adds[0]));
+        // The finest digits of the key make one range, as long as each goes on where the last ends.
+        // The other digits tell the ranges apart.
         let (mut places, mut span) = (Vec::new(), 1);
         while keys.first().is_some_and(|term| term.adds[0] == span as i64) {
             span *= keys[0].extent;
             places.push(keys.remove(0));
         }
-        Some(Self { first, tiles: tile_terms(stage, takes)?, segments: keys, span, places, tail })
+        Some(Self { first, tiles: tile_terms(stage, tile)?, segments: keys, span, places, tail })
     }
 
-    /// Takes the longest runs, up to `most`, that lie side by side in the block and in the tile out
-    /// of `tail`. Their length also divides `within`.
-    pub fn take_runs(&mut self, most: u64, within: u64) -> u64 {
+    /// Groups the elements of a block into runs that lie side by side both in the block and in the
+    /// tile, and gives their length. That is the greatest divisor of `most`, a power of two, that
+    /// fits the block and divides `within`.
+    pub fn group_runs(&mut self, most: u64, within: u64) -> u64 {
         let Some(inner) = self.tail.first_mut().filter(|term| term.adds == [1, 1]) else {
             return 1;
         };
-        let run = most.min(1 << (inner.extent | within).trailing_zeros());
+        let run = gcd(most, gcd(inner.extent, within));
         *inner = Term { extent: inner.extent / run, adds: [run as i64; 2] };
         self.tail.retain(|term| term.extent > 1);
         run
@@ -162,12 +202,12 @@ impl TileSource {
 }
 
 /// The output side of the tiles, innermost axis first.
-pub(crate) fn tile_axes(stage: &Stage, takes: &[u64], strides: &[u64]) -> Vec<TileAxis> {
+pub(crate) fn tile_axes(stage: &Stage, tile: &[u64], strides: &[u64]) -> Vec<TileAxis> {
     let axis = |((axis, &take), &stride): ((&Axis, &u64), &u64)| {
         let tiles = (axis.uncut() as u64).div_ceil(take);
         TileAxis { take, tiles, offset: axis.offset, extent: axis.extent, stride }
     };
-    stage.axes.iter().zip(takes).zip(strides).map(axis).rev().collect()
+    stage.axes.iter().zip(tile).zip(strides).map(axis).rev().collect()
 }
 
 /// Joins each axis that a tile spans to the one around it, which makes rows longer.
@@ -188,7 +228,42 @@ pub(crate) fn join_rows(axes: &mut Vec<TileAxis>) {
 /// The greatest power of two that divides the first and the end bit of every row of every tile.
 pub(crate) fn alignment(axes: &[TileAxis], lead: u64, bits: u64) -> u64 {
     let strides = axes[1..].iter().filter(|axis| axis.extent > 1).map(|axis| axis.stride);
-    let edges =
-        strides.fold(lead | axes[0].take | axes[0].offset | axes[0].extent, |all, edge| all | edge);
-    bits << edges.trailing_zeros()
+    let edges = strides.chain([lead, axes[0].take, axes[0].offset, axes[0].extent]);
+    bits << edges.fold(0, gcd).trailing_zeros()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::layout::Layout;
+
+    fn csr() -> Layout {
+        Layout::identity(&[8, 8]).addressed(&[0..8, 0..8], 2, 1)
+    }
+
+    /// What the kernels compute from a list of digits.
+    fn sums(terms: &[Term], mut index: u64) -> [i64; 2] {
+        terms.iter().fold([0, 0], |[first, second], term| {
+            let digit = (index % term.extent) as i64;
+            index /= term.extent;
+            [first + digit * term.adds[0], second + digit * term.adds[1]]
+        })
+    }
+
+    #[test]
+    fn the_example() {
+        let source = TileSource::new(&csr().stages()[0], &[2, 4]).unwrap();
+        assert_eq!((size(&source.segments), source.span), (2, 4));
+        let ([tile_key, _], [range_key, range_local]) =
+            (sums(&source.tiles, 3), sums(&source.segments, 1));
+        assert_eq!((tile_key, range_key), (20, 8));
+        assert_eq!(range_local + sums(&source.places, 29 - 28)[1], 5);
+    }
+
+    #[test]
+    fn a_tile_grows_along_the_stored_order() {
+        let csc = csr().then(&crate::layout::Step::Permute(vec![1, 0]));
+        assert_eq!(choose_tile(&[&csr().stages()[0]], 2, 8), [1, 8]);
+        assert_eq!(choose_tile(&[&csc.stages()[0]], 2, 8), [4, 2]);
+    }
 }
