@@ -349,9 +349,18 @@ fn in_chunks<T: Send>(
         let start = range.start + k as u64 * size;
         work(start..(start + size).min(range.end))
     };
-    let results =
-        if chunks == 0 { Vec::new() } else { (0..chunks).into_par_iter().map(chunk).collect() };
-    Ok(gather_faults(results)?.into_iter().flatten().collect())
+    // Faults are merged as they come, since a small compressed file can have one in every chunk.
+    let join = |left: Result<Vec<T>>, right: Result<Vec<T>>| match (left, right) {
+        (Ok(mut left), Ok(right)) => {
+            left.extend(right);
+            Ok(left)
+        }
+        (left, right) => gather_faults(vec![left, right]).map(|_| Vec::new()),
+    };
+    match chunks {
+        0 => Ok(Vec::new()),
+        _ => (0..chunks).into_par_iter().map(chunk).reduce(|| Ok(Vec::new()), join),
+    }
 }
 
 /// All results, or else the first fault against each rule in each array. The report is thus the same
