@@ -17,8 +17,11 @@ const OTHER_BOX_COST: f64 = 4096.0;
 /// So few ranges cost next to nothing. Along the outer dimension of sparse storage they are read
 /// exactly, however narrow the gaps, so that a fault in a row between them troubles nobody.
 const FEW_RANGES: u64 = 1024;
-/// Beyond those few, working out a range is only worth it for every so many stored elements.
+/// Working out a range is only worth it for every so many stored elements.
 const ELEMENTS_PER_RANGE: f64 = 64.0;
+
+/// The ranges along one dimension take at most 64 MiB. A view that has more reads through its gaps.
+const MOST_RANGES: u64 = 1 << 22;
 
 /// The boxes to read for a view, in stored order.
 pub(crate) struct Selection {
@@ -40,11 +43,16 @@ impl Storage {
             return Selection { footprint: read.clone(), read };
         }
         let in_box = self.elements_under(self.shape.len()) * size as f64;
-        let footprint = layout.footprint(FEW_RANGES + (in_box / ELEMENTS_PER_RANGE) as u64);
+        let worthwhile = ((in_box / ELEMENTS_PER_RANGE) as u64).clamp(FEW_RANGES, MOST_RANGES);
+        let footprint = layout.footprint(worthwhile);
         for (dim, cost) in self.box_costs().into_iter().enumerate() {
             read[dim] = footprint[dim].clone();
             if !(self.is_sparse() && dim == 0 && read[dim].len() as u64 <= FEW_RANGES) {
                 close_gaps(&mut read[dim], (cost / self.elements_under(dim + 1)) as u64);
+            }
+            // A gap further in would need a range for each of these coordinates.
+            if extents(&read[dim]).iter().sum::<u64>() > MOST_RANGES {
+                break;
             }
         }
         // For the boxes to come in stored order, they are one coordinate thick above the last gap.

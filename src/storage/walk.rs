@@ -26,6 +26,8 @@ use crate::{
 const BATCH_POSITIONS: u64 = 1 << 14;
 /// The values of a batch, 512 KiB, stay in the cache beside them.
 const BATCH_VALUE_BITS: u64 = 8 * (512 << 10);
+/// Reading this many indices at once takes less time than the single reads of two searches in them.
+const SHORT_FIBRE: u64 = 1024;
 /// A batch of fewer elements is not worth a visit of its own, if it has neighbours to join.
 const SMALL_BATCH: usize = BATCH_POSITIONS as usize / 8;
 /// Boxes differ in size, so each thread gets several shares of them, and the work evens out.
@@ -237,7 +239,7 @@ impl<T: Send> Walk<'_, T> {
         let starts = level.starts(parents.positions)?;
         let mut children = starts[0]..starts[starts.len() - 1];
         // Under a single parent the indices are sorted, so a search finds the region's part of them.
-        if starts.len() == 2 {
+        if starts.len() == 2 && (depth == 0 || starts[1] - starts[0] > SHORT_FIBRE) {
             let (wanted, extent) = (&self.region[*dim], self.storage.shape[*dim]);
             let search = |index, all| match index % extent.max(1) {
                 0 => Ok(all),
