@@ -226,4 +226,4 @@ def test_a_descriptor_gives_the_layout(cli):
     cli("convert", "matrix.npy", "ours.h5", "--format=model.json")
     assert stored.read("ours.h5")[0] == model
     assert "[12, 20]" in cli("convert", "cube.npy", "ours.h5", "--format=model.json", status=1)
-    assert "CSR" in cli("convert", "cube.npy", "ours.h5", "--format=csr", status=2)
+    assert "CSR" in cli("convert", "cube.npy", "ours.h5", "--format=crs", status=2)

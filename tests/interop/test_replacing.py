@@ -36,7 +36,7 @@ def members(path: str) -> dict[str, tuple[object, ...]]:
         scipy.sparse.csr_matrix(MATRIX * 1j),
         scipy.sparse.csr_array(MATRIX > 0),
         scipy.sparse.csr_array((3, 4)),
-        scipy.sparse.coo_array(CUBE),
+        scipy.sparse.coo_array((CUBE[CUBE > 0], np.int32(CUBE.nonzero())), shape=CUBE.shape),
         scipy.sparse.coo_array(MATRIX[0]),
         scipy.sparse.coo_array(([1.5], ([1 << 40], [3])), shape=(1 << 41, 9)),
     ],
@@ -112,7 +112,6 @@ def test_what_a_library_cannot_hold_is_refused(cli):
         ("a.npy a.npz --as=pydata --format=bsr:4x4", "it has COO"),
         ("fill.npz a.npz --as=pydata --format=gcxs:2,0", "rising order"),
         ("fill.npz a.npz --as=scipy", "the fill is not 0"),
-        ("a.npy a.npz --as=scipy --quantize=q8s", "quantized"),
         ("a.npy a.h5 --as=scipy", "only .npz"),
     ]:
         assert words in cli("convert", *arguments.split(), status=1)

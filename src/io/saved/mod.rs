@@ -13,7 +13,7 @@ pub(super) use read::open;
 pub(crate) use write::write;
 
 use super::{Kind, WriteOptions};
-use crate::{DType, Descriptor, Detail, Error, Result};
+use crate::{Descriptor, Detail, Error, Result};
 
 /// A library whose own `.npz` layout is written in place of a Binsparse container.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,14 +41,6 @@ impl Library {
         match self {
             Self::Scipy => "SciPy",
             Self::Pydata => "PyData/Sparse",
-        }
-    }
-
-    /// The narrowest type of the library's that holds every value of `dtype`.
-    pub(crate) fn value_type(self, dtype: DType) -> DType {
-        match (self, dtype.numpy()) {
-            (Self::Scipy, DType::F16) => DType::F32,
-            (_, dtype) => dtype,
         }
     }
 

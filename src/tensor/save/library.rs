@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use crate::{
-    Descriptor, EncodeOptions, Format, Library, Result, Tensor,
+    DType, Descriptor, EncodeOptions, Format, Library, Result, Tensor,
     io::{WriteOptions, saved},
 };
 
@@ -18,13 +18,14 @@ impl Tensor {
         options: &WriteOptions,
     ) -> Result<()> {
         saved::check(path, options)?;
-        if encoding.quantize.is_some() {
-            return Err(library.refusal(path, "quantize", "it has no quantized values"));
-        }
         if self.shape().is_empty() {
             return Err(library.refusal(path, "library", "a scalar has no sparse layout"));
         }
-        let plain = self.astype(library.value_type(self.dtype()))?;
+        // Neither library computes with `float16`, or with a type that NumPy lacks.
+        let plain = self.astype(match self.dtype().numpy() {
+            DType::F16 => DType::F32,
+            dtype => dtype,
+        })?;
         let encoding = &EncodeOptions { both_triangles: true, ..encoding.clone() };
         let coordinates = Format::Like(Descriptor::coo(self.shape(), plain.dtype(), 0).into());
         let as_coordinates = EncodeOptions { format: Some(coordinates), ..encoding.clone() };
