@@ -2,6 +2,7 @@
 
 pub(crate) mod array;
 pub(crate) mod bits;
+pub(crate) mod decimal;
 pub(crate) mod descriptor;
 pub(crate) mod diagnostic;
 pub(crate) mod dtype;

@@ -19,6 +19,7 @@ use crate::{
     format::{
         array::{Arrays, MemoryArray},
         bits,
+        decimal::whole_number,
         descriptor::{Provenance, explain_missing},
         diagnostic::shortened,
         json::{Member, members, quote_non_finite},
@@ -122,7 +123,7 @@ fn expected(dtype: DType) -> String {
     }
     let least = if signed { -1i128 << (bits - 1) } else { 0 };
     let meaning = if carrier == dtype { String::new() } else { format!(" (the bits of {dtype})") };
-    format!("a whole number from {least} to {}{meaning}, with no point", least + (1 << bits) - 1)
+    format!("a whole number from {least} to {}{meaning}", least + (1 << bits) - 1)
 }
 
 /// The bits of the JSON value `text` in the carrier of `dtype`.
@@ -130,7 +131,9 @@ pub(super) fn element(text: &str, dtype: DType) -> Option<u128> {
     let carrier = dtype.carrier();
     let number = match text {
         "true" | "false" if dtype == DType::Bool => Number::Integer((text == "true").into()),
-        _ if carrier.is_index() => Number::Integer(text.parse().ok()?),
+        _ if carrier.is_index() => {
+            Number::Integer(text.parse().ok().or_else(|| whole_number(text))?)
+        }
         "\"NaN\"" => Number::Real(f64::NAN),
         "\"Infinity\"" => Number::Real(f64::INFINITY),
         "\"-Infinity\"" => Number::Real(f64::NEG_INFINITY),

@@ -148,7 +148,7 @@ fn bad_value(breach: &Breach) -> Diagnostic {
         "enum" => {
             let options = argument.as_array().into_iter().flatten().filter_map(Value::as_str);
             let options: Vec<_> = options.collect();
-            mend = found.as_str().and_then(|typed| name_mend(typed, &options));
+            mend = found.as_str().and_then(|typed| name_mend(typed.trim(), &options));
             let (iso, plain): (Vec<_>, Vec<&str>) =
                 options.iter().partition(|option| option.starts_with("iso["));
             let iso = if iso.is_empty() { "" } else { ", or iso[...] of one that is not packed" };

@@ -67,8 +67,11 @@ impl Header {
             }
         };
         let (first, banner) = next()?;
-        let mut header = Self::from_banner(&banner.to_ascii_lowercase())
-            .map_err(|expected| line_fault(first, expected, banner.as_bytes()))?;
+        let mut header = Self::from_banner(&banner.to_ascii_lowercase()).map_err(|expected| {
+            // The whole line is too long to show, and its first two words are seldom at fault.
+            let rest = banner.strip_prefix("%%MatrixMarket matrix ").unwrap_or(&banner);
+            line_fault(first, expected, rest.as_bytes())
+        })?;
         let mut comments = Vec::new();
         let size = loop {
             let line;
@@ -96,9 +99,11 @@ impl Header {
     /// The error says what was expected.
     fn from_banner(banner: &str) -> Result<Self, &'static str> {
         let words: Vec<_> = banner.split_ascii_whitespace().collect();
-        let ["%%matrixmarket" | "%matrixmarket", "matrix", format, field, symmetry] = words[..]
-        else {
+        let ["%%matrixmarket" | "%matrixmarket", "matrix", ref kind @ ..] = words[..] else {
             return Err("\"%%MatrixMarket matrix\", then a format, a field and a symmetry");
+        };
+        let [format, field, symmetry] = *kind else {
+            return Err("three words: a format, a field and a symmetry");
         };
         let coordinate = match format {
             "coordinate" => true,

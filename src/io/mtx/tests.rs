@@ -102,6 +102,13 @@ fn an_index_of_zero_gets_its_likely_cause() {
 }
 
 #[test]
+fn a_fault_at_the_end_of_the_first_line_is_shown() {
+    let refusal =
+        market("coordinate integer skew-symmetric sorted", "1 1 0\n").unwrap_err().to_string();
+    assert!(refusal.contains("three words") && refusal.contains("sorted"), "{refusal}");
+}
+
+#[test]
 fn bzip2_is_read_in_any_number_of_streams() {
     let pack = |text: &[u8]| {
         let mut packer = bzip2::write::BzEncoder::new(Vec::new(), bzip2::Compression::best());
