@@ -90,9 +90,10 @@ pub(crate) fn sorted_by<E: Entry>(pieces: &[&[E]], bits: Range<u32>) -> Result<V
     Ok(entries)
 }
 
-/// Sorts between each two `bounds`, of which the first is where `entries` start.
-pub(crate) fn sort_parts<E: Entry>(
-    entries: &mut [E],
+/// Sorts between each two `bounds`, of which the first is where `entries` start. The keys lie within
+/// `bits`, and the values of equal keys must rise, as positions do.
+pub(crate) fn sort_parts(
+    entries: &mut [[u64; 2]],
     bounds: &[usize],
     bits: Range<u32>,
 ) -> Result<()> {
@@ -109,10 +110,10 @@ pub(crate) fn sort_parts<E: Entry>(
     let mut spare = Vec::new();
     for pair in bounds.windows(2) {
         let part = &mut entries[pair[0] - bounds[0]..pair[1] - bounds[0]];
-        if part.is_sorted_by_key(digit(bits.clone())) {
-            continue;
-        }
-        if part.len() > PIECE {
+        if part.len() < 2 * LEAST_COUNTED || part.is_sorted() {
+            // The values break ties, so the quicker sort that is not stable will do.
+            part.sort_unstable_by_key(|&[key, value]| u128::from(key) << 64 | u128::from(value));
+        } else if part.len() > PIECE {
             let sorted = sorted_by(&part.chunks(PIECE).collect::<Vec<_>>(), bits.clone())?;
             part.copy_from_slice(&sorted);
         } else {
