@@ -36,6 +36,7 @@ pub(super) fn check_unprotected(old: &Path) -> io::Result<()> {
 /// Gives each part of `new` the permissions of that part of `old`, and the owner and group of `old`
 /// as far as the system lets us.
 pub(super) fn inherit(new: &Path, old: &Path) -> io::Result<()> {
+    #[cfg_attr(not(unix), expect(unused_variables))]
     let Ok(top) = fs::metadata(old) else { return Ok(()) };
     walk(new, &|path, found| {
         let before = old.iter().chain(path.iter().skip(new.iter().count())).collect::<PathBuf>();
