@@ -56,7 +56,8 @@ pub use system::{
     watch::{Progress, Watcher},
 };
 pub use tensor::{
-    Device, HostView, Inspection, ShapeStep, StoredArray, Tensor,
+    ArrayInspection, Device, HostView, Inspection, OperandInspection, ShapeStep, StoredArray,
+    Tensor,
     open::{OpenOptions, Validation, open, open_group, validate},
     pattern::{Pattern, PatternCell},
     save::{SaveOptions, Stamp, write_file},

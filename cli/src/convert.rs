@@ -1,15 +1,21 @@
 use std::path::PathBuf;
 
-use binsparse::{EncodeOptions, Error, Format, Result, SaveOptions, Stamp, Tensor};
+use binsparse::{
+    Detail, EncodeOptions, Error, Format, Library, Result, SaveOptions, Stamp, Tensor,
+};
 
 use crate::{
-    options::{Values, Views, has_extension},
+    options::{Input, Values, Views, has_extension, of_output},
     signals, terminal,
 };
 
 /// Store a tensor in another container or layout, without making it dense
 #[derive(clap::Args)]
 #[command(
+    mut_arg("file", |file| file.value_name("IN").index(1)),
+    mut_arg("group", |group| group.help(
+        "The tensor's group in IN and in OUT, where they are HDF5 or Zarr; other groups are kept"
+    )),
     mut_arg("block", |block| block.help(
         "The elements along the last stored dimensions that share a scale, such as 1,32 [default: all]"
     )),
@@ -23,19 +29,18 @@ Examples:
   binsparse convert unsorted.h5 unsorted.h5 --repair"
 )]
 pub struct Convert {
-    /// A binsparse container, or a SciPy, PyData/Sparse, Matrix Market or NumPy file
-    #[arg(value_name = "IN")]
-    input: PathBuf,
+    #[command(flatten)]
+    input: Input,
     /// .h5, .hdf5, .npz, .zarr, .bspnpy, .json, .mtx, .mtx.gz, or dense .npy or .safetensors; it may be IN
-    #[arg(value_name = "OUT")]
+    #[arg(value_name = "OUT", index = 2)]
     output: PathBuf,
     /// A name such as CSR, bsr:RxC, gcxs:AXES, or DESCRIPTOR.json for its levels, reshaping keys
     /// and index types [default: keep the layout]
     #[arg(long, value_parser = FormatChoice::parse)]
     format: Option<FormatChoice>,
-    /// The tensor's group in IN and in OUT, where they are HDF5 or Zarr; other groups are kept
-    #[arg(long, value_name = "NAME")]
-    group: Option<String>,
+    /// Write the .npz file that this library's load_npz reads: scipy or pydata
+    #[arg(long = "as", value_name = "LIBRARY")]
+    library: Option<Library>,
     /// Another group for OUT; / is the root
     #[arg(long, value_name = "NAME")]
     out_group: Option<String>,
@@ -48,9 +53,6 @@ pub struct Convert {
     /// Store a symmetric matrix in full, for readers that ignore `structure`
     #[arg(long)]
     both_triangles: bool,
-    /// Sort unsorted indices and sum duplicates
-    #[arg(long)]
-    repair: bool,
     /// Write the version as 0.1, which Finch.jl needs
     #[arg(long, value_name = "0.1")]
     stamp: Option<Stamp>,
@@ -93,7 +95,8 @@ fn user_key(text: &str) -> Result<(String, String), &'static str> {
 impl Convert {
     pub fn run(&self) -> Result<()> {
         let has_groups = has_extension(&self.output, &["h5", "hdf5", "zarr"]);
-        let shared_group = self.group.clone().filter(|_| has_groups && self.out_group.is_none());
+        let shared_group =
+            self.input.location.group.clone().filter(|_| has_groups && self.out_group.is_none());
         let mut options = SaveOptions::new()
             .with_drop_zeros(self.drop_zeros)
             .with_both_triangles(self.both_triangles)
@@ -101,13 +104,11 @@ impl Convert {
         options.format = self.format.as_ref().map(FormatChoice::read).transpose()?;
         options.group = self.out_group.clone().or(shared_group.clone());
         options.compress = self.compress;
+        options.library = self.library;
         options.user_keys = self.user_keys.clone();
-        options.check(&self.output)?;
+        options.check(&self.output).map_err(of_output)?;
         terminal::with_progress("converting", || {
             let mut tensor = self.views.apply(self.open(shared_group.is_some())?)?;
-            if self.repair {
-                tensor = tensor.repaired()?;
-            }
             if let Some(dtype) = self.values.dtype {
                 tensor = tensor.astype(dtype)?;
             }
@@ -117,20 +118,25 @@ impl Convert {
                 tensor = tensor.encode(&encode)?;
             }
             signals::defer();
-            tensor.save(&self.output, &options)
+            tensor.save(&self.output, &options).map_err(of_output)
         })
     }
 
     /// A group that serves the output need not exist in an input whose only tensor is at the root.
     fn open(&self, group_serves_output: bool) -> Result<Tensor> {
-        let opened = binsparse::open_group(&self.input, self.group.as_deref());
+        let opened = self.input.open();
+        let open_root = || {
+            let mut options = self.input.options();
+            options.group = None;
+            options.open(&self.input.file)
+        };
         match &opened {
             _ if !group_serves_output => opened,
             // Only HDF5 and Zarr have groups.
-            Err(Error::Request(_)) => binsparse::open(&self.input),
+            Err(error) if error.detail() == Some(&Detail::Option { name: "group" }) => open_root(),
             Err(Error::Invalid(faults))
                 if faults.iter().any(|fault| fault.groups() == ["/"])
-                    && let Ok(root) = binsparse::open(&self.input) =>
+                    && let Ok(root) = open_root() =>
             {
                 terminal::message("note: the input has no tensor in that group; taking its root's");
                 Ok(root)

@@ -7,7 +7,7 @@ use crate::{
     picture, signals, terminal,
 };
 
-/// Show the shape after each step, the sizes, and how the tensor would be loaded
+/// Show the shape after each step, the stored arrays, and how the tensor would be loaded
 #[derive(clap::Args)]
 #[command(
     after_help = "Examples:\n  binsparse inspect matrix.bsp.h5\n  binsparse inspect matrix.bsp.h5 --permute 1,0 --json\n  binsparse inspect matrix.bsp.h5 --spy pattern.png"
@@ -28,7 +28,7 @@ pub struct Inspect {
 impl Inspect {
     pub fn run(&self) -> Result<()> {
         let inspection =
-            Inspection::of_file(&self.input.file, self.input.group.as_deref(), &self.views.0)?;
+            Inspection::of_file(&self.input.file, &self.input.options(), &self.views.0)?;
         if let Some(path) = &self.spy {
             terminal::with_progress("drawing", || {
                 let tensor = self.views.apply(self.input.open()?)?;

@@ -3,7 +3,7 @@ use std::path::PathBuf;
 use binsparse::{Dense, Result, SaveOptions, Tensor, human_size};
 
 use crate::{
-    options::{DeviceChoice, Input, Values, Views, device_name},
+    options::{DeviceChoice, Input, Values, Views, device_name, of_output},
     signals, terminal,
 };
 
@@ -37,11 +37,11 @@ impl Load {
         let Some(path) = &self.output else { return self.summarize() };
         let mut options = SaveOptions::new();
         options.group = self.out_group.clone();
-        options.check_dense(path)?;
+        options.check_dense(path).map_err(of_output)?;
         terminal::with_progress("loading", || {
             let (tensor, device) = (self.tensor()?, self.device.start()?);
             signals::defer();
-            tensor.save_dense(path, &options.with_device(device))
+            tensor.save_dense(path, &options.with_device(device)).map_err(of_output)
         })
     }
 

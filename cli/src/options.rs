@@ -5,22 +5,57 @@ use std::{
     str::FromStr,
 };
 
-use binsparse::{Codes, DType, Device, Result, Scheme, Tensor, ViewOp};
+use binsparse::{Codes, DType, Detail, Device, Error, OpenOptions, Result, Scheme, Tensor, ViewOp};
 use clap::{Arg, ArgAction, ArgMatches, Args, FromArgMatches, ValueEnum};
+
+/// Where a file has its tensor.
+#[derive(Args)]
+pub struct Location {
+    /// The group that holds the tensor in an HDF5 or Zarr container
+    #[arg(long, value_name = "NAME")]
+    pub group: Option<String>,
+    /// Read a .zarr or .bspnpy directory whose files are symbolic links, as DVC makes them
+    #[arg(long)]
+    follow_links: bool,
+}
+
+impl Location {
+    pub fn options(&self) -> OpenOptions {
+        let mut options = OpenOptions::default();
+        (options.group, options.follow_links) = (self.group.clone(), self.follow_links);
+        options
+    }
+}
 
 /// A tensor in a file.
 #[derive(Args)]
 pub struct Input {
     /// A binsparse container, or a SciPy, PyData/Sparse, Matrix Market or NumPy file
     pub file: PathBuf,
-    /// The group that holds the tensor in an HDF5 or Zarr container
-    #[arg(long, value_name = "NAME")]
-    pub group: Option<String>,
+    #[command(flatten)]
+    pub location: Location,
+    /// Sort unsorted indices and sum duplicates, in memory
+    #[arg(long)]
+    repair: bool,
 }
 
 impl Input {
+    pub fn options(&self) -> OpenOptions {
+        let mut options = self.location.options();
+        options.repair = self.repair;
+        options
+    }
+
     pub fn open(&self) -> Result<Tensor> {
-        binsparse::open_group(&self.file, self.group.as_deref())
+        self.options().open(&self.file)
+    }
+}
+
+/// For `map_err` around an output, whose group has a flag of its own.
+pub fn of_output(error: Error) -> Error {
+    match error.detail() {
+        Some(Detail::Option { name: "group" }) => error.with(Detail::Option { name: "out_group" }),
+        _ => error,
     }
 }
 
@@ -137,9 +172,9 @@ impl DeviceChoice {
             #[cfg(feature = "gpu")]
             Self::Gpu => binsparse::Gpu::new().map(Device::Gpu),
             #[cfg(not(feature = "gpu"))]
-            Self::Gpu => Err(binsparse::Error::device(
-                "this build has no GPU support; build with the `gpu` feature",
-            )),
+            Self::Gpu => {
+                Err(Error::device("this build has no GPU support; build with the `gpu` feature"))
+            }
         }
     }
 }

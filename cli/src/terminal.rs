@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use binsparse::{Detail, Error, Progress, Result, Watcher};
+use binsparse::{Error, Progress, Result, Watcher};
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 
 use crate::signals;
@@ -43,19 +43,18 @@ pub fn message(line: impl Display) {
 
 pub fn report(error: &Error) {
     match error {
-        Error::Invalid(diagnostics) => message(diagnostics),
-        error => message(format_args!("error: {}", describe(error))),
+        Error::Invalid(_) => message(error.describe(flag)),
+        _ => message(format_args!("error: {}", error.describe(flag))),
     }
 }
 
-/// The error's message, with the flag of the option that it is about.
-pub fn describe(error: &Error) -> String {
-    let Some(Detail::Option { name }) = error.detail() else { return error.to_string() };
-    let flag = match *name {
-        "user_keys" => "key".into(),
-        name => name.replace('_', "-"),
-    };
-    format!("{error} (--{flag})")
+/// The flag for the field of the library's options that has this name.
+pub fn flag(field: &str) -> String {
+    match field {
+        "user_keys" => "--key".into(),
+        "library" => "--as".into(),
+        field => format!("--{}", field.replace('_', "-")),
+    }
 }
 
 /// Runs `work` so that a deferred signal stops it, with a progress bar on a terminal.

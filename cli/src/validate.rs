@@ -3,7 +3,7 @@ use std::path::PathBuf;
 use binsparse::{Error, Result};
 use serde_json::json;
 
-use crate::{Status, terminal};
+use crate::{Status, options::Location, terminal};
 
 /// Check descriptors and all their arrays
 #[derive(clap::Args)]
@@ -14,9 +14,8 @@ pub struct Validate {
     /// Containers, or JSON descriptors
     #[arg(required = true, value_name = "FILE")]
     files: Vec<PathBuf>,
-    /// The group that holds the tensor in an HDF5 or Zarr container
-    #[arg(long, value_name = "NAME")]
-    group: Option<String>,
+    #[command(flatten)]
+    location: Location,
     /// Fail on a dialect too
     #[arg(long)]
     strict: bool,
@@ -29,9 +28,8 @@ impl Validate {
     pub fn run(&self) -> Result<Status> {
         let (mut worst, mut reports) = (Status::Fine, Vec::new());
         for file in &self.files {
-            let result = terminal::with_progress("validating", || {
-                binsparse::validate(file, self.group.as_deref())
-            });
+            let result =
+                terminal::with_progress("validating", || self.location.options().validate(file));
             let (status, diagnostics, failure) = match &result {
                 Ok(valid) if self.strict && !valid.warnings.is_empty() => {
                     (Status::Refused, &valid.warnings, None)
@@ -49,7 +47,12 @@ impl Validate {
                 continue;
             }
             if !diagnostics.is_empty() {
-                terminal::message(diagnostics);
+                terminal::message(Error::Invalid(diagnostics.clone()).describe(
+                    |name| match name {
+                        "repair" => "convert --repair".into(),
+                        name => terminal::flag(name),
+                    },
+                ));
             }
             let name = name.escape_debug();
             match (status, has_arrays) {

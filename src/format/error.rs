@@ -91,6 +91,22 @@ impl Error {
         }
     }
 
+    /// The message, with each option that it speaks of as `spell` writes that field's name. A
+    /// command gives its flag there, and a binding its keyword.
+    pub fn describe(&self, spell: impl Fn(&str) -> String) -> String {
+        let named = |text: &dyn fmt::Display, option: Option<&str>| match option {
+            Some(name) => format!("{text} ({})", spell(name)),
+            None => text.to_string(),
+        };
+        match (self, self.detail()) {
+            (Self::Invalid(faults), _) => {
+                Vec::from_iter(faults.iter().map(|fault| named(fault, fault.option()))).join("\n\n")
+            }
+            (_, Some(Detail::Option { name })) => named(self, Some(name)),
+            _ => self.to_string(),
+        }
+    }
+
     /// A [`Request`](Self::Request) with this message.
     pub fn request(message: impl Into<String>) -> Self {
         Self::Request(message.into().into())

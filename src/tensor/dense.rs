@@ -113,7 +113,7 @@ impl Tensor {
         Ok(HostView { values, strided, element: PhantomData })
     }
 
-    fn gather_of<T: Element>(&self) -> Result<Gather> {
+    pub(super) fn gather_of<T: Element>(&self) -> Result<Gather> {
         let (dtype, wanted) = (self.dtype(), T::DTYPE);
         if wanted != dtype && wanted != dtype.numpy() {
             return Err(Error::request(format!(

@@ -7,9 +7,11 @@ mod device;
 #[cfg(feature = "gpu")]
 mod gpu;
 mod inspect;
+mod into;
 pub(crate) mod open;
 pub(crate) mod pattern;
 pub(crate) mod save;
+mod summary;
 
 use std::sync::{Arc, OnceLock};
 
@@ -17,7 +19,7 @@ pub use arrays::StoredArray;
 pub(crate) use build::dense_descriptor;
 pub use dense::HostView;
 pub use device::Device;
-pub use inspect::{Inspection, ShapeStep};
+pub use inspect::{ArrayInspection, Inspection, OperandInspection, ShapeStep};
 
 use crate::{
     DType, Descriptor, Diagnostics, Error, Number, Plan, Result, Scheme, Symmetry, ViewOp,

@@ -7,14 +7,11 @@ use std::{
 };
 
 use crate::{
-    Descriptor, Device, Error, Result, Tensor,
+    Descriptor, Device, Result, Tensor,
     format::bits,
     layout::{Columns, Layout, Step, count, extents},
     plan::Gather,
 };
-
-/// More entries than this, which only a broadcast gives, would take hours.
-const MOST_REPEATED: u128 = 1 << 36;
 
 /// What a view stores, with its last axis across and all others down, and the padding around it.
 #[derive(Clone, Debug)]
@@ -158,9 +155,7 @@ impl Pattern {
     pub const MOST_CELLS: usize = 1024;
 
     fn count(gather: &Gather, padded: &Padded) -> Result<Self> {
-        if gather.repeated()? > MOST_REPEATED {
-            return Err(Error::too_large("the view has too many entries to draw; slice it"));
-        }
+        super::summary::check_countable(gather)?;
         let shape = padded.layout.shape();
         let last = shape.len().saturating_sub(1);
         let [down, across] = [Side::new(0..last, &shape), Side::new(last..shape.len(), &shape)];

@@ -13,6 +13,7 @@ mod properties;
 mod random;
 mod save;
 mod selections;
+mod summary;
 mod views;
 mod windows;
 

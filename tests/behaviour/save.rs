@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use binsparse::{
-    Descriptor, Detail, Error, Format, Level, Result, SaveOptions, Stamp, Tensor,
+    Descriptor, Detail, Error, Format, Level, Library, Result, SaveOptions, Stamp, Tensor,
     ndarray::{Array, array},
 };
 use serde_json::json;
@@ -37,6 +37,9 @@ fn an_option_that_the_file_cannot_follow_is_named() {
         ("group", new().with_group("g"), &no_containers),
         ("compress", new().with_compress(1), &no_containers),
         ("stamp", new().with_stamp(Stamp::Short), &no_containers),
+        ("library", new().with_library(Library::Scipy), &["a.npy", "a.mtx", "a.h5"]),
+        ("stamp", new().with_library(Library::Scipy).with_stamp(Stamp::Short), &["a.npz"]),
+        ("user_keys", new().with_library(Library::Pydata).with_user_key("a", 3), &["a.npz"]),
         ("user_keys", new().with_user_key("epoch", 3), &arrays),
         ("user_keys", new().with_user_key("binsparse", 3), &["a.h5", "a.mtx"]),
         ("user_keys", new().with_user_key("note", "no quotes"), &["a.h5"]),

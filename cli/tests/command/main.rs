@@ -9,6 +9,7 @@ mod failing_driver;
 #[cfg(unix)]
 mod limits;
 mod manual;
+mod options;
 mod picture;
 #[cfg(unix)]
 mod signals;

@@ -6,9 +6,9 @@ use std::path::Path;
 
 use super::Stamp;
 use crate::{
-    Descriptor, Detail, Device, Error, Format, Result,
+    Descriptor, Detail, Device, Error, Format, Library, Result,
     format::descriptor::Provenance,
-    io::{Kind, WriteOptions, mtx},
+    io::{Kind, WriteOptions, mtx, saved},
 };
 
 /// How [`Tensor::save`](crate::Tensor::save) and [`save_dense`](crate::Tensor::save_dense) write.
@@ -38,6 +38,8 @@ pub struct SaveOptions {
     pub compress: Option<u8>,
     /// How the descriptor is spelt.
     pub stamp: Stamp,
+    /// Writes the `.npz` that this library's `load_npz` reads, in place of a binsparse container.
+    pub library: Option<Library>,
     /// Keys to put beside `binsparse`, which replace the tensor's own of the same name. Each value
     /// is JSON text, so that a number keeps all its digits.
     pub user_keys: Vec<(String, String)>,
@@ -101,6 +103,11 @@ impl SaveOptions {
         Self { stamp, ..self }
     }
 
+    /// Sets [`library`](Self::library).
+    pub fn with_library(self, library: Library) -> Self {
+        Self { library: Some(library), ..self }
+    }
+
     /// Adds to [`user_keys`](Self::user_keys) a `serde_json::Value`, a number, or JSON text.
     pub fn with_user_key(mut self, name: impl Into<String>, json: impl ToString) -> Self {
         self.user_keys.push((name.into(), json.to_string()));
@@ -122,6 +129,10 @@ impl SaveOptions {
         }
         let on_gpu = !matches!(self.device, Device::Cpu);
         refuse_any(path, [("device", on_gpu, "only a dense output is made on a GPU")])?;
+        if self.library.is_some() {
+            saved::check(path, &self.container())?;
+            return self.check_no_descriptor(path);
+        }
         if output == Output::Container {
             return Kind::for_output(path, &self.container()).map(drop);
         }
@@ -140,20 +151,27 @@ impl SaveOptions {
             [
                 ("format", self.format.is_some(), "this output is dense, and takes no format"),
                 ("drop_zeros", self.drop_zeros, NO_SPARSE_LEVEL),
+                ("library", self.library.is_some(), "another library's layout is a sparse .npz"),
             ],
         )?;
         match Output::of(path) {
-            Output::Array => {
-                let has_keys = !self.user_keys.is_empty();
-                refuse_any(path, [("user_keys", has_keys, "it has no place for the user's keys")])?;
-                self.check_no_container(path)
-            }
+            Output::Array => self.check_no_descriptor(path).and(self.check_no_container(path)),
             Output::MatrixMarket => Err(Error::request(format!(
                 "cannot write {path:?}: Matrix Market is not written a band at a time; convert \
                  the tensor to it with the format DMATC"
             ))),
             Output::Container => Kind::for_output(path, &self.container()).map(drop),
         }
+    }
+
+    fn check_no_descriptor(&self, path: &Path) -> Result<()> {
+        refuse_any(
+            path,
+            [
+                ("user_keys", !self.user_keys.is_empty(), "it has no place for the user's keys"),
+                ("stamp", self.stamp != Stamp::Standard, NO_VERSION),
+            ],
+        )
     }
 
     fn check_no_container(&self, path: &Path) -> Result<()> {
@@ -164,7 +182,7 @@ impl SaveOptions {
             [
                 ("group", self.group.is_some(), "only HDF5 and Zarr have groups"),
                 ("compress", self.compress.is_some_and(|level| level > 0), no_levels),
-                ("stamp", self.stamp != Stamp::Standard, "only a container has a version"),
+                ("stamp", self.stamp != Stamp::Standard, NO_VERSION),
             ],
         )
     }
@@ -206,6 +224,7 @@ impl SaveOptions {
     }
 }
 
+const NO_VERSION: &str = "only a binsparse container has a version";
 pub(super) const NO_SPARSE_LEVEL: &str = "a dense layout stores every zero, so none can be dropped";
 
 /// Refuses the first of the `rules` that is broken. Each has the option's name, whether it is
