@@ -20,7 +20,7 @@ use crate::{
     format::bits,
     layout::{bands, bytes},
     plan::Gather,
-    system::memory,
+    system::{memory, watch::checkpoint},
 };
 
 /// A band that stays in the cache between being built and being written.
@@ -40,11 +40,13 @@ pub(crate) fn materialize(gather: &Gather, out: &mut [u8], zeroed: bool) -> Resu
     if gather.storage.is_sparse() {
         let fill = gather.fill()?;
         if fill != 0 || !zeroed {
-            out.par_chunks_mut(HUGE_PAGE_BYTES / 2).for_each(|part| bits::fill(part, fill, width));
+            out.par_chunks_mut(HUGE_PAGE_BYTES / 2)
+                .try_for_each(|part| checkpoint().map(|()| bits::fill(part, fill, width)))?;
         } else if touches_every_page_early(gather, out.len()) {
             // Threads that fault on the same huge page would each clear one.
-            out.par_chunks_mut(HUGE_PAGE_BYTES)
-                .for_each(|part| *std::hint::black_box(&mut part[0]) = 0);
+            out.par_chunks_mut(HUGE_PAGE_BYTES).try_for_each(|part| {
+                checkpoint().map(|()| *std::hint::black_box(&mut part[0]) = 0)
+            })?;
         }
         scatter::scatter(gather, &Output::new(out, width))?;
     } else if gather.is_whole_box() && !gather.layers()[0].converts() {

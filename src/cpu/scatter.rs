@@ -11,6 +11,7 @@ use crate::{
     layout::{Preimages, Stage, count, extents, position, row_major},
     plan::{Gather, Layer, Window},
     storage::Batch,
+    system::watch,
 };
 
 /// Places the stored elements. If the storage is sparse, the output must hold the fill already.
@@ -28,7 +29,8 @@ pub(super) fn scatter(gather: &Gather, output: &Output) -> Result<()> {
                     let positions =
                         found.positions(&strides).into_iter().map(|to| (start + to) as usize);
                     output.copy_runs(&values, len, found.sources.iter().copied().zip(positions));
-                    true
+                    // Under a broadcast, one batch can fill all of a large output.
+                    watch::checkpoint().is_ok()
                 };
                 match &runs {
                     Some(runs) => {
@@ -41,7 +43,7 @@ pub(super) fn scatter(gather: &Gather, output: &Output) -> Result<()> {
                     }
                     None => layer.locate_selected(&batch, &selection, whole_dims, &mut place),
                 }
-                Ok(())
+                watch::checkpoint()
             })?;
         }
         Ok(())

@@ -217,7 +217,7 @@ impl Gather {
                         {
                             column.iter_mut().for_each(|x| *x += start);
                         }
-                        results.push(visit(found, &values));
+                        results.push(watch::checkpoint().and_then(|()| visit(found, &values)));
                         results.last().is_some_and(Result::is_ok)
                     });
                     results.into_iter().collect::<Result<Vec<T>>>()

@@ -13,6 +13,7 @@ use crate::{
         array::{Array, MemoryArray},
         bits,
     },
+    system::watch::checkpoint,
 };
 
 /// Some bits of an array, from byte `start` on.
@@ -101,7 +102,7 @@ impl Chain {
         }
         out.par_chunks_mut(PART)
             .enumerate()
-            .try_for_each(|(k, part)| self.read_into(k * PART, part))
+            .try_for_each(|(k, part)| checkpoint().and_then(|()| self.read_into(k * PART, part)))
     }
 
     /// All the bytes, without a copy if they lie together in memory.
