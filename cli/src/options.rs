@@ -68,13 +68,18 @@ pub struct Views(pub Vec<ViewOp>);
 
 type Parse = fn(&str) -> Result<ViewOp, String>;
 
-const VIEWS: [(&str, &str, &str, Parse); 5] = [
+const VIEWS: [(&str, &str, &str, Parse); 6] = [
     ("reshape", "SHAPE", "A new shape, such as 8,-1", |text| list(text).map(ViewOp::Reshape)),
     ("permute", "AXES", "A new order of the axes, such as 2,0,1", |text| {
         list(text).map(ViewOp::Permute)
     }),
-    ("slice", "RANGES", "Ranges along the first axes, such as 0:4,:,2:", |text| {
+    ("slice", "RANGES", "Python's slices along the first axes, such as 0:4,:,::-2", |text| {
         list(text).map(ViewOp::Slice)
+    }),
+    ("take", "AXIS:I,J,K", "These positions along an axis, such as 0:7,2,2,-1", |text| {
+        let (axis, indices) = text.split_once(':').ok_or("it needs an axis first, as in 0:7,2")?;
+        let axis = axis.trim().parse().map_err(|error| format!("the axis: {error}"))?;
+        Ok(ViewOp::Take { axis, indices: list(indices)? })
     }),
     ("flip", "AXES", "Axes to reverse, such as 0,-1", |text| list(text).map(ViewOp::Flip)),
     ("expand", "SHAPE", "A shape to broadcast to, such as 4,8,16", |text| {

@@ -55,6 +55,20 @@ fn view_operations_apply_in_the_order_typed() {
 }
 
 #[test]
+fn steps_and_lists_pick_what_numpy_picks() {
+    let folder = tempfile::tempdir().unwrap();
+    let whole = values("fixtures/bsr_11x37.npy");
+    let expected = whole.slice(ndarray::s![1..;-3, ..]).select(ndarray::Axis(1), &[36, 2, 2, 0]);
+    for (job, name) in [("load", "-o OUT.npy"), ("convert", "OUT.h5")] {
+        let name = name.replace("OUT", &format!("{:?}", folder.path().join("a")));
+        said(0, &format!("{job} {BSR} --slice :0:-3 --take -1:-1,2,2,0 {name}"));
+    }
+    for name in ["a.npy", "a.h5"] {
+        assert_eq!(values(folder.path().join(name)), expected.view().into_dyn());
+    }
+}
+
+#[test]
 fn a_packed_result_keeps_its_codes_in_every_container() {
     let folder = tempfile::tempdir().unwrap();
     for device in DEVICES {
@@ -151,7 +165,9 @@ fn bad_input_ends_with_its_cause_and_leaves_no_file() {
     );
     assert!(said(1, &format!("load {BSR} --reshape 5 -o {out:?}")).contains("407 elements"));
     assert!(said(1, "load fixtures/descriptor.json").contains("no \"arrays\""));
-    assert!(said(2, &format!("load {BSR} --slice 0:4:2")).contains("no step"));
+    assert!(said(1, &format!("load {BSR} --slice 0:4:0")).contains("the step along axis 0 is 0"));
+    assert!(said(1, &format!("load {BSR} --take 0:11")).contains("11"));
+    assert!(said(2, &format!("load {BSR} --take 1,2")).contains("needs an axis"));
     assert!(said(2, &format!("load {BSR} --block 32")).contains("--quantize"));
     assert!(said(2, &format!("validate missing.h5 {BSR}")).contains("missing.h5"));
     assert!(said(2, &format!("load {BSR} -o {:?}", out.join("x.npy"))).contains("x.npy"));
