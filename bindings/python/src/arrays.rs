@@ -6,7 +6,7 @@ use numpy::{
 };
 use pyo3::prelude::*;
 
-use crate::runtime::{raise, run};
+use crate::{errors::raise, runtime::run};
 
 /// The name of the NumPy type that holds elements of `dtype`.
 pub fn numpy_name(dtype: DType) -> &'static str {
@@ -18,13 +18,24 @@ pub fn numpy_name(dtype: DType) -> &'static str {
     }
 }
 
-/// The tensor's values in a new array, which NumPy takes over.
-pub fn dense<'py>(py: Python<'py>, tensor: &Tensor) -> PyResult<Bound<'py, PyAny>> {
+/// The tensor's values in the flat array `out`, or in a new one, which NumPy takes over.
+pub fn dense<'py>(
+    py: Python<'py>,
+    tensor: &Tensor,
+    out: Option<Bound<'py, PyAny>>,
+) -> PyResult<Bound<'py, PyAny>> {
     fn of<'py, T: Element + numpy::Element>(
         py: Python<'py>,
         tensor: &Tensor,
+        out: Option<Bound<'py, PyAny>>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        Ok(PyArray::from_owned_array(py, run(py, || tensor.to_ndarray::<T>())?).into_any())
+        let Some(out) = out else {
+            let values = run(py, || tensor.to_ndarray::<T>())?;
+            return Ok(PyArray::from_owned_array(py, values).into_any());
+        };
+        let mut borrowed = out.cast::<PyArray1<T>>()?.try_readwrite()?;
+        let elements = borrowed.as_slice_mut()?;
+        run(py, || tensor.read_into(elements)).map(|()| out)
     }
     let typed = match tensor.dtype().numpy() {
         DType::Bool => of::<bool>,
@@ -42,7 +53,7 @@ pub fn dense<'py>(py: Python<'py>, tensor: &Tensor) -> PyResult<Bound<'py, PyAny
         DType::C128 => of::<Complex64>,
         _ => of::<f32>,
     };
-    typed(py, tensor)
+    typed(py, tensor, out)
 }
 
 /// The base of an array that shows the core's bytes.

@@ -1,20 +1,21 @@
 //! The native half of `binsparse_rs`: the core's calls, on NumPy's arrays and JSON text.
 
 mod arrays;
+mod errors;
+mod options;
 mod runtime;
 
 use std::path::PathBuf;
 
-use binsparse::{
-    DType, Descriptor, EncodeOptions, Error, Format, SaveOptions, Scheme, StoreOptions, Tensor,
-    WriteOptions,
-};
-use numpy::PyArray1;
+use binsparse::{Descriptor, EncodeOptions, Error, OpenOptions, Scheme, Tensor};
+use numpy::{PyArray1, PyReadonlyArray1};
 use pyo3::prelude::*;
 use serde_json::json;
 
 use arrays::Flat;
-use runtime::{raise, run};
+use errors::raise;
+use options::SaveKeywords;
+use runtime::run;
 
 /// A tensor of the core.
 #[pyclass(frozen, module = "binsparse_rs._core")]
@@ -57,6 +58,27 @@ impl Handle {
         .to_string()
     }
 
+    #[getter]
+    fn file_version(&self) -> Option<&str> {
+        self.0.file_version()
+    }
+
+    fn nnz(&self, py: Python<'_>) -> PyResult<u128> {
+        run(py, || self.0.nnz())
+    }
+
+    fn fill_value<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        errors::number(py, run(py, || self.0.fill_value())?)
+    }
+
+    fn chunks(&self) -> Vec<u64> {
+        self.0.chunks()
+    }
+
+    fn take(&self, axis: i64, positions: PyReadonlyArray1<'_, i64>) -> PyResult<Self> {
+        handle(self.0.take(axis, positions.as_array().iter().copied()))
+    }
+
     fn view(&self, op: &str) -> PyResult<Self> {
         let op = serde_json::from_str(op)
             .map_err(|_| Error::request(format!("{op} needs integers that fit in 64 bits")));
@@ -73,17 +95,21 @@ impl Handle {
         handle(scheme().and_then(|scheme| self.0.quantize(scheme)))
     }
 
-    /// Here `coo` is a list of entries at any rank.
+    /// With both triangles, since no other library has a `structure`.
     fn encode(&self, py: Python<'_>, format: Option<&str>) -> PyResult<Self> {
-        let format = match format {
-            Some(name) if name.eq_ignore_ascii_case("coo") => Some(self.entry_list()),
-            name => name.map(str::parse).transpose().map_err(raise)?,
+        let encode = || {
+            let format = format.map(options::format).transpose()?;
+            self.0.encode(&EncodeOptions { format, both_triangles: true, ..Default::default() })
         };
-        run(py, || self.0.encode(&EncodeOptions { format, ..Default::default() })).map(Self)
+        run(py, encode).map(Self)
     }
 
-    fn dense<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
-        arrays::dense(py, &self.0)
+    fn dense<'py>(
+        &self,
+        py: Python<'py>,
+        out: Option<Bound<'py, PyAny>>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        arrays::dense(py, &self.0, out)
     }
 
     fn arrays<'py>(&self, py: Python<'py>) -> PyResult<Vec<Stored<'py>>> {
@@ -93,49 +119,36 @@ impl Handle {
         run(py, || self.0.arrays())?.into_iter().map(lend).collect()
     }
 
-    fn save(
-        &self,
-        py: Python<'_>,
-        path: PathBuf,
-        group: Option<String>,
-        compress: Option<u8>,
-    ) -> PyResult<()> {
-        let container = WriteOptions { group, compress };
-        let extension = path.extension().unwrap_or_default().to_ascii_lowercase();
-        let plain = container == WriteOptions::default();
-        run(py, || match plain && (extension == "npy" || extension == "safetensors") {
-            true => self.0.save_dense(&path, &SaveOptions::default()),
-            false => self.0.save(&path, &StoreOptions { container, ..Default::default() }),
-        })
+    fn save(&self, py: Python<'_>, path: PathBuf, options: SaveKeywords) -> PyResult<()> {
+        run(py, || self.0.save(&path, &options.parse()?))
     }
 }
 
 /// An array's name, its NumPy type and its bytes.
 type Stored<'py> = (String, &'static str, Bound<'py, PyArray1<u8>>);
 
-impl Handle {
-    fn entry_list(&self) -> Format {
-        let (shape, source) = (self.0.shape(), self.0.descriptor());
-        let mut model = Descriptor::coo(shape, DType::F32, 0);
-        if let Some(name) = model.format {
-            return Format::Named(name);
-        }
-        if model.levels == source.levels && model.storage_shape == source.storage_shape {
-            model.index_types = source.index_types.clone();
-        }
-        Format::Like(Box::new(model))
-    }
-}
-
 #[pyfunction]
-fn open(py: Python<'_>, path: PathBuf, group: Option<&str>) -> PyResult<Handle> {
-    run(py, || binsparse::open_group(path, group)).map(Handle)
+fn open(
+    py: Python<'_>,
+    path: PathBuf,
+    group: Option<String>,
+    repair: bool,
+    follow_links: bool,
+    version: Option<String>,
+) -> PyResult<Handle> {
+    run(py, || OpenOptions { group, follow_links, repair, version }.open(path)).map(Handle)
 }
 
 /// The diagnostics, as JSON.
 #[pyfunction]
-fn validate(py: Python<'_>, path: PathBuf, group: Option<&str>) -> PyResult<String> {
-    run(py, || match binsparse::validate(path, group).map(|valid| valid.warnings) {
+fn validate(
+    py: Python<'_>,
+    path: PathBuf,
+    group: Option<String>,
+    follow_links: bool,
+) -> PyResult<String> {
+    let options = OpenOptions { group, follow_links, ..Default::default() };
+    run(py, || match options.validate(path).map(|valid| valid.warnings) {
         Ok(diagnostics) | Err(Error::Invalid(diagnostics)) => Ok(json!(*diagnostics).to_string()),
         Err(error) => Err(error),
     })
@@ -188,4 +201,10 @@ fn from_dense(shape: Vec<u64>, values: Flat, fortran: bool) -> PyResult<Handle> 
 mod _core {
     #[pymodule_export]
     use super::{Handle, from_bsr, from_coo, from_dense, from_gcxs, open, validate};
+
+    #[pymodule_init]
+    fn init(_module: &pyo3::Bound<'_, pyo3::types::PyModule>) -> pyo3::PyResult<()> {
+        crate::runtime::quieten_caught_panics();
+        Ok(())
+    }
 }

@@ -1,52 +1,88 @@
-//! Runs the core without the GIL, and turns its errors into exceptions.
+//! Runs the core without the GIL, so that other threads run and Ctrl-C stops it.
 
-use std::{process, sync::Mutex};
+use std::{
+    ops::ControlFlow,
+    process,
+    sync::{Mutex, MutexGuard},
+};
 
-use binsparse::Error;
-use pyo3::{exceptions::PyOSError, import_exception, prelude::*};
+use binsparse::Watcher;
+use pyo3::{exceptions::PyOSError, intern, prelude::*, sync::PyOnceLock};
 use rayon::{ThreadPool, ThreadPoolBuilder};
-use serde_json::json;
 
-import_exception!(binsparse_rs._errors, InvalidError);
-import_exception!(binsparse_rs._errors, RequestError);
-import_exception!(binsparse_rs._errors, TooLargeError);
+use crate::errors::raise;
 
-/// Does `work` on all cores while other Python threads run.
+/// The threads of one process, each set started when it is first needed.
+struct Threads {
+    process: u32,
+    /// For the calls of Python's main thread, the only one that handles signals.
+    watcher: Option<Watcher>,
+    /// Shared by the calls of all other threads.
+    pool: Option<&'static ThreadPool>,
+}
+
+fn threads(_gil: Python<'_>) -> MutexGuard<'static, Threads> {
+    // Locked only under the GIL, which whoever forks holds too.
+    static THREADS: Mutex<Threads> = Mutex::new(Threads { process: 0, watcher: None, pool: None });
+    let mut threads = THREADS.lock().expect("nothing panics under this lock");
+    if threads.process != process::id() {
+        // A forked child has none of its parent's threads, so it must not even tell them to end.
+        std::mem::forget(threads.watcher.take());
+        (threads.process, threads.pool) = (process::id(), None);
+    }
+    threads
+}
+
+/// Does `work` on all cores while other Python threads run. If a signal's handler raises, as
+/// Ctrl-C's does, the work is stopped and the exception passed on.
 pub fn run<T: Send>(
     py: Python<'_>,
     work: impl FnOnce() -> binsparse::Result<T> + Send,
 ) -> PyResult<T> {
-    let pool = pool(py)?;
-    py.detach(|| pool.install(work)).map_err(raise)
+    if !is_main_thread(py)? {
+        let pool = pool(py)?;
+        return py.detach(|| pool.install(work)).map_err(raise);
+    }
+    // It is taken out meanwhile, since a signal's handler may call the module too.
+    let idle = threads(py).watcher.take();
+    let mut watcher = idle.map_or_else(Watcher::new, Ok).map_err(raise)?;
+    let mut interruption = None;
+    let outcome = py.detach(|| {
+        watcher.run(work, |_| {
+            interruption = Python::attach(|py| py.check_signals()).err();
+            if interruption.is_some() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+        })
+    });
+    threads(py).watcher = Some(watcher);
+    interruption.map_or_else(|| outcome.map_err(raise), Err)
 }
 
-/// This process's threads. A forked child has none of its parent's, so it starts its own.
-fn pool(_gil: Python<'_>) -> PyResult<&'static ThreadPool> {
-    // Locked only under the GIL, which whoever forks holds too.
-    static POOL: Mutex<Option<(u32, &ThreadPool)>> = Mutex::new(None);
-    let mut current = POOL.lock().expect("nothing panics under this lock");
-    if let Some((_, pool)) = current.filter(|&(owner, _)| owner == process::id()) {
+fn is_main_thread(py: Python<'_>) -> PyResult<bool> {
+    static THREADING: PyOnceLock<Py<PyModule>> = PyOnceLock::new();
+    let threading = THREADING.get_or_try_init(py, || py.import("threading").map(Bound::unbind))?;
+    let threading = threading.bind(py);
+    let main = threading.call_method0(intern!(py, "main_thread"))?.getattr(intern!(py, "ident"))?;
+    main.eq(threading.call_method0(intern!(py, "get_ident"))?)
+}
+
+fn pool(py: Python<'_>) -> PyResult<&'static ThreadPool> {
+    let mut threads = threads(py);
+    if let Some(pool) = threads.pool {
         return Ok(pool);
     }
     let pool = ThreadPoolBuilder::new()
         .build()
         .map_err(|error| PyOSError::new_err(format!("cannot start threads: {error}")))?;
-    Ok(current.insert((process::id(), Box::leak(Box::new(pool)))).1)
+    Ok(threads.pool.insert(Box::leak(Box::new(pool))))
 }
 
-/// The exception for an error of the core.
-pub fn raise(error: Error) -> PyErr {
-    let message = error.to_string();
-    match error {
-        Error::Invalid(faults) => InvalidError::new_err((message, json!(*faults).to_string())),
-        Error::TooLarge(_) => TooLargeError::new_err(message),
-        Error::Io { path, source } => match source.raw_os_error() {
-            // From the number, Python picks the subclass, such as `FileNotFoundError`.
-            Some(code) if cfg!(unix) => {
-                PyOSError::new_err((code, source.kind().to_string(), path.into_os_string()))
-            }
-            _ => std::io::Error::new(source.kind(), message).into(),
-        },
-        _ => RequestError::new_err(message),
-    }
+/// Keeps off the terminal the panics that the core turns into errors. The hook belongs to this
+/// module's own copy of Rust's library, so other extensions keep theirs.
+pub fn quieten_caught_panics() {
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        if !binsparse::catches_panic(panic) {
+            report(panic);
+        }
+    }));
 }

@@ -49,9 +49,13 @@ def test_every_valid_case_reads_densely_and_sparsely(case):
     [
         *(S[3], S[-1, 2, -30], S[np.int64(2), 5:], S[...], S[()], S[..., 4], S[2, ..., None, -7:]),
         *(S[None, :, None], S[::-1], S[7:2:-1, :, 40::-1], S[5:2], S[-99:99, 3:4:5], S[:, 2:5:-1]),
-        *(S[::2], S[::-3, 1::7, 4::25], S[1, 18:0:-4, ::2], S[5:2, ::9]),
+        *(S[::2], S[::-3, 1::7, 4::25], S[1, 18:0:-4, ::2], S[5:2, ::9], S[:: 2**70], S[-99::-1]),
+        *(S[[7, -1, 7]], S[:, np.array([3, 1], np.uint64)], S[[]], S[..., CUBE[0, 0] == 0]),
+        *(S[1, :, [4, 0]], S[:, 1, [4, 0]], S[[1], None, 2], S[None, [[1, 2], [3, 1]], ::-2]),
+        *(S[:, [1, 2], ..., [3]], S[[1, 2], :, [3, 4]], S[CUBE != 0], S[CUBE.any(axis=2), 5:]),
+        *(np.ix_([3, 1], [0], [9, 8, 9]), S[:, (1, 2)], S[np.array(3), range(4)]),
     ],
-    ids=str,
+    ids=lambda key: str(key)[:60],
 )
 def test_indexing_is_numpys(cube, key):
     assert_array_equal(np.asarray(cube[key]), CUBE[key], strict=True)
@@ -65,8 +69,11 @@ def test_indexing_is_numpys(cube, key):
         (S[0, -21], "outside axis 1"),
         (S[0, 0, 0, 0], "too many"),
         (S[..., ...], "one ellipsis"),
-        ([0, 1], "not list"),
-        (np.arange(2), "not ndarray"),
+        ([0, 10], "10 is outside axis 0"),
+        (S[:, np.array([2**64 - 1], np.uint64)], "outside axis 1"),
+        ([True, False], "does not fit"),
+        (S[[0, 1], [0, 1, 2]], "do not broadcast"),
+        (np.ones(2), "not float64"),
         (True, "not bool"),
         (1.0, "not float"),
     ],
@@ -127,6 +134,23 @@ def test_every_invalid_case_names_its_rule():
     for case in cases:
         Path("case.json").write_text(case.get("text", json.dumps(case)))
         assert case["expect"]["refused"] in [fault.rule for fault in bsp.validate("case.json")]
+
+
+def test_errors_carry_their_values(cube):
+    for details, call in [
+        ({"axis": 3, "rank": 3}, lambda: cube.flip(3)),
+        ({"shape": [10, 20, 30]}, lambda: cube.reshape(7)),
+        (
+            {"value": 300, "dtype": "int8"},
+            lambda: bsp.from_array(np.array([300])).astype("int8").to_numpy(),
+        ),
+    ]:
+        with pytest.raises(bsp.RequestError) as caught:
+            call()
+        assert pickle.loads(pickle.dumps(caught.value)).details == details
+    with pytest.raises(bsp.TooLargeError) as caught:
+        cube.expand(2**40, 10, 20, 30).to_numpy()
+    assert caught.value.details["needed"] == 2**40 * CUBE.nbytes
 
 
 def test_errors_have_types(cube):

@@ -1,12 +1,26 @@
 """Validate, convert and load Binsparse sparse tensors. Start from `open` and `save`."""
 
-from os import PathLike
+import json
+from collections.abc import Mapping
+from os import PathLike, fspath
+from typing import Any, Literal
+
+import numpy as np
 
 from . import _core
-from ._errors import Diagnostic, Error, InvalidError, RequestError, TooLargeError, parse_diagnostics
+from ._errors import (
+    ChangedError,
+    Diagnostic,
+    Error,
+    InvalidError,
+    RequestError,
+    TooLargeError,
+    parse_diagnostics,
+)
 from ._tensor import Tensor, from_array, open
 
 __all__ = [
+    "ChangedError",
     "Diagnostic",
     "Error",
     "InvalidError",
@@ -24,21 +38,53 @@ def save(
     path: str | PathLike[str],
     x: object,
     *,
-    format: str | None = None,
+    format: str | PathLike[str] | None = None,
+    drop_zeros: bool = False,
+    both_triangles: bool = False,
     group: str | None = None,
     compress: int | None = None,
+    stamp: Literal["0.1"] | None = None,
+    library: Literal["scipy", "pydata"] | None = None,
+    user_keys: Mapping[str, Any] | None = None,
 ) -> None:
     """Writes a `Tensor` or a SciPy, PyData/Sparse or NumPy array, whole or not at all.
 
-    The extension picks the kind of file. The layout is kept unless `format` names another, such
-    as `"csr"`, `"coo"`, `"bsr:4x4"` or `"gcxs:0,2"`. `compress` is a deflate level.
+    The extension picks the kind of file, and an option that it cannot follow is an error.
+
+    - `format`: a new layout, such as `"csr"`, `"coo"`, `"bsr:4x4"`, `"gcxs:0,2"`, or that of the
+      descriptor in a `.json` file.
+    - `drop_zeros`: leave out stored values that equal the fill.
+    - `both_triangles`: store a symmetric matrix in full.
+    - `group`: where the tensor goes in an HDF5 or Zarr container.
+    - `compress`: a deflate level.
+    - `stamp`: the version that Finch.jl needs.
+    - `library`: write the `.npz` file that this library's `load_npz` reads.
+    - `user_keys`: what `json.dumps` can write, for the descriptor.
     """
-    if compress is not None and compress not in range(10):
-        raise RequestError(f"the compression level goes from 0 to 9, and is not {compress!r}")
-    handle = from_array(x)._handle
-    (handle if format is None else handle.encode(format.upper())).save(path, group, compress)
+    options: _core._SaveOptions = {
+        "format": None if format is None else fspath(format),
+        "drop_zeros": drop_zeros,
+        "both_triangles": both_triangles,
+        "group": group,
+        "compress": compress,
+        "stamp": stamp,
+        "library": library,
+        "user_keys": [(name, _json(value)) for name, value in (user_keys or {}).items()],
+    }
+    from_array(x)._handle.save(path, options)
 
 
-def validate(path: str | PathLike[str], group: str | None = None) -> list[Diagnostic]:
+def _json(value: object) -> str:
+    def plain(unknown: object) -> Any:
+        if isinstance(unknown, np.generic | np.ndarray):
+            return unknown.tolist()
+        raise TypeError(f"a user's key cannot hold {type(unknown).__name__}, which JSON lacks")
+
+    return json.dumps(value, default=plain)
+
+
+def validate(
+    path: str | PathLike[str], group: str | None = None, *, follow_links: bool = False
+) -> list[Diagnostic]:
     """Checks a file's descriptor and all its data. A clean file gives an empty list."""
-    return parse_diagnostics(_core.validate(path, group))
+    return parse_diagnostics(_core.validate(path, group, follow_links))

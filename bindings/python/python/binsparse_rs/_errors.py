@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,8 @@ class Diagnostic:
     expected: str | None = None
     found: str | None = None
     help: str | None = None
+    option: str | None = None
+    """The keyword that would get past the fault."""
 
 
 def parse_diagnostics(text: str) -> list[Diagnostic]:
@@ -28,7 +30,14 @@ def parse_diagnostics(text: str) -> list[Diagnostic]:
 
 
 class Error(Exception):
-    """The base of this module's exceptions. A path that cannot be used gives an `OSError`."""
+    """The base of this module's exceptions. A path that cannot be used gives an `OSError`.
+
+    `details` has the values that the message is about, such as `{"option": "format"}`.
+    """
+
+    def __init__(self, message: str, details: dict[str, Any] | None = None) -> None:
+        super().__init__(message)
+        self.details = details or {}
 
 
 class InvalidError(Error, ValueError):
@@ -41,6 +50,10 @@ class InvalidError(Error, ValueError):
 
 class RequestError(Error, ValueError):
     """The input is valid, but what was asked of it cannot be done."""
+
+
+class ChangedError(Error, OSError):
+    """The file is no longer the one that the tensor was opened from."""
 
 
 class TooLargeError(Error, MemoryError):

@@ -38,10 +38,10 @@ class _Layout:
 
 
 def _encoded(handle: Handle, format: str | None) -> tuple[Handle, _Layout]:
-    """The tensor with its view applied, and values of a type that NumPy has."""
+    """The tensor with its view applied, both triangles, and values of a type that NumPy has."""
     if handle.dtype == "float16":
         raise RequestError('SciPy and PyData/Sparse lack float16; use `astype("float32")` first')
-    handle = handle.astype(handle.dtype).encode(format and format.upper())
+    handle = handle.astype(handle.dtype).encode(format)
     return handle, _Layout.nearest(handle)
 
 
@@ -49,10 +49,6 @@ def _arrays(
     handle: Handle, layout: _Layout, copy: bool
 ) -> tuple[list[NDArray[Any]], NDArray[Any], NDArray[Any]]:
     """The signed pointers and indices, the values and the fill, with nothing left implied."""
-    if "structure" in json.loads(handle.descriptor)["binsparse"]:
-        # A view that passes through another rank is stored with both its triangles.
-        for shape in ([1, *handle.shape], handle.shape):
-            handle = handle.view(json.dumps({"reshape": shape}))
     handle = handle.encode(str(layout))
     count = json.loads(handle.descriptor)["binsparse"]["number_of_stored_values"]
     # SciPy copies a view whose base has many more elements, as an array of bytes would.

@@ -26,6 +26,13 @@ def to_handle(x: object) -> _core.Handle:
     raise TypeError(f"expected an array of NumPy, SciPy or PyData/Sparse, not {type(x).__name__}")
 
 
+def shares_memory(x: object, array: NDArray[Any]) -> bool:
+    """Whether writing to `array` might change a tensor that was made from `x`."""
+    parts = [x, *(getattr(x, name, None) for name in ("data", "indices", "indptr", "coords"))]
+    flat = (one for part in parts for one in (part if isinstance(part, tuple) else [part]))
+    return any(isinstance(one, np.ndarray) and np.may_share_memory(one, array) for one in flat)
+
+
 def _flat(values: ArrayLike) -> tuple[str, NDArray[np.uint8]]:
     """The type and the bytes, copied only if they are strided, unaligned or swapped."""
     array = np.asarray(values)

@@ -6,26 +6,44 @@ from math import prod
 from operator import index
 from os import PathLike
 from pathlib import Path
-from typing import Any, SupportsIndex, TypeAlias
+from typing import Any, Literal, SupportsIndex, TypeAlias
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from . import _core, _export, _index
 from ._errors import RequestError
-from ._import import to_handle
+from ._import import shares_memory, to_handle
+from ._numpy import ArrayBehaviour
 
 Integers: TypeAlias = SupportsIndex | Iterable[SupportsIndex]
 Call: TypeAlias = tuple[str, tuple[Any, ...]]
 """A method of the core's tensor, and its arguments."""
 Source: TypeAlias = tuple[Callable[..., "Tensor"], tuple[Any, ...]]
-"""`open` or `from_array`, and its arguments."""
+"""`_open` or `from_array`, and its arguments."""
 
 
-def open(path: str | PathLike[str], group: str | None = None) -> "Tensor":
-    """The tensor in a file, or in a `group` of it. A container's data is not read yet."""
-    path = str(Path(path).absolute())
-    return Tensor(_core.open(path, group), (open, (path, group)), ())
+def open(
+    path: str | PathLike[str],
+    group: str | None = None,
+    *,
+    repair: bool = False,
+    follow_links: bool = False,
+) -> "Tensor":
+    """The tensor in a file, or in a `group` of it. A container's data is not read yet.
+
+    `repair` reads it at once, sorts unsorted indices and sums duplicates. `follow_links` reads a
+    `.zarr` or `.bspnpy` directory whose files are symbolic links.
+    """
+    return _open(str(Path(path).absolute()), group, repair, follow_links, None)
+
+
+def _open(
+    path: str, group: str | None, repair: bool, follow_links: bool, version: str | None
+) -> "Tensor":
+    """Opens only this `version` of the file, if one is given."""
+    handle = _core.open(path, group, repair, follow_links, version)
+    return Tensor(handle, (_open, (path, group, repair, follow_links, handle.file_version)), ())
 
 
 def from_array(x: object) -> "Tensor":
@@ -46,8 +64,17 @@ def _rebuild(source: Source, calls: tuple[Call, ...]) -> "Tensor":
 
 def _integers(*values: Integers) -> list[int]:
     """Takes `2, 3` and `(2, 3)` alike."""
-    groups = (value if isinstance(value, Iterable) else [value] for value in values)
+    groups: Iterable[Any] = (value if np.iterable(value) else [value] for value in values)
     return [index(number) for group in groups for number in group]
+
+
+def _span(taken: range) -> dict[str, int | None]:
+    """A range as the core's slice, in which a negative end would count from the axis's end."""
+    if len(taken) < 2:
+        start = max(taken.start, 0)
+        return {"start": start, "end": start + len(taken)}
+    end = taken[-1] + (1 if taken.step > 0 else -1)
+    return {"start": taken.start, "end": end if end >= 0 else None, "step": taken.step}
 
 
 def _type_name(dtype: DTypeLike) -> str:
@@ -58,10 +85,11 @@ def _type_name(dtype: DTypeLike) -> str:
         return str(dtype)
 
 
-class Tensor:
+class Tensor(ArrayBehaviour):
     """A tensor from `open` or `from_array`, seen through any number of operations.
 
-    Operations read nothing and give a new tensor. Data is checked when it is read.
+    Views read nothing and give a new tensor. Arithmetic and comparisons read it, and give NumPy's
+    result. Data is checked when it is read.
     """
 
     __slots__ = ("_calls", "_handle", "_source")
@@ -71,6 +99,14 @@ class Tensor:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _rebuild, (self._source, self._calls)
+
+    def __dask_tokenize__(self) -> object:
+        from dask.base import tokenize
+
+        return tokenize(type(self).__name__, self._source[1], self._calls)
+
+    def __str__(self) -> str:
+        return repr(self) if self.shape else str(self.to_numpy())
 
     def __repr__(self) -> str:
         return f"<binsparse_rs.Tensor {self.shape} {self.dtype}>"
@@ -96,6 +132,24 @@ class Tensor:
         return np.dtype(self._handle.dtype)
 
     @property
+    def nnz(self) -> int:
+        """The entries that `to_scipy()` would give: those stored, or the nonzeros if all are."""
+        return self._handle.nnz()
+
+    @property
+    def fill_value(self) -> Any:
+        """The value of the elements that are not stored."""
+        return self.dtype.type(self._handle.fill_value())
+
+    @property
+    def chunks(self) -> tuple[int, ...]:
+        """The smallest window that is read without waste, such as one row of a CSR matrix.
+
+        Dask's default chunks are multiples of it.
+        """
+        return tuple(self._handle.chunks())
+
+    @property
     def descriptor(self) -> dict[str, Any]:
         """The stored tensor's descriptor with the user's keys, before any operation."""
         descriptor: dict[str, Any] = json.loads(self._handle.descriptor)
@@ -116,42 +170,74 @@ class Tensor:
     def __iter__(self) -> Iterator["Tensor"]:
         return (self[k] for k in range(len(self)))
 
-    def __bool__(self) -> bool:
-        if self.size != 1:
-            raise RequestError(f"a tensor of shape {self.shape} is neither true nor false")
-        return bool(self.to_numpy())
-
     def __getitem__(self, key: _index.Key) -> "Tensor":
-        """NumPy's basic indexing: integers, slices, `...` and `None`."""
-        ranges, shape = _index.resolve(key, self.shape)
+        """NumPy's indexing, as a view: integers, slices, lists, arrays, masks, `...` and `None`."""
+        ranges, picks, shape = _index.resolve(key, self.shape)
         view = self
-        if tuple(map(len, ranges)) != self.shape:
-            ends = [sorted((taken[0], taken[-1])) if taken else (0, -1) for taken in ranges]
-            view = view._view(slice=[{"start": low, "end": high + 1} for low, high in ends])
-        for axis, taken in enumerate(ranges):
-            if len(taken) > 1 and abs(taken.step) > 1:
-                view = view._every(abs(taken.step), axis)
-            if len(taken) > 1 and taken.step < 0:
-                view = view.flip(axis)
+        if ranges != list(map(range, self.shape)):
+            view = view._view(slice=list(map(_span, ranges)))
+        if picks:
+            view = view._merge(picks.axes, picks.place)
+            view = view._then("take", picks.place, picks.positions.reshape(-1))
         return view if view.shape == tuple(shape) else view.reshape(shape)
 
-    def _every(self, step: int, axis: int) -> "Tensor":
-        """The first column of `axis` folded into rows of `step`. Its last row has one element."""
-        before, extent, after = self.shape[:axis], self.shape[axis], self.shape[axis + 1 :]
-        rows, skip = extent // step + 1, (slice(None),) * axis
-        # A second copy of the axis fills up the last row.
-        twice = (
-            self[*skip, None].expand(before, 2, extent, after).reshape(before, 2 * extent, after)
-        )
-        return twice[*skip, : rows * step].reshape(before, rows, step, after)[*skip, :, 0]
+    def _merge(self, axes: list[int], place: int) -> "Tensor":
+        """Makes one axis of `axes`, and puts it after `place` of the others."""
+        order = [axis for axis in range(self.ndim) if axis not in axes]
+        order[place:place] = axes
+        view = self if order == sorted(order) else self.permute(order)
+        shape, end = view.shape, place + len(axes)
+        merged = (*shape[:place], prod(shape[place:end]), *shape[end:])
+        return view if merged == shape else view.reshape(merged)
 
-    def reshape(self, *shape: Integers) -> "Tensor":
-        """The same elements in row-major order, in a new shape. One extent may be -1."""
+    def take(
+        self,
+        indices: ArrayLike,
+        axis: int | None = None,
+        out: None = None,
+        mode: Literal["raise"] = "raise",
+    ) -> "Tensor":
+        """The elements at `indices` along `axis`, or of the flat tensor, as `numpy.take` gives."""
+        if out is not None or mode != "raise":
+            # On a TypeError, `numpy.take` reads the tensor and does the work itself.
+            raise TypeError("a view takes neither `out` nor another `mode`")
+        positions = np.asarray(indices)
+        if positions.dtype == bool or positions.size == 0:
+            positions = positions.astype(np.int64)
+        if axis is None:
+            return self.reshape(-1)[positions]
+        before = (slice(None),) * np.lib.array_utils.normalize_axis_index(axis, self.ndim)
+        return self[*before, positions]
+
+    def item(self, *position: Any) -> Any:
+        """Reads one element as a Python scalar: the only one, or the one at `position`."""
+        key = tuple(_integers(*position))
+        flat = self.reshape(-1) if len(key) == 1 else self
+        return flat[key]._only(RequestError).item()
+
+    def copy(self) -> "Tensor":
+        """The same tensor, whose indexing reads at once and gives NumPy arrays.
+
+        Dask copies what it is given, so this is how its chunks become NumPy arrays.
+        """
+        return _ReadingTensor(self._handle, self._source, self._calls)
+
+    def reshape(self, *shape: Integers, order: Literal["C", "F"] = "C") -> "Tensor":
+        """The same elements in a new shape. One extent may be -1."""
+        if order == "F":
+            return self.T.reshape(_integers(*shape)[::-1]).T
+        if order != "C":
+            raise TypeError(f'the order of a view is "C" or "F", not {order!r}')
         return self._view(reshape=_integers(*shape))
 
     def permute(self, *axes: Integers) -> "Tensor":
         """Reorders the axes: new axis `k` is old axis `axes[k]`."""
         return self._view(permute=_integers(*axes))
+
+    def transpose(self, *axes: Integers | None) -> "Tensor":
+        """`permute`, or `T` if no axes are given."""
+        given = [axis for axis in axes if axis is not None]
+        return self.permute(*given) if given else self.T
 
     @property
     def T(self) -> "Tensor":
@@ -186,21 +272,25 @@ class Tensor:
             raise RequestError(f"the block {extents} has a negative extent")
         return self._then("quantize", scheme, extents, _type_name(scale_type))
 
-    def to_numpy(self) -> NDArray[Any]:
-        """Reads the values into a new array, in C order."""
-        return self._handle.dense()
+    def to_numpy(self, out: NDArray[Any] | None = None) -> NDArray[Any]:
+        """Reads the values into a new array in C order, or into `out`, which is returned.
 
-    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
-        if copy is False:
-            raise RequestError("a tensor has no array to share: reading it makes a new one")
-        return np.asarray(self.to_numpy(), dtype)
+        `out` must have the tensor's shape and type. After an error it may be partly written.
+        """
+        if out is None:
+            return self._handle.dense(None)
+        if (out.shape, out.dtype) != (self.shape, self.dtype):
+            raise RequestError(
+                f"`out` must be {self.shape} {self.dtype}, and is {out.shape} {out.dtype}"
+            )
+        is_direct = type(out) is np.ndarray and out.flags.carray
+        if is_direct and not shares_memory(self._source[1][0], out):
+            self._handle.dense(out.reshape(-1))
+        else:
+            out[...] = self._handle.dense(None)
+        return out
 
-    def __dlpack__(self, **options: Any) -> Any:
-        """Reads the values into host memory, which the consumer takes over."""
-        return self.to_numpy().__dlpack__(**options)
-
-    def __dlpack_device__(self) -> tuple[int, int]:
-        return np.empty(0).__dlpack_device__()
+    toarray = to_numpy
 
     def to_scipy(self, format: str | None = None, *, copy: bool = True) -> Any:
         """A SciPy sparse array. CSR, CSC and BSR stay what they are; all else becomes COO.
@@ -216,3 +306,15 @@ class Tensor:
         `format` and `copy` are as for `to_scipy`.
         """
         return _export.to_sparse(self._handle, format, copy)
+
+
+class _ReadingTensor(Tensor):
+    """What `Tensor.copy` gives."""
+
+    __slots__ = ()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Tensor.copy, (Tensor(self._handle, self._source, self._calls),)
+
+    def __getitem__(self, key: _index.Key) -> Any:
+        return super().__getitem__(key).to_numpy()
