@@ -1,6 +1,7 @@
 //! Results on standard output; messages and progress on standard error.
 
 use std::{
+    cell::Cell,
     fmt::Display,
     io::{ErrorKind, IsTerminal, Write},
     ops::ControlFlow,
@@ -62,11 +63,16 @@ pub fn with_progress<T: Send>(
     label: &'static str,
     work: impl FnOnce() -> Result<T> + Send,
 ) -> Result<T> {
+    thread_local! {
+        /// One set of threads serves all the files that a command is given.
+        static IDLE: Cell<Option<Watcher>> = const { Cell::new(None) };
+    }
     let style = |template| ProgressStyle::with_template(template).expect("the template is valid");
     let bar =
         ProgressBar::hidden().with_message(label).with_style(style("{spinner} {msg} {elapsed}"));
     let is_terminal = std::io::stderr().is_terminal();
-    let result = Watcher::new()?.run(work, |Progress { done, total, .. }| {
+    let mut watcher = IDLE.take().map_or_else(Watcher::new, Ok)?;
+    let result = watcher.run(work, |Progress { done, total, .. }| {
         if is_terminal && bar.is_hidden() && bar.elapsed() >= PATIENCE {
             bar.set_draw_target(ProgressDrawTarget::stderr());
         }
@@ -81,5 +87,6 @@ pub fn with_progress<T: Send>(
         if signals::is_pending() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
     });
     bar.finish_and_clear();
+    IDLE.set(Some(watcher));
     result
 }

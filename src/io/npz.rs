@@ -312,7 +312,11 @@ pub(super) fn write_members(path: &Path, members: Vec<NewMember>, level: Option<
             let options = options.large_file(array.bytes()? >= 1 << 31);
             archive.start_file(format!("{}.npy", array.name), options).map_err(fail)?;
             archive.write_all(&header).map_err(at(path))?;
-            array.stream(path, &mut archive)?;
+            match level {
+                // At level 9 a MiB of small numbers takes seconds, too long to wait for a checkpoint.
+                Some(_) => array.stream_in_steps(path, &mut archive, 32 << 10)?,
+                None => array.stream(path, &mut archive)?,
+            }
         }
         archive.finish().map_err(fail)?.flush().map_err(at(path))
     })

@@ -12,7 +12,7 @@ use super::fault::{at, checkpoint};
 use crate::{DType, Error, Result, format::array::Array, system::watch};
 
 /// The bytes that one thread writes between two checkpoints: a fraction of a second's work even
-/// for the slowest level of deflate.
+/// for the slowest level of libdeflate.
 const STEP: usize = 2 << 20;
 
 /// Pushes an array's little-endian bytes to a sink. Use [`put`] for that.
@@ -63,7 +63,12 @@ impl Outgoing<'_> {
         self.stream_in_steps(path, sink, STEP)
     }
 
-    fn stream_in_steps(self, path: &Path, sink: &mut dyn Write, step: usize) -> Result<()> {
+    pub(super) fn stream_in_steps(
+        self,
+        path: &Path,
+        sink: &mut dyn Write,
+        step: usize,
+    ) -> Result<()> {
         let mut counted = Counted { sink, left: self.bytes()?, step };
         (self.write)(&mut counted).map_err(|error| match error {
             Error::Io { path: none, source } if none.as_os_str().is_empty() => at(path)(source),

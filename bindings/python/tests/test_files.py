@@ -1,5 +1,6 @@
 """The options of `open` and `save`, and a file that changes under its tensor."""
 
+import copy
 import json
 import pickle
 from pathlib import Path
@@ -105,6 +106,15 @@ def test_pickles_and_dask_names_know_the_files_version(name):
     with pytest.raises(bsp.ChangedError, match="has changed") as caught:
         pickle.loads(pickled)
     assert caught.value.details == {"path": str(Path(name).absolute())}
+
+
+def test_a_deep_copy_keeps_the_values():
+    values = np.arange(3)
+    bsp.save("a.h5", values)
+    opened, copied = bsp.open("a.h5"), copy.deepcopy(bsp.from_array(values).flip())
+    values += 1
+    bsp.save("a.h5", values)
+    assert (copy.deepcopy(opened).tolist(), copied.tolist()) == ([0, 1, 2], [2, 1, 0])
 
 
 def test_a_file_that_is_overwritten_in_place_is_not_read():

@@ -32,11 +32,11 @@ def interrupt_when(condition):
 
 
 @pytest.mark.parametrize(
-    ("name", "compress"), [("a.h5", 9), ("a.npz", 9), ("a.zarr", 9), ("a.json", 0), ("a.mtx.gz", 0)]
+    ("name", "compress"), [("a.h5", 9), ("a.npz", 6), ("a.zarr", 9), ("a.json", 0), ("a.mtx.gz", 0)]
 )
 def test_the_old_file_stays(name, compress):
     bsp.save(name, NOISE)
-    large = bsp.from_array(np.tile(NOISE, (1024, 1)))
+    large = bsp.from_array(np.tile(NOISE, (1024, 1)).T)
     interrupt_when(lambda: any(Path().glob("*.partial")))
     with pytest.raises(KeyboardInterrupt):
         bsp.save(name, large, compress=compress)

@@ -79,7 +79,7 @@ def resolve(key: Key, shape: tuple[int, ...]) -> tuple[list[range], Picks | None
 
 
 def _parse(item: Item) -> _Parsed:
-    if item is None or item is Ellipsis or isinstance(item, slice):
+    if item is None or item is Ellipsis or isinstance(item, slice) or type(item) is int:
         return item
     if getattr(item, "ndim", 0) > 0 or isinstance(item, Sequence):
         array = np.asarray(item)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator
+from copy import deepcopy
 from math import prod
 from operator import index
 from os import PathLike
@@ -99,6 +100,12 @@ class Tensor(ArrayBehaviour):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _rebuild, (self._source, self._calls)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Tensor":
+        """A file's tensor cannot change, so it is not opened again for each of xarray's copies."""
+        if self._handle.file_version:
+            return self
+        return _rebuild(deepcopy(self._source, memo), self._calls)
 
     def __dask_tokenize__(self) -> object:
         from dask.base import tokenize
