@@ -9,7 +9,8 @@ use std::{
 };
 
 use binsparse::{
-    Codes, DType, Dense, Device, Gpu, GpuTensor, Result, ScaleGrid, Scheme, Span, Tensor, ViewOp,
+    Codes, DType, Dense, Device, Formula, Gpu, GpuTensor, Grid, Result, Role, Scheme, Span, Tensor,
+    ViewOp,
     cubecl::{self, prelude::*, std::tensor::TensorHandle},
 };
 
@@ -76,8 +77,8 @@ fn check(result: &GpuTensor, tensor: &Tensor, rounds: bool) -> Result<()> {
                 && wrong <= usize::from(rounds) * found.values.len() / 10_000
         );
         assert!(
-            found.scales.map(|grid| grid.data.to_vec())
-                == expected.scales.map(|grid| grid.data.to_vec())
+            found.operand(Role::Scales).map(|grid| &grid.data[..])
+                == expected.operand(Role::Scales).map(|grid| &grid.data[..])
         );
     }
     Ok(())
@@ -86,13 +87,13 @@ fn check(result: &GpuTensor, tensor: &Tensor, rounds: bool) -> Result<()> {
 fn random_codes(dtype: DType, shape: [u64; 2], block: Option<[u64; 2]>) -> Result<Tensor> {
     let mut values = vec![0; (shape[0] * shape[1] * dtype.bits() as u64).div_ceil(8) as usize];
     fastrand::Rng::with_seed(1).fill(&mut values);
-    let scales = block.map(|block| {
-        let grid = vec![shape[0].div_ceil(block[0]), shape[1].div_ceil(block[1])];
-        let data: Vec<f32> =
-            (0..grid[0] * grid[1]).map(|k| 0.01 + (k % 1009) as f32 / 1009.0).collect();
-        ScaleGrid { block: block.into(), shape: grid, dtype: DType::F32, data: data.into() }
+    let mut codes = Dense::new(shape, dtype, values);
+    codes.formula = block.map(|block| {
+        let count = shape[0].div_ceil(block[0]) * shape[1].div_ceil(block[1]);
+        let scales: Vec<f32> = (0..count).map(|k| 0.01 + (k % 1009) as f32 / 1009.0).collect();
+        Formula::scaled(Grid::new(&shape, &block, DType::F32, scales.into()))
     });
-    Tensor::from_dense(Dense { shape: shape.into(), dtype, values: values.into(), scales })
+    Tensor::from_dense(codes)
 }
 
 impl Bench {

@@ -44,12 +44,12 @@ pub use half;
 pub use io::saved::Library;
 pub use layout::{
     Integer, Span, Strided, ViewOp,
-    packing::{Packing, ScaleGrid, Unit},
+    packing::{Packing, Unit},
 };
 pub use ndarray;
 pub use num_complex;
 pub use plan::{Plan, Strategy};
-pub use storage::import::Part;
+pub use storage::{fields::Field, import::Part};
 pub use system::{
     memory::human_size,
     panics::catches_panic,
@@ -63,7 +63,9 @@ pub use tensor::{
     save::{SaveOptions, Stamp, write_file},
 };
 pub use values::{
-    dense::Dense,
+    dense::{Dense, Grid},
+    meter::Meter,
+    records::{Member, Record},
     scheme::{Codes, Scheme},
 };
 

@@ -42,7 +42,8 @@ pub fn parts(input: &mut Unstructured) -> Result<(Descriptor, Vec<(String, Part)
             let (block, scale_type) = (input.arbitrary::<bool>()?.then_some(block), DType::F16);
             let scales = if block.is_some() { scales } else { 1 };
             arrays.push(("scales".into(), any_part(input, scale_type, scales)?));
-            descriptor.quantization = Some(Quantization::scaled(binsparse::Operand { block, dtype: scale_type }));
+            descriptor.quantization =
+                Some(Quantization::scaled(binsparse::Operand { block, dtype: scale_type }));
         }
     }
     spoil(input, &mut descriptor)?;

@@ -9,7 +9,8 @@ use std::{
 };
 
 use binsparse::{
-    Codes, DType, Descriptor, Device, EncodeOptions, Format, Level, Result, Scheme, Tensor, ViewOp,
+    Codes, DType, Dense, Descriptor, Device, EncodeOptions, Format, Level, Result, Scheme, Tensor,
+    ViewOp,
 };
 use fastrand::Rng;
 use libfuzzer_sys::arbitrary::{self, Unstructured};
@@ -119,8 +120,8 @@ fn window(rng: &mut Rng, tensor: &Tensor) -> Tensor {
 }
 
 fn scheme(rng: &mut Rng) -> Scheme {
-    let block = rng.bool().then(|| vec![EXTENTS[rng.usize(..EXTENTS.len())]]);
-    Scheme { codes: Codes::ALL[rng.usize(..Codes::ALL.len())], block, scale_type: DType::F32 }
+    let scheme = Scheme::new(Codes::ALL[rng.usize(..Codes::ALL.len())]);
+    if rng.bool() { scheme.with_block([EXTENTS[rng.usize(..EXTENTS.len())]]) } else { scheme }
 }
 
 fn load(rng: &mut Rng, tensor: &Tensor) {
@@ -148,17 +149,20 @@ fn encode(rng: &mut Rng, tensor: &Tensor, valid: bool, quick: bool) {
         _ if small || quick => Some(Format::Like(coordinates.into())),
         _ => return,
     };
-    let quantize = (rng.u8(..8) == 0).then(|| scheme(rng));
+    let quantized = if rng.u8(..8) == 0 { shown(tensor.quantize(scheme(rng))) } else { None };
+    let tensor = quantized.as_ref().unwrap_or(tensor);
     let drop_zeros = rng.bool();
     // A zero that is left out takes its mirror, -0, with it.
     let keeps_mirrors = source.structure.is_none() || !drop_zeros && source.tail_start() > 0;
-    let rounds = quantize.is_some() || tensor.quantization().is_some();
-    let exact = valid && small && keeps_mirrors && !rounds;
-    let options = EncodeOptions { format, drop_zeros, quantize, ..Default::default() };
+    let exact = valid && small && keeps_mirrors && !tensor.is_quantized();
+    let options = EncodeOptions { format, drop_zeros, ..Default::default() };
     let Some(encoded) = shown(tensor.encode(&options)) else { return };
     if exact {
         encoded.validate().expect("what is encoded is valid");
-        let dense = |tensor: &Tensor| tensor.to_dense(&Device::Cpu).expect("it is valid").values;
-        assert_eq!(*dense(&encoded), *dense(tensor));
+        let dense = |tensor: &Tensor| tensor.to_dense(&Device::Cpu).expect("it is valid");
+        let (found, expected) = (dense(&encoded), dense(tensor));
+        // What equals the fill may be left out, and so lose the sign of a zero or a NaN's payload.
+        let spelt = |dense: &Dense, k| format!("{:?}", dense.get(k)).replace("-0.0", "0.0");
+        assert!((0..count(shape) as usize).all(|k| spelt(&found, k) == spelt(&expected, k)));
     }
 }

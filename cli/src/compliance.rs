@@ -164,9 +164,7 @@ fn pattern_of(source: &Tensor, arrays: &[StoredArray]) -> Result<Tensor> {
 }
 
 fn fill_of(source: &Tensor, arrays: &[StoredArray]) -> Result<Tensor> {
-    let scalar = |dtype, values| {
-        Tensor::from_dense(Dense { shape: Vec::new(), dtype, values, scales: None })
-    };
+    let scalar = |dtype, values| Tensor::from_dense(Dense::new([], dtype, values));
     match arrays.iter().find(|array| array.name == "fill_value") {
         Some(fill) => scalar(fill.dtype, fill.data.clone()),
         None => scalar(DType::U8, vec![0_u8].into())?.astype(source.dtype()),

@@ -216,13 +216,14 @@ impl Expect {
                 "a case's `expect` needs `refused`, or `dtype`, `shape` and `values`",
             ));
         };
-        if dense.shape != *shape || compares_types && dense.dtype.name() != dtype {
+        if dense.shape != *shape || compares_types && dense.dtype().name() != dtype {
             return Ok(Some(format!(
                 "gave {} {:?}, not {dtype:?} {shape:?}",
-                dense.dtype, dense.shape
+                dense.dtype(),
+                dense.shape
             )));
         }
-        let len = dense.values.len() * 8 / dense.dtype.bits();
+        let len = dense.values.len() * 8 / dense.dtype().bits();
         let vector = serde_json::json!({"version": "0.1.0", "format": "DVEC", "shape": [len], "number_of_stored_values": len, "data_types": {"values": dtype}});
         let expected = Tensor::from_json(&format!(
             r#"{{"binsparse": {vector}, "arrays": {{"values": {values}}}}}"#

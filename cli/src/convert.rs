@@ -1,8 +1,6 @@
 use std::path::PathBuf;
 
-use binsparse::{
-    Detail, EncodeOptions, Error, Format, Library, Result, SaveOptions, Stamp, Tensor,
-};
+use binsparse::{Detail, Error, Format, Library, Result, SaveOptions, Stamp, Tensor};
 
 use crate::{
     options::{Input, Values, Views, has_extension, of_output},
@@ -109,14 +107,7 @@ impl Convert {
         options.check(&self.output).map_err(of_output)?;
         terminal::with_progress("converting", || {
             let mut tensor = self.views.apply(self.open(shared_group.is_some())?)?;
-            if let Some(dtype) = self.values.dtype {
-                tensor = tensor.astype(dtype)?;
-            }
-            if let quantize @ Some(_) = self.values.scheme() {
-                let (format, drop_zeros) = (options.format.clone(), options.drop_zeros);
-                let encode = EncodeOptions { format, drop_zeros, quantize, ..Default::default() };
-                tensor = tensor.encode(&encode)?;
-            }
+            tensor = self.values.apply(tensor)?;
             signals::defer();
             tensor.save(&self.output, &options).map_err(of_output)
         })

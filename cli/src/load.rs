@@ -55,14 +55,10 @@ impl Load {
             Ok((tensor.to_dense(&device)?, device))
         })?;
         let scales = dense
-            .scales
-            .as_ref()
+            .operand(binsparse::Role::Scales)
             .map(|scales| format!(" with {} scales in blocks of {:?}", scales.dtype, scales.block));
-        let size = human_size(
-            (dense.values.len() + dense.scales.as_ref().map_or(0, |scales| scales.data.len()))
-                as u128,
-        );
-        let (shape, dtype, device) = (&dense.shape, dense.dtype, device_name(&device));
+        let size = human_size(dense.bytes() as u128);
+        let (shape, dtype, device) = (&dense.shape, dense.element_type, device_name(&device));
         terminal::print(format_args!(
             "{shape:?} {dtype}{}, {size}, loaded on {device}",
             scales.unwrap_or_default()

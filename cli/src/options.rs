@@ -154,8 +154,11 @@ impl Values {
     }
 
     pub fn scheme(&self) -> Option<Scheme> {
-        let scale_type = self.scale_type.unwrap_or(DType::F32);
-        self.quantize.map(|codes| Scheme { codes, block: self.block.clone(), scale_type })
+        let mut scheme = Scheme::new(self.quantize?);
+        if let Some(block) = &self.block {
+            scheme = scheme.with_block(block.clone());
+        }
+        Some(self.scale_type.into_iter().fold(scheme, Scheme::with_scale_type))
     }
 }
 

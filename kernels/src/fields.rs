@@ -26,6 +26,13 @@ pub fn element(data: &[u32], position: u32, #[comptime] bits: u32) -> u32 {
     (word_at(data, position, bits) >> shift_of(position, bits)) & comptime!(ones(bits))
 }
 
+/// Element `index` of some words in registers.
+#[cube]
+pub fn field(words: &Array<u32>, #[comptime] index: u32, #[comptime] bits: u32) -> u32 {
+    (words[comptime!((index * bits / 32) as usize)] >> comptime!(index * bits % 32))
+        & comptime!(ones(bits))
+}
+
 /// The word that starts `shift` bits into `low`.
 #[cube]
 pub fn funnel(low: u32, high: u32, shift: u32) -> u32 {

@@ -1,107 +1,30 @@
-//! The general kernel: each unit finds the elements of one chunk of the output, a run at a time.
+//! The general kernel: each unit finds the elements of one *chunk* of the output, a run at a time.
+//!
+//! A chunk is the 16 bytes, or the one word, that a unit stores at once. A *run* is as many of its
+//! elements as lie evenly spaced in the stored data. Say that the output is the first 6 columns of
+//! a matrix with 10, and a chunk has 4 elements. Chunk 1 is then two runs:
+//!
+//! ```text
+//! output element   4  5 |  6  7
+//! stored position  4  5 | 10 11
+//! ```
+//!
+//! For each run the unit reads a whole chunk's worth of elements, `4 5 6 7` and then `8 9 10 11`,
+//! and keeps the part that belongs to the run. So no element is ever shifted into place.
 
 use cubecl::prelude::*;
 
 use crate::{
     CUBE_UNITS,
-    fields::{element, mask_between, ones, reversed, word_from},
-    float::{Dequantization, dequantize, dequantize_ordinary, is_ordinary},
-    index::{Program, lower_bound},
+    fields::mask_between,
+    index::Program,
     number::{Divisor, Number},
-    output::{FAULT_VALUE_RANGE, Output},
+    output::Output,
+    source::{Operands, Source},
 };
 
 /// The chunks of one cube. Two for each unit halve the cost of loading the arguments.
 pub const CUBE_CHUNKS: u32 = 2 * CUBE_UNITS;
-
-/// How the position moves from one element of a run to the next.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Step {
-    /// By 1.
-    Forward,
-    /// By -1.
-    Backward,
-    /// Not at all.
-    Constant,
-    /// By any other stride.
-    Strided,
-    /// Every run is one element.
-    Single,
-}
-
-/// The keys of a sparse tensor's blocks.
-#[derive(CubeLaunch, CubeType)]
-pub struct Keys {
-    pub(crate) keys: Box<[u32]>,
-    pub(crate) count: u32,
-    pub(crate) block_size: Number,
-}
-
-/// Stored elements, and where each output element is among them.
-#[derive(CubeLaunch, CubeType)]
-pub struct Source {
-    pub(crate) data: Box<[u32]>,
-    pub(crate) keys: ComptimeOption<Keys>,
-    pub(crate) layout: Program,
-    pub(crate) stride: Number,
-    #[cube(comptime)]
-    pub(crate) step: Step,
-    #[cube(comptime)]
-    pub(crate) bits: u32,
-}
-
-#[cube]
-impl Source {
-    /// Reads `count` elements as if the run through (`row`, `column`) began `skipped` earlier.
-    /// Gives whether the run is stored, and its length from (`row`, `column`) on.
-    fn read(
-        &self,
-        row: u32,
-        column: u32,
-        skipped: u32,
-        words: &mut Array<u32>,
-        #[comptime] count: u32,
-    ) -> (bool, u32) {
-        let (key, offset, length) = self.layout.run(row, column);
-        let mut start = offset - skipped * self.stride.get();
-        let mut stored = true;
-        #[comptime]
-        match &self.keys {
-            ComptimeOption::Some(keys) => {
-                let block = lower_bound(&keys.keys, keys.count, key);
-                stored = block < keys.count && element(&keys.keys, block, 32u32) == key;
-                start += block * keys.block_size.get();
-            }
-            ComptimeOption::None => {}
-        }
-        let step = comptime!(self.step);
-        let bits = comptime!(self.bits);
-        let per_word = comptime!(32 / bits);
-        #[unroll]
-        for index in 0..comptime!(count.div_ceil(per_word)) {
-            let first = comptime!(index * per_word);
-            let mut word = 0u32;
-            if comptime!(step == Step::Forward) {
-                word = word_from(&self.data, start + first, bits);
-            } else if comptime!(step == Step::Backward) {
-                word = reversed(
-                    word_from(&self.data, start - comptime!(first + per_word - 1), bits),
-                    bits,
-                );
-            } else if comptime!(step == Step::Strided) {
-                #[unroll]
-                for place in 0..comptime!(per_word.min(count)) {
-                    let position = start + comptime!(first + place) * self.stride.get();
-                    word |= element(&self.data, position, bits) << comptime!(place * bits);
-                }
-            } else {
-                word = element(&self.data, start, bits) * comptime!(u32::MAX / ones(bits));
-            }
-            words[comptime!(index as usize)] = word;
-        }
-        (stored, if comptime!(step == Step::Single) { 1u32.runtime() } else { length })
-    }
-}
 
 /// What the stored elements are combined with.
 #[derive(CubeLaunch, CubeType)]
@@ -110,8 +33,8 @@ pub enum Second {
     Nothing,
     /// The other triangle, and a program whose offset is negative in it.
     Mirror(Source, Program),
-    /// The scales, and a word for faults.
-    Scales(Source, Box<[Atomic<u32>]>),
+    /// The operands with which they are codes.
+    Formula(Operands),
 }
 
 /// The part of the output that one launch writes: `count` elements after the first `lead`.
@@ -124,7 +47,7 @@ pub struct Rows {
     pub(crate) pitch: ComptimeOption<Divisor>,
 }
 
-/// Writes chunks of `width` words. Word `k` of what is not stored is `fill[k % 4]`.
+/// Writes chunks of `width` words, with elements of `bits`. Word `k` of what is not stored is `fill[k % 4]`.
 #[cube(launch_unchecked)]
 pub fn gather(
     values: Source,
@@ -132,15 +55,14 @@ pub fn gather(
     rows: Rows,
     fill: Sequence<Number>,
     output: &mut Output,
-    #[comptime] formats: Option<Dequantization>,
+    #[comptime] bits: u32,
     #[comptime] width: usize,
 ) {
-    let bits = comptime!(formats.map_or(values.bits, |formats| formats.values.bits));
     let size = comptime!(width as u32 * 32 / bits);
     let mut chunk = rows.lead.get() / size + CUBE_POS as u32 * CUBE_CHUNKS + UNIT_POS_X;
     let end = (chunk + CUBE_CHUNKS).min((rows.lead.get() + rows.count).div_ceil(size));
     while chunk < end {
-        write_chunk(&values, &second, &rows, &fill, output, chunk, formats, width);
+        write_chunk(&values, &second, &rows, &fill, output, chunk, bits, width);
         chunk += CUBE_UNITS;
     }
 }
@@ -154,13 +76,13 @@ fn write_chunk(
     fill: &Sequence<Number>,
     output: &mut Output,
     chunk: u32,
-    #[comptime] formats: Option<Dequantization>,
+    #[comptime] bits: u32,
     #[comptime] width: usize,
 ) {
-    let bits = comptime!(formats.map_or(values.bits, |formats| formats.values.bits));
     let per_word = comptime!(32 / bits);
     let size = comptime!(width as u32 * per_word);
     let (first, lead) = (chunk * size, rows.lead.get());
+    // The launch has the chunk's elements from `done` up to `stop`.
     let mut done = lead.max(first) - first;
     let stop = (lead + rows.count - first).min(size);
     let mut words = Array::<u32>::new(width);
@@ -185,7 +107,7 @@ fn write_chunk(
             ComptimeOption::None => {}
         }
         let mut run = Array::<u32>::new(width);
-        let (stored, length) = read_run(values, second, row, column, done, &mut run, formats, size);
+        let (stored, length) = read_run(values, second, row, column, done, &mut run, size);
         let row_end = done + rows.columns - column;
         let next = (done + length.min(size)).min(row_end).min(stop);
         #[unroll]
@@ -207,6 +129,7 @@ fn write_chunk(
                     | (run[word] & mask);
             }
         }
+        // The next row starts in a new word, if rows are padded.
         done =
             select(next == row_end, (next + comptime!(per_word - 1)) / per_word * per_word, next);
     }
@@ -226,8 +149,9 @@ pub(crate) fn fill_word(fill: &Sequence<Number>, index: u32) -> u32 {
     select(index % 4 < 2, select(odd, words[1], words[0]), select(odd, words[3], words[2]))
 }
 
+/// Reads `size` elements, of which those from `skipped` on start at (`row`, `column`). Gives whether
+/// they are stored, and the length of their run.
 #[cube]
-#[expect(clippy::too_many_arguments, reason = "kernels pass their context by hand")]
 fn read_run(
     values: &Source,
     second: &Second,
@@ -235,93 +159,28 @@ fn read_run(
     column: u32,
     skipped: u32,
     words: &mut Array<u32>,
-    #[comptime] formats: Option<Dequantization>,
     #[comptime] size: u32,
 ) -> (bool, u32) {
     match second {
-        Second::Nothing => values.read(row, column, skipped, words, size),
+        Second::Nothing => {
+            let found = values.find(row, column);
+            values.read(found.position, skipped, words, size);
+            (found.stored, found.length)
+        }
         Second::Mirror(mirror, triangle) => {
             let (_, side, _) = triangle.run(row, column);
             let stored = if i32::reinterpret(side) >= 0 {
-                let (found, _) = values.read(row, column, skipped, words, size);
-                found
+                let found = values.find(row, column);
+                values.read(found.position, skipped, words, size);
+                found.stored
             } else {
-                let (found, _) = mirror.read(row, column, skipped, words, size);
-                found
+                let found = mirror.find(row, column);
+                mirror.read(found.position, skipped, words, size);
+                found.stored
             };
+            // The next element may lie across the diagonal.
             (stored, 1u32.runtime())
         }
-        Second::Scales(source, faults) => {
-            let formats = comptime!(formats.expect("scales come with formats"));
-            let mut codes =
-                Array::<u32>::new(comptime!((size * formats.codes.bits).div_ceil(32) as usize));
-            let mut scales =
-                Array::<u32>::new(comptime!((size * formats.scales.bits).div_ceil(32) as usize));
-            let shared = comptime!(matches!(source.step, Step::Constant | Step::Single));
-            let (stored, run) = values.read(row, column, skipped, &mut codes, size);
-            let (_, same) = source.read(row, column, skipped, &mut scales, size);
-            let length = run.min(same);
-            let overflows = dequantize_chunk(&codes, &scales, words, formats, size, shared);
-            if stored
-                && overflows != 0
-                && (overflows >> skipped).trailing_zeros() < length.min(size)
-            {
-                faults[0].fetch_or(FAULT_VALUE_RANGE);
-            }
-            (stored, length)
-        }
+        Second::Formula(operands) => operands.dequantize(values, row, column, skipped, words, size),
     }
-}
-
-/// Fills `words` with `size` values, and gives a bit for each that is out of range.
-#[cube]
-fn dequantize_chunk(
-    codes: &Array<u32>,
-    scales: &Array<u32>,
-    words: &mut Array<u32>,
-    #[comptime] formats: Dequantization,
-    #[comptime] size: u32,
-    #[comptime] one_scale: bool,
-) -> u32 {
-    let distinct = comptime!(if one_scale { 1 } else { size });
-    let mut ordinary = true;
-    #[unroll]
-    for index in 0..distinct {
-        ordinary =
-            ordinary && is_ordinary(field(scales, index, comptime!(formats.scales.bits)), formats);
-    }
-    let mut overflows = 0u32;
-    // The second pass is compiled without the rare cases of the first.
-    #[unroll]
-    for pass in 0..2u32 {
-        if ordinary == comptime!(pass == 1).runtime() {
-            #[unroll]
-            for index in 0..size {
-                let code = field(codes, index, comptime!(formats.codes.bits));
-                let scale =
-                    field(scales, comptime!(index % distinct), comptime!(formats.scales.bits));
-                let value = if comptime!(pass == 1) {
-                    dequantize_ordinary(code, scale, formats)
-                } else {
-                    let (value, overflow) = dequantize(code, scale, formats);
-                    overflows |= select(overflow, comptime!(1u32 << index), 0u32);
-                    value
-                };
-                let bit = comptime!(index * formats.values.bits);
-                let word = comptime!(bit as usize / 32);
-                words[word] = if comptime!(bit % 32 == 0) {
-                    value
-                } else {
-                    words[word] | (value << comptime!(bit % 32))
-                };
-            }
-        }
-    }
-    overflows
-}
-
-#[cube]
-fn field(words: &Array<u32>, #[comptime] index: u32, #[comptime] bits: u32) -> u32 {
-    (words[comptime!((index * bits / 32) as usize)] >> comptime!(index * bits % 32))
-        & comptime!(ones(bits))
 }

@@ -12,12 +12,14 @@
 pub mod codec;
 mod fields;
 pub mod float;
+pub mod formula;
 pub mod gather;
 pub mod index;
 pub mod number;
 pub mod output;
 pub mod quantize;
 pub mod scatter;
+pub mod source;
 pub mod tile;
 pub mod transpose;
 

@@ -4,10 +4,9 @@ use cubecl::prelude::*;
 
 /// A value to quantize is infinite or NaN.
 pub const FAULT_NOT_FINITE: u32 = 1;
-/// A scale is out of its type's range.
-pub const FAULT_SCALE_RANGE: u32 = 2;
+
 /// A dequantized value is out of its type's range.
-pub const FAULT_VALUE_RANGE: u32 = 4;
+pub const FAULT_VALUE_RANGE: u32 = 2;
 
 /// The output, as *chunks*: of four words where everything is aligned, and of one otherwise.
 #[derive(CubeLaunch, CubeType)]

@@ -12,7 +12,7 @@ mod transpose;
 
 use rayon::prelude::*;
 
-use output::Output;
+pub(crate) use output::Output;
 pub(crate) use quantize::quantize;
 
 use crate::{

@@ -15,7 +15,7 @@ const SCRATCH_BYTES: usize = 256;
 /// Stored indices decide where [`copy_runs`](Self::copy_runs) writes. In a broken file, two threads
 /// can write the same element before a third finds the fault. That must not be undefined behaviour,
 /// so the stores are relaxed atomics, which compile to plain moves.
-pub(super) struct Output<'a> {
+pub(crate) struct Output<'a> {
     start: *mut u8,
     len: usize,
     pub bits: usize,

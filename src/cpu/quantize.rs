@@ -6,132 +6,136 @@ use rayon::prelude::*;
 
 use super::{BAND_BYTES, Output, to_buffer};
 use crate::{
-    Buffer, Number, Result, Scheme,
-    format::{bits, number::Minifloat},
+    Buffer, DType, Dense, Grid, Result,
+    format::bits,
     layout::{Layout, Region, bands, bytes, corner, count, grid_shape, position},
     plan::Gather,
     system::memory,
-    values::scheme::{not_finite, scale_out_of_range},
+    values::rule::{Fitted, Rule},
 };
 
-/// The codes and the scales of a view of `float32` values. Each block's largest magnitude counts as
-/// `least` or more.
-pub(crate) fn quantize(
-    gather: &Gather,
-    scheme: &Scheme,
-    block: &[u64],
-    least: f32,
-) -> Result<(Buffer, Buffer)> {
-    let (shape, dtype) = (gather.shape(), scheme.codes.dtype());
-    let grid = grid_shape(&shape, block);
-    let code_bytes = bytes(&shape, dtype);
-    let scale_bytes = count(&grid).saturating_mul(8);
-    memory::reserve(code_bytes.saturating_add(scale_bytes), "the quantized tensor")?;
-    let places = Layout::blocks(&shape, block).positions_in(&grid);
-    let regions: Vec<Region> = bands(&shape, gather.band(BAND_BYTES), &[]).collect();
-    let largest: Vec<AtomicU32> =
-        (0..count(&grid)).map(|_| AtomicU32::new(least.to_bits())).collect();
-    let mut only = None;
-    for region in &regions {
-        let values = to_buffer(&gather.window(region))?;
-        for_each_run(&values, &places.window(region), |_, run, place| {
-            let most = run.iter().fold(0, |most, value| value.abs().to_bits().max(most));
-            if most > largest[place].load(Relaxed) {
-                largest[place].fetch_max(most, Relaxed);
-            }
-        });
-        only = (regions.len() == 1).then_some(values);
-    }
-    let mut divisors: Vec<f32> =
-        largest.into_iter().map(|bits| f32::from_bits(bits.into_inner())).collect();
-    let scales =
-        Buffer::build(scheme.scale_type.bytes(divisors.len()) as u64, "the scales", |out| {
-            for (index, divisor) in
-                divisors.iter_mut().enumerate().filter(|(_, largest)| **largest != 0.0)
-            {
-                let bits = scale_bits(*divisor, scheme)?;
-                bits::set(out, scheme.scale_type.bits(), index, bits);
-                *divisor = Number::decode(scheme.scale_type, bits).real() as f32;
-            }
-            Ok(())
-        })?;
-    let codes = Buffer::build(dtype.bytes(count(&shape) as usize) as u64, "the codes", |out| {
-        let output = Output::new(out, dtype.bits());
-        for region in &regions {
-            let start = position(corner(region), &shape);
-            let values = only.take().map_or_else(|| to_buffer(&gather.window(region)), Ok)?;
-            for_each_run(&values, &places.window(region), |first, run, place| {
-                if divisors[place] != 0.0 {
-                    let packed = encode(run, divisors[place], scheme);
-                    output.copy_runs(
-                        &packed,
-                        run.len(),
-                        std::iter::once((0, start as usize + first)),
-                    );
+/// The values that are turned into codes at once, in a buffer on the stack.
+const LONGEST_RUN: usize = 128;
+
+/// The values that one thread takes at a time.
+const PART: usize = 1 << 16;
+
+/// The codes and the operands of a view of `float32` values.
+pub(crate) fn quantize(gather: &Gather, rule: &Rule, block: &[u64]) -> Result<Dense> {
+    let (shape, dtype) = (gather.shape(), rule.recipe.dtype);
+    let (grid, width) = (grid_shape(&shape, block), rule.scales.dtype.bits());
+    let (code_bytes, operand_bytes) =
+        (bytes(&shape, dtype.lane()), bytes(&grid, rule.scales.dtype));
+    let all_bytes = code_bytes.saturating_add(operand_bytes.saturating_mul(2));
+    memory::reserve(all_bytes, "the quantized tensor")?;
+
+    let band = gather.band(BAND_BYTES);
+    let operand = |_| memory::zeroed::<u32>(operand_bytes.div_ceil(4) as u64, "the scales");
+    let mut operands = rule.narrowings().map(operand).collect::<Result<Vec<_>>>()?;
+    let codes = Buffer::build(code_bytes as u64, "the codes", |out| {
+        let output = Output::new(out, dtype.lane().bits());
+        for region in bands(&shape, band, block).filter(|_| gather.count() > 0) {
+            let job = WholeBlocks { gather: gather.window(&region), rule, block, band };
+            let fitted = job.quantize(&output, position(corner(&region), &shape) as usize)?;
+            let first = position(grid_shape(&corner(&region), block), &grid) as usize;
+            for (index, operand) in operands.iter_mut().enumerate() {
+                for (place, fitted) in (first..).zip(&fitted) {
+                    let element = fitted.elements[index].into();
+                    bits::set(bytemuck::cast_slice_mut(operand), width, place, element);
                 }
-            });
+            }
         }
         Ok(())
     })?;
-    Ok((codes, scales))
-}
 
-const LONGEST_RUN: usize = 128;
-
-/// Visits runs of values that share a scale, in parallel: their first index, the values, and the scale's place.
-fn for_each_run(values: &[u8], places: &Layout, visit: impl Fn(usize, &[f32], usize) + Sync) {
-    const PART: usize = 1 << 16;
-    if places.is_empty() {
-        return;
-    }
-    let program = places.flattened(1).program();
-    let constant = program.step.is_some_and(|(_, stride)| stride == 0);
-    bytemuck::cast_slice::<u8, f32>(values).par_chunks(PART).enumerate().for_each(
-        |(part, values)| {
-            let (mut registers, mut done) = (Vec::new(), 0);
-            while done < values.len() {
-                let (place, run) = program.run(&[0, (part * PART + done) as u64], &mut registers);
-                let len = if constant {
-                    run.min(LONGEST_RUN.min(values.len() - done) as u64) as usize
-                } else {
-                    1
-                };
-                visit(part * PART + done, &values[done..][..len], place as usize);
-                done += len;
-            }
+    let all: Vec<u64> = shape.iter().map(|&extent| extent.max(1)).collect();
+    let formula = rule.formula(
+        |index, dtype| {
+            let data = Buffer::from(std::mem::take(&mut operands[index]));
+            Grid::new(&shape, block, dtype, data.slice(0..operand_bytes as usize))
+        },
+        |outer| {
+            Grid::new(&shape, &all, DType::F32, vec![outer; count(&shape).min(1) as usize].into())
         },
     );
+    Ok(Dense::from_lanes(shape, dtype, codes)?.with_formula(formula))
 }
 
-fn scale_bits(largest: f32, scheme: &Scheme) -> Result<u128> {
-    if !largest.is_finite() {
-        return Err(not_finite());
+/// A part of the view that cuts no block. It is one band, unless a row of blocks is larger.
+struct WholeBlocks<'a> {
+    gather: Gather,
+    rule: &'a Rule,
+    block: &'a [u64],
+    band: u64,
+}
+
+impl WholeBlocks<'_> {
+    /// Writes the codes from element `start` of the output on, and gives each block's operands.
+    fn quantize(&self, output: &Output, start: usize) -> Result<Vec<Fitted>> {
+        let Self { gather, rule, block, band } = self;
+        let (shape, fit) = (gather.shape(), rule.recipe.fit);
+        let grid = grid_shape(&shape, block);
+        let places = Layout::blocks(&shape, block).positions_in(&grid);
+        let regions: Vec<Region> = bands(&shape, *band, &[]).collect();
+        memory::reserve(count(&grid).saturating_mul(24), "the scales")?;
+
+        let extremes: Vec<_> = (0..count(&grid)).map(|_| rule.floor.map(AtomicU32::new)).collect();
+        let mut kept = None;
+        for region in &regions {
+            let values = to_buffer(&gather.window(region))?;
+            for_each_run(&values, &places.window(region), |_, run, place| {
+                for (most, key) in extremes[place].iter().zip(fit.measure(run)).take(fit.keys()) {
+                    // Looking first is much cheaper than the locked instruction.
+                    if key > most.load(Relaxed) {
+                        most.fetch_max(key, Relaxed);
+                    }
+                }
+            });
+            kept = (regions.len() == 1).then_some(values);
+        }
+        let fitted = extremes.into_par_iter().with_min_len(PART / 32);
+        let fitted: Vec<Fitted> =
+            fitted.map(|keys| rule.fit(keys.map(AtomicU32::into_inner))).collect::<Result<_>>()?;
+
+        // The output holds zeros, so blocks that would get nothing else are skipped.
+        let skips_zeros = rule.code_of_zero() == 0;
+        for region in &regions {
+            let start = start + position(corner(region), &shape) as usize;
+            let values = kept.take().map_or_else(|| to_buffer(&gather.window(region)), Ok)?;
+
+            for_each_run(&values, &places.window(region), |first, run, place| {
+                if fitted[place].scale != 0.0 || !skips_zeros {
+                    let mut codes = [0; LONGEST_RUN];
+                    rule.encode(run, fitted[place], &mut codes[..run.len()]);
+                    let packed = pack(&codes, output.bits);
+                    output.copy_runs(&packed, run.len(), std::iter::once((0, start + first)));
+                }
+            });
+        }
+        Ok(fitted)
     }
-    let (low, high) = scheme.codes.range();
-    // Halving the range, not doubling the magnitude, gives the same quotient without overflow.
-    let scale = largest / ((high - low) as f32 / 2.0);
-    let bits = match Minifloat::of(scheme.scale_type) {
-        Some(format) => format.encode(scale.into(), f64::ceil),
-        None if scheme.scale_type.bits() == 32 => Some(scale.to_bits()),
-        None if scale.to_bits() <= 1 << 22 => Some(0),
-        None => Some(scale.to_bits().div_ceil(1 << 23)).filter(|&exponent| exponent < 255),
+}
+
+/// Visits runs of values that lie in one block, in parallel. `visit` gets the index of the run's
+/// first value, the values, and the block's place in the grid.
+fn for_each_run(values: &[u8], places: &Layout, visit: impl Fn(usize, &[f32], usize) + Sync) {
+    let program = places.flattened(1).program();
+    let is_constant = program.step.is_some_and(|(_, stride)| stride == 0);
+    let longest = if is_constant { LONGEST_RUN } else { 1 };
+    let visit_part = |(part, values): (usize, &[f32])| {
+        let (mut registers, mut done) = (Vec::new(), 0);
+        while done < values.len() {
+            let (place, run) = program.run(&[0, (part * PART + done) as u64], &mut registers);
+            let len = run.min(longest.min(values.len() - done) as u64) as usize;
+            visit(part * PART + done, &values[done..][..len], place as usize);
+            done += len;
+        }
     };
-    bits.map(u128::from).ok_or_else(|| scale_out_of_range(scheme.scale_type))
+    bytemuck::cast_slice::<u8, f32>(values).par_chunks(PART).enumerate().for_each(visit_part);
 }
 
-fn encode(run: &[f32], scale: f32, scheme: &Scheme) -> [u8; LONGEST_RUN] {
-    let (dtype, (low, high)) = (scheme.codes.dtype(), scheme.codes.range());
-    let mut codes = [0; LONGEST_RUN];
-    let ratios = codes
-        .iter_mut()
-        .zip(run.iter().map(|value| (value / scale).clamp(low as f32, high as f32)));
-    match Minifloat::of(dtype) {
-        Some(_) => ratios.for_each(|(code, ratio)| {
-            *code = Number::Real(ratio.into()).encode(dtype).unwrap_or(0) as u8
-        }),
-        // The last bits of this sum are the nearest integer.
-        None => ratios.for_each(|(code, ratio)| *code = (ratio + 12_582_912.0).to_bits() as u8),
-    }
+/// The low `width` bits of each code, side by side.
+fn pack(codes: &[u8; LONGEST_RUN], width: usize) -> [u8; LONGEST_RUN] {
     fn pack<const PER_BYTE: usize>(codes: &[u8; LONGEST_RUN]) -> [u8; LONGEST_RUN] {
         let (width, mut packed) = (8 / PER_BYTE, [0; LONGEST_RUN]);
         for (byte, codes) in packed.iter_mut().zip(codes.as_chunks::<PER_BYTE>().0) {
@@ -139,9 +143,9 @@ fn encode(run: &[f32], scale: f32, scheme: &Scheme) -> [u8; LONGEST_RUN] {
         }
         packed
     }
-    match dtype.bits() {
-        2 => pack::<4>(&codes),
-        4 => pack::<2>(&codes),
-        _ => codes,
+    match width {
+        2 => pack::<4>(codes),
+        4 => pack::<2>(codes),
+        _ => *codes,
     }
 }

@@ -8,7 +8,7 @@ use super::entries::Elements;
 use crate::{
     Buffer, Descriptor, Error, Result,
     format::bits,
-    layout::{Preimages, count, whole},
+    layout::{Columns, Preimages, count, whole},
     storage::{
         keys::Keys,
         sort::{Entry, cut},
@@ -63,23 +63,19 @@ impl<'a, E: Entry> Blocks<'a, E> {
         self.heads.len() as u64 * self.size
     }
 
-    pub fn first_value(&self) -> Option<u128> {
-        self.pieces.first().map(|(piece, _)| piece[0].value())
+    /// The blocks' coordinates along the dimensions of the sparse levels and above.
+    pub fn coordinates(&self, target: &Descriptor) -> Columns {
+        let column =
+            |dim| self.heads.iter().map(|head| self.coding.coordinate(head.key(), dim)).collect();
+        (0..target.tail_start()).map(column).collect()
     }
 
-    /// Writes each entry to its block of `each` elements of `width` bits, which are whole bytes.
-    /// `cell` takes an entry's offset and value to the element's place and bits.
-    pub fn scatter(
-        &self,
-        out: &mut [u8],
-        each: usize,
-        width: usize,
-        cell: impl Fn(usize, u128) -> (usize, u128) + Copy + Sync,
-    ) {
-        let shift = self.coding.offset_bits;
+    /// Writes each entry to its block, in elements of `width` bits, which are whole bytes.
+    fn scatter(&self, out: &mut [u8], width: usize) {
+        let (shift, each) = (self.coding.offset_bits, self.size as usize);
         let parts = cut(out, self.pieces.iter().map(|(_, blocks)| blocks * each * width / 8));
         parts.into_par_iter().zip(&self.pieces).for_each(|(out, (piece, _))| {
-            bits::with_bytes!(width, N => place::<E, N>(out, piece, shift, each, cell));
+            bits::with_bytes!(width, N => place::<E, N>(out, piece, shift, each));
         });
     }
 
@@ -96,7 +92,7 @@ impl<'a, E: Entry> Blocks<'a, E> {
                 }
                 _ => self.fill_around_padding(out, width, source, target),
             }
-            self.scatter(out, self.size as usize, width, |offset, value| (offset, value));
+            self.scatter(out, width);
             Ok(())
         })?;
         if !dtype.is_packed() {
@@ -113,9 +109,7 @@ impl<'a, E: Entry> Blocks<'a, E> {
     }
 
     fn fill_around_padding(&self, out: &mut [u8], width: usize, from: &Elements, to: &Descriptor) {
-        let column =
-            |dim| self.heads.iter().map(|head| self.coding.coordinate(head.key(), dim)).collect();
-        let blocks: Vec<Vec<u64>> = (0..to.tail_start()).map(column).collect();
+        let blocks = self.coordinates(to);
         let (tail, bytes) = (whole(&to.storage_shape[to.tail_start()..]), width / 8);
         out.par_chunks_mut(PIECE * bytes).enumerate().for_each(|(piece, out)| {
             let elements = (piece * PIECE..).take(out.len() / bytes).collect();
@@ -133,21 +127,14 @@ impl<'a, E: Entry> Blocks<'a, E> {
 }
 
 #[inline(never)]
-fn place<E: Entry, const N: usize>(
-    out: &mut [u8],
-    piece: &[E],
-    shift: u32,
-    each: usize,
-    cell: impl Fn(usize, u128) -> (usize, u128),
-) {
+fn place<E: Entry, const N: usize>(out: &mut [u8], piece: &[E], shift: u32, each: usize) {
     let out = out.as_chunks_mut::<N>().0;
     let bytes = |value: u128| std::array::from_fn(|k| value.to_le_bytes()[k]);
     if shift == 0 {
-        return out.iter_mut().zip(piece).for_each(|(out, e)| *out = bytes(cell(0, e.value()).1));
+        return out.iter_mut().zip(piece).for_each(|(out, e)| *out = bytes(e.value()));
     }
     each_entry(piece, shift, |block, entry| {
-        let (place, value) = cell((entry.key() % (1 << shift)) as usize, entry.value());
-        out[block * each + place] = bytes(value);
+        out[block * each + (entry.key() % (1 << shift)) as usize] = bytes(entry.value());
     });
 }
 

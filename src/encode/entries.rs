@@ -8,9 +8,8 @@ use std::{
     },
 };
 
-use super::scales;
 use crate::{
-    Descriptor, Error, Result, Structure, Tensor,
+    Descriptor, Error, Result, Structure,
     format::bits,
     layout::{Layout, Preimages},
     plan::Gather,
@@ -23,30 +22,21 @@ use crate::{
 
 /// The elements that the target stores.
 pub(super) struct Elements<'a> {
-    pub tensor: &'a Tensor,
     pub gather: &'a Gather,
     /// From logical coordinates to the target's stored ones.
     pub layout: Layout,
-    /// The bits of an entry's value, which for a code include its scale.
-    pub width: usize,
+
     pub fill: u128,
     drops_fill: bool,
     structure: Option<Structure>,
 }
 
 impl<'a> Elements<'a> {
-    pub fn new(
-        tensor: &'a Tensor,
-        gather: &'a Gather,
-        target: &Descriptor,
-        fill: u128,
-        drop_zeros: bool,
-    ) -> Self {
+    pub fn new(gather: &'a Gather, target: &Descriptor, fill: u128, drop_zeros: bool) -> Self {
         Self {
-            tensor,
             gather,
             layout: Layout::identity(&target.storage_shape).described_by(target),
-            width: tensor.quantization().map_or(gather.dtype().bits(), |_| 64),
+
             fill,
             drops_fill: target.tail_start() > 0 && (drop_zeros || !gather.storage.is_sparse()),
             structure: target.structure,
@@ -58,30 +48,20 @@ impl<'a> Elements<'a> {
         &self,
         visit: impl Fn(Preimages, &[u8]) -> Result<T> + Sync,
     ) -> Result<Vec<T>> {
-        let scale_type = self.tensor.quantization().map(|(_, scale_type)| scale_type);
-        self.gather.entries_with(
-            |layer, batch| match scale_type {
-                Some(_) => scales::codes_with_scales(layer, batch),
-                None => layer.values(batch),
-            },
-            |mut found, values| {
-                let values = &values[..];
-                if let Some(structure) = self.structure {
-                    let pairs = found.columns[0].iter().zip(&found.columns[1]);
-                    found.retain(&pairs.map(|(&i, &j)| structure.stores(i, j)).collect::<Vec<_>>());
-                }
-                if self.drops_fill {
-                    let values = found.sources.iter().map(|&k| bits::get(values, self.width, k));
-                    let differs = |value| match scale_type {
-                        Some(scale_type) => !scales::gives_zero(value, scale_type),
-                        None => value != self.fill,
-                    };
-                    found.retain(&values.map(differs).collect::<Vec<_>>());
-                }
-                let columns = self.layout.images(found.columns, found.sources.len());
-                visit(Preimages { columns, sources: found.sources }, values)
-            },
-        )
+        let (width, is_fill) = (self.gather.dtype().bits(), self.gather.dtype().equals(self.fill));
+        self.gather.entries(|mut found, values| {
+            let values = &values[..];
+            if let Some(structure) = self.structure {
+                let pairs = found.columns[0].iter().zip(&found.columns[1]);
+                found.retain(&pairs.map(|(&i, &j)| structure.stores(i, j)).collect::<Vec<_>>());
+            }
+            if self.drops_fill {
+                let values = found.sources.iter().map(|&k| bits::get(values, width, k));
+                found.retain(&values.map(|value| !is_fill(value)).collect::<Vec<_>>());
+            }
+            let columns = self.layout.images(found.columns, found.sources.len());
+            visit(Preimages { columns, sources: found.sources }, values)
+        })
     }
 
     /// The keys that order the elements as `target` stores them.
@@ -98,7 +78,7 @@ impl<'a> Elements<'a> {
     pub fn entries<E: Entry>(&self, keys: &Keys) -> Result<Unsorted<E>> {
         const WHAT: &str = "sorting the entries";
         let threads = rayon::current_num_threads();
-        let likely = self.gather.count().min(self.tensor.descriptor().stored_values.into());
+        let likely = self.gather.count().min(self.gather.storage.stored_elements().into());
         let arena = |_| {
             let mut arena = Vec::<E>::with_capacity(likely.min(1 << 22) as usize);
             memory::advise_huge_pages(arena.spare_capacity_mut());
@@ -115,7 +95,7 @@ impl<'a> Elements<'a> {
             let full = |_| Error::too_large(format!("{WHAT} needs more memory than is free"));
             arena.try_reserve(sources.len()).map_err(full)?;
             let start = arena.len();
-            match self.width {
+            match self.gather.dtype().bits() {
                 width @ ..8 => arena.extend(pairs.map(|(key, &k)| E::new(key, bits::get(values, width, k)))),
                 width => bits::with_bytes!(width, N => {
                     arena.extend(pairs.map(move |(key, &k)| E::new(key, bits::get(values, 8 * N, k))));

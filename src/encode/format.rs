@@ -3,7 +3,7 @@
 use std::{path::Path, str::FromStr};
 
 use crate::{
-    DType, Descriptor, Error, Result, Tensor,
+    DType, Descriptor, Detail, Error, Result, Tensor,
     format::descriptor::Provenance,
     io::Opened,
     layout::{Step, count, inverse},
@@ -67,7 +67,8 @@ impl FromStr for Format {
                 (numbers(axes, ',').map(Self::Gcxs), "the compressed axes, as in gcxs:0,2")
             }
             _ => {
-                let named = |rank| Descriptor::named(text, vec![0; rank], ANY, 0);
+                let named =
+                    |rank| Descriptor::named(&text.to_ascii_uppercase(), vec![0; rank], ANY, 0);
                 (named(1).or_else(|_| named(2))?.format.map(Self::Named), "a name")
             }
         };
@@ -80,12 +81,19 @@ const ANY: DType = DType::F32;
 
 /// The checked levels and reshaping keys that `tensor` gets, with no other optional key.
 pub(super) fn layout(tensor: &Tensor, format: &Option<Format>) -> Result<Descriptor> {
-    let mut layout = match format {
+    checked(match format {
         Some(format) => format.for_shape(tensor.shape())?,
         None => kept(tensor)?,
-    };
+    })
+}
+
+/// The layout, if a descriptor can have it.
+pub(super) fn checked(mut layout: Descriptor) -> Result<Descriptor> {
+    let shape = layout.shape.clone();
     let refuse = |why: &str| {
-        Error::too_large(format!("this layout cannot hold the shape {:?}: {why}", tensor.shape()))
+        let refusal =
+            Error::too_large(format!("this layout cannot hold the shape {shape:?}: {why}"));
+        refusal.with(Detail::Shape { shape: shape.clone() })
     };
     let (stored, tail) = (&layout.storage_shape, layout.tail_start());
     let block = count(stored.iter().skip(tail));

@@ -8,14 +8,14 @@ mod entries;
 mod format;
 
 mod levels;
-mod scales;
-
+mod parts;
+mod quantize;
 mod structure;
 
 pub use format::Format;
 
 use crate::{
-    Buffer, DType, Descriptor, Device, Error, Quantization, Result, Scheme, Tensor,
+    Buffer, DType, Descriptor, Device, Result, Tensor,
     format::{
         array::{Arrays, MemoryArray},
         bits,
@@ -27,23 +27,22 @@ use crate::{
         sort::{self, Entry},
     },
     system::memory,
-    tensor::Origin,
+    tensor::{Origin, Parts},
 };
 use blocks::Blocks;
 use entries::Elements;
+use parts::StoredBlocks;
 
 /// What [`Tensor::encode`] makes.
 #[derive(Clone, Debug, Default)]
 pub struct EncodeOptions {
     /// The new layout. With `None` it is kept, as far as the view's rank allows.
     pub format: Option<Format>,
-    /// Whether sparse levels leave out stored values that have the bits of the fill. From a dense
-    /// tensor, they always do.
+    /// Whether sparse levels leave out stored values that equal the fill. From a dense tensor, they
+    /// always do. -0 equals 0, and NaN equals NaN.
     pub drop_zeros: bool,
     /// Whether a matrix with a `structure` is stored in full, without that key.
     pub both_triangles: bool,
-    /// Quantizes the stored values. The block is aligned to the last *stored* dimensions.
-    pub quantize: Option<Scheme>,
 }
 
 impl From<Format> for EncodeOptions {
@@ -69,7 +68,7 @@ impl Tensor {
     /// # Ok::<(), binsparse::Error>(())
     /// ```
     pub fn encode(&self, options: &EncodeOptions) -> Result<Self> {
-        let (source, mut target) = (self.descriptor(), format::layout(self, &options.format)?);
+        let (source, target) = (self.descriptor(), format::layout(self, &options.format)?);
         let drops = options.drop_zeros && target.tail_start() > 0;
         let index_types = match &options.format {
             Some(Format::Like(model)) => &model.index_types,
@@ -77,56 +76,111 @@ impl Tensor {
         };
         let same = format::same_layout(source, &target) && *index_types == source.index_types;
         let unfolds = options.both_triangles && source.structure.is_some();
-        if same && self.is_as_stored() && !drops && !unfolds && options.quantize.is_none() {
+        if same && self.is_as_stored() && !drops && !unfolds {
             return Ok(self.clone());
         }
-        let tensor = match &options.quantize {
-            Some(scheme) => {
-                scales::check(scheme, &target).and_then(|()| self.astype(DType::F32))?
+        let keeps_form = Some(Form { same_layout: same, structure: !unfolds });
+        let job = Job { target, index_types, drops, keeps_form };
+        let mut encoded = match &*self.origin {
+            Origin::Quantized(pending) if self.is_quantized() && job.target.tail_start() > 0 => {
+                quantize::encode(self, pending, job)?
             }
-            None => self.clone(),
+            _ if self.is_quantized() => job.store_codes(&self.settled(&Device::Cpu)?, self)?,
+            _ => job.store_values(&self.settled(&Device::Cpu)?)?,
         };
-        let tensor = tensor.settled(&Device::Cpu)?;
-        let gather = tensor.elements(&Device::Cpu)?;
-        let mut fill = gather.fill()?;
-        target.value_type = gather.dtype();
-        if options.quantize.is_none() {
-            target.structure =
-                structure::kept(&tensor, &gather, &target, same).filter(|_| !unfolds);
-            target.fill = tensor.descriptor().fill.map(|_| gather.dtype());
-        } else if !gather.storage.is_sparse() {
-            fill = 0;
-        } else if fill != 0 && target.tail_start() > 0 {
-            return Err(Error::request(
-                "cannot quantize to a sparse layout: the fill is not 0, and a quantized tensor has none",
-            ));
-        }
-
-        let mut encoded = Encoded { descriptor: target, arrays: Arrays::new() };
-        let Descriptor { slice, structure, .. } = &encoded.descriptor;
-        if encoded.descriptor.tail_start() == 0 && slice.is_none() && structure.is_none() {
-            encoded.store_dense(&tensor, options.quantize.as_ref())?;
-        } else {
-            let source = Elements::new(&tensor, &gather, &encoded.descriptor, fill, drops);
-            encoded.store_entries(&source, index_types)?;
-            if let Some(scheme) = &options.quantize {
-                scales::quantize(&mut encoded, scheme)?;
-            }
-        }
-        if gather.storage.iso && encoded.descriptor.quantization.is_none() {
-            encoded.restore_iso(&gather)?;
-        }
-        if let Some(dtype) = encoded.descriptor.fill {
-            encoded.put("fill_value", dtype, single(dtype, fill)?);
-        }
         encoded.descriptor.user_keys = source.user_keys.clone();
         encoded.descriptor.user_key_text = source.user_key_text.clone();
-        Self::from_arrays(encoded.descriptor, encoded.arrays)
+        encoded.finish()
     }
 
     /// Whether the descriptor and the arrays are this tensor, with nothing left to apply.
     fn is_as_stored(&self) -> bool {
         matches!(*self.origin, Origin::Stored(_)) && self.steps.is_empty() && self.casts.is_empty()
+    }
+}
+
+/// What is asked of one encoding.
+struct Job<'a> {
+    /// The levels and the reshaping keys.
+    target: Descriptor,
+    index_types: &'a [(String, DType)],
+    /// Whether stored values that equal the fill are left out.
+    drops: bool,
+    /// With `None`, the result has every value, and neither a fill, `iso` nor a `structure`.
+    keeps_form: Option<Form>,
+}
+
+/// What decides whether the result can have the source's `structure`.
+#[derive(Clone, Copy)]
+struct Form {
+    same_layout: bool,
+    structure: bool,
+}
+
+impl Job<'_> {
+    /// Whether the stored values are simply a view of the tensor, made dense.
+    fn is_dense(&self) -> bool {
+        self.target.tail_start() == 0
+            && self.target.slice.is_none()
+            && self.target.structure.is_none()
+    }
+
+    fn in_stored_order(&self, tensor: &Tensor) -> Tensor {
+        format::to_stored_order(&self.target)
+            .into_iter()
+            .fold(tensor.clone(), |view, step| view.then(step))
+    }
+
+    /// Stores a settled tensor that is not quantized.
+    fn store_values(mut self, tensor: &Tensor) -> Result<Encoded> {
+        let gather = tensor.values(&Device::Cpu)?;
+        let (dtype, storage) = (gather.dtype(), &gather.storage);
+        let fill = if self.keeps_form.is_some() { gather.fill()? } else { 0 };
+        self.target.value_type = dtype;
+        if let Some(Form { same_layout, structure }) = self.keeps_form {
+            let kept = structure::kept(tensor, &gather, &self.target, same_layout);
+            self.target.structure = kept.filter(|_| structure);
+            self.target.fill = tensor.descriptor().fill.map(|_| dtype);
+        }
+        let keeps_iso = storage.iso && self.keeps_form.is_some();
+        let mut encoded = Encoded { descriptor: self.target.clone(), arrays: Arrays::new() };
+        if self.is_dense() {
+            let (mut view, shape) = (self.in_stored_order(tensor), &self.target.storage_shape);
+            let is_uniform = keeps_iso && !storage.is_sparse() && storage.structure.is_none();
+            if is_uniform && !dtype.is_packed() && count(shape) > 0 {
+                (view, encoded.descriptor.iso) =
+                    (view.then(Step::Slice(vec![0..1; shape.len()])), true);
+            }
+            encoded.put_dense(view.to_dense(&Device::Cpu)?)?;
+        } else {
+            let source = Elements::new(&gather, &self.target, fill, self.drops);
+            encoded.store_entries(&source, None, self.index_types)?;
+        }
+        if keeps_iso {
+            encoded.restore_iso(&gather)?;
+        }
+        if encoded.descriptor.fill.is_some() {
+            encoded.put("fill_value", dtype, single(dtype, fill)?);
+        }
+        Ok(encoded)
+    }
+
+    /// Stores the codes and the operands of a settled tensor, in the blocks where `pattern`, which
+    /// has its shape, has entries.
+    fn store_codes(self, tensor: &Tensor, pattern: &Tensor) -> Result<Encoded> {
+        let mut encoded = Encoded { descriptor: self.target.clone(), arrays: Arrays::new() };
+        if self.is_dense() {
+            encoded.put_dense(self.in_stored_order(tensor).to_dense(&Device::Cpu)?)?;
+        } else {
+            // Only a stored block of several elements can take in one that was not stored.
+            let tail = self.target.tail_start();
+            let needs_blank = tail == 0 || count(&self.target.storage_shape[tail..]) > 1;
+            let (parts, pattern) =
+                (tensor.parts(&Device::Cpu, needs_blank)?, pattern.values(&Device::Cpu)?);
+            let source = Elements::new(&pattern, &self.target, 0, self.drops);
+            encoded.store_entries(&source, Some(&parts), self.index_types)?;
+        }
+        Ok(encoded)
     }
 }
 
@@ -145,64 +199,52 @@ impl Encoded {
         self.arrays["values"].read_all()
     }
 
-    /// The values of a layout with no sparse level and no padding are a view, made dense.
-    fn store_dense(&mut self, tensor: &Tensor, scheme: Option<&Scheme>) -> Result<()> {
-        let Descriptor { storage_shape, value_type, .. } = &self.descriptor;
-        let (steps, rank) = (format::to_stored_order(&self.descriptor), storage_shape.len());
-        let mut view = steps.into_iter().fold(tensor.clone(), |view, step| view.then(step));
-        let storage = &tensor.stored().storage;
-        let uniform = storage.iso && !storage.is_sparse() && storage.structure.is_none();
-        if let Some(scheme) = scheme {
-            view = view.quantize(scheme.clone())?;
-        } else if uniform && !value_type.is_packed() && count(storage_shape) > 0 {
-            (view, self.descriptor.iso) = (view.then(Step::Slice(vec![0..1; rank])), true);
-        }
-        let dense = view.to_dense(&Device::Cpu)?;
-        self.descriptor.value_type = dense.dtype;
-        self.put("values", dense.dtype, dense.values);
-        dense.scales.map_or(Ok(()), |grid| {
-            let several = grid.data.len() > grid.dtype.bytes(1);
-            self.put_scales(several.then_some(grid.block), grid.dtype, grid.data)
-        })
+    fn finish(self) -> Result<Tensor> {
+        Tensor::from_arrays(self.descriptor, self.arrays)
     }
 
-    fn store_entries(&mut self, source: &Elements, index_types: &[(String, DType)]) -> Result<()> {
+    /// Stores the levels for the entries of `source`, with their values or else with these `parts`.
+    fn store_entries(
+        &mut self,
+        source: &Elements,
+        parts: Option<&Parts>,
+        index_types: &[(String, DType)],
+    ) -> Result<()> {
         levels::reserve(&self.descriptor)?;
-        let entry_bytes = size_of::<[u64; 2]>() as u128 + (source.width / 8) as u128;
+        let width = source.gather.dtype().bits();
+        let entry_bytes = size_of::<[u64; 2]>() as u128 + (width / 8) as u128;
         memory::reserve(source.gather.repeated()?.saturating_mul(entry_bytes), "the entries")?;
         let keys = source.keys(&self.descriptor)?;
-        match source.width {
-            ..=32 if keys.bits() <= 32 => self.store_sorted::<u64>(source, &keys, index_types),
-            ..=64 => self.store_sorted::<[u64; 2]>(source, &keys, index_types),
-            _ => self.store_sorted::<[u64; 3]>(source, &keys, index_types),
+        match width {
+            ..=32 if keys.bits() <= 32 => {
+                self.store_sorted::<u64>(source, parts, &keys, index_types)
+            }
+            ..=64 => self.store_sorted::<[u64; 2]>(source, parts, &keys, index_types),
+            _ => self.store_sorted::<[u64; 3]>(source, parts, &keys, index_types),
         }
     }
 
     fn store_sorted<E: Entry>(
         &mut self,
         source: &Elements,
+        parts: Option<&Parts>,
         keys: &Keys,
         index_types: &[(String, DType)],
     ) -> Result<()> {
         let entries = sort::sorted(&source.entries::<E>(keys)?.pieces(), keys)?;
         let blocks = Blocks::new(&entries, keys, &self.descriptor)?;
-        let values = blocks.values(source, &self.descriptor)?;
         self.descriptor.stored_values = blocks.positions();
-        self.put("values", self.descriptor.value_type, values);
-        scales::carry(self, source.tensor, &blocks)?;
+        match parts {
+            Some(parts) => {
+                let columns = blocks.coordinates(&self.descriptor);
+                self.store_parts(parts, &StoredBlocks { columns, len: blocks.heads.len() })?;
+            }
+            None => {
+                let values = blocks.values(source, &self.descriptor)?;
+                self.put("values", self.descriptor.value_type, values);
+            }
+        }
         levels::store(self, keys, blocks.heads, index_types)
-    }
-
-    /// With no block, the first scale serves the whole tensor.
-    fn put_scales(&mut self, block: Option<Vec<u64>>, dtype: DType, data: Buffer) -> Result<()> {
-        let data = match block {
-            Some(_) => data,
-            None if data.is_empty() => single(dtype, dtype.one())?,
-            None => data.slice(0..dtype.bytes(1)),
-        };
-        self.descriptor.quantization = Some(Quantization::scaled(crate::Operand { block, dtype }));
-        self.put("scales", dtype, data);
-        Ok(())
     }
 
     /// Keeps one value of an `iso` tensor, unless the fill or a mirror has brought in another.

@@ -135,6 +135,11 @@ impl<T> Formula<T> {
         self.operands.iter().map(|(&role, operand)| (role, operand))
     }
 
+    #[cfg(feature = "gpu")]
+    pub(crate) fn operands_mut(&mut self) -> impl Iterator<Item = &mut T> {
+        self.operands.values_mut()
+    }
+
     /// The tables, in the same order.
     pub fn tables(&self) -> impl Iterator<Item = (Role, &[f32])> {
         self.tables.iter().map(|(&role, table)| (role, &**table))
@@ -160,16 +165,61 @@ impl<T> Formula<T> {
         self.decode(Role::Codes, code, &element)
     }
 
+    /// Whether this is `code * scale` and no more, as most formulas are.
+    pub fn is_scaled(&self) -> bool {
+        self.tables.is_empty() && self.operands.keys().eq([&Role::Scales])
+    }
+
     /// What a number that is `stored` in this role means.
     pub(crate) fn decode(&self, role: Role, stored: f32, element: &impl Fn(&T) -> f32) -> f32 {
+        let apply = |number, (operation, role, operand): (Operation, Role, &T)| {
+            operation.apply(number, self.decode(role, element(operand), element))
+        };
+        self.operations(role).fold(self.look_up(role, stored), apply)
+    }
+
+    /// The entry of this role's table, or the `stored` number itself if there is no table.
+    pub(crate) fn look_up(&self, role: Role, stored: f32) -> f32 {
         let entry = |table: &[f32]| table.get(stored as usize).copied().unwrap_or(f32::NAN);
-        let code = self.table(role).map_or(stored, entry);
-        let Some(roles) = role.operands() else { return code };
-        let [zero, scale, offset] =
-            roles.map(|role| Some(self.decode(role, element(self.get(role)?), element)));
-        let centred = zero.map_or(code, |zero| code - zero);
-        let scaled = scale.map_or(centred, |scale| centred * scale);
-        offset.map_or(scaled, |offset| scaled + offset)
+        self.table(role).map_or(stored, entry)
+    }
+
+    /// What is done to a number in this role after its table, in order, and with which operand.
+    pub(crate) fn operations(&self, role: Role) -> impl Iterator<Item = (Operation, Role, &T)> {
+        let operations = [Operation::Subtract, Operation::Multiply, Operation::Add];
+        let roles = role.operands().into_iter().flatten();
+        roles
+            .zip(operations)
+            .filter_map(|(role, operation)| Some((operation, role, self.get(role)?)))
+    }
+
+    /// The formula in which the scales or the offsets are the codes, if they are quantized.
+    #[cfg(feature = "gpu")]
+    pub(crate) fn nested(&self, role: Role) -> Option<Formula<&T>> {
+        let pairs = role.operands()?.into_iter().zip(Role::Codes.operands()?);
+        let operands: BTreeMap<_, _> =
+            pairs.filter_map(|(inner, outer)| Some((outer, self.get(inner)?))).collect();
+        let tables = BTreeMap::from_iter(self.tables.get(&role).map(|t| (Role::Codes, t.clone())));
+        (operands.len() + tables.len() > 0).then_some(Formula { operands, tables })
+    }
+}
+
+/// One step of the formula.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Operation {
+    Subtract,
+    Multiply,
+    Add,
+}
+
+impl Operation {
+    #[inline(always)]
+    pub fn apply(self, number: f32, operand: f32) -> f32 {
+        match self {
+            Self::Subtract => number - operand,
+            Self::Multiply => number * operand,
+            Self::Add => number + operand,
+        }
     }
 }
 

@@ -16,9 +16,23 @@ pub enum Number {
 }
 
 impl DType {
-    /// The bits of 1, which every type has.
-    pub(crate) fn one(self) -> u128 {
-        Number::Real(1.0).encode(self).expect("every type holds 1")
+    /// A test of whether an element's bits equal `other` as numbers do, but for NaN, which equals
+    /// NaN. So -0 equals 0.
+    pub(crate) fn equals(self, other: u128) -> impl Fn(u128) -> bool + Copy {
+        let number = Number::decode(self, other);
+        let same = move |bits| Number::decode(self, bits).same_value(number);
+        // Without a NaN, only the sign of a part that is zero can differ.
+        let signs =
+            [1 << (self.bits() - 1), u128::from(self.is_complex()) << (self.bits() / 2 - 1)];
+        let ignored: u128 = signs.into_iter().filter(|sign| same(other ^ sign)).sum();
+        let has_nan =
+            matches!(number, Number::Complex(_, part) if part.is_nan()) || number.real().is_nan();
+        move |bits| if has_nan { same(bits) } else { (bits ^ other) & !ignored == 0 }
+    }
+    /// The `float32` that the bits of a code or of an operand mean. That is exact.
+    #[inline]
+    pub(crate) fn single(self, bits: u128) -> f32 {
+        Number::decode(self, bits).real() as f32
     }
 }
 
@@ -79,18 +93,14 @@ impl Number {
         }
     }
 
-    /// Whether code 0 times this scale is 0, and not -0 or NaN.
-    pub(crate) fn keeps_zero(self) -> bool {
-        self.real().is_finite() && self.real().is_sign_positive()
-    }
-
     /// Converts only if no part of the number changes.
     pub(crate) fn encode_exactly(self, dtype: DType) -> Option<u128> {
         self.encode(dtype).filter(|&bits| self.same_value(Self::decode(dtype, bits)))
     }
 
     /// Equality across kinds of number, under which NaN equals NaN.
-    fn same_value(self, other: Self) -> bool {
+    #[inline]
+    pub(crate) fn same_value(self, other: Self) -> bool {
         let same = |a: f64, b: f64| a == b || a.is_nan() && b.is_nan();
         match (self, other) {
             (Self::Integer(a), Self::Integer(b)) => a == b,

@@ -8,12 +8,12 @@
 
 use binsparse_kernels::{
     CUBE_UNITS,
-    float::{Dequantization, Format},
-    gather::{KeysLaunch, SourceLaunch, Step},
+    float::Format,
     index::{InstructionLaunch, ProgramLaunch, Take, Term as KernelTerm, TermLaunch},
     number::{Divisor, DivisorLaunch, Number, NumberLaunch},
     output::OutputArgs,
     scatter::{LayerLaunch, LookupLaunch, SegmentsLaunch},
+    source::{KeysLaunch, SourceLaunch, Step},
     tile::{TileAxisLaunch, TileShape, TilesLaunch},
 };
 use cubecl::{prelude::*, server::Handle};
@@ -77,19 +77,10 @@ pub(super) fn format(dtype: DType) -> Format {
         (None, DType::F8E8M0) => (8, 254, false),
         (None, _) => (0, 0, false),
     };
-    Format { bits, exponent, largest, has_infinity }
+    Format { bits, exponent, signed: dtype.is_signed_integer(), largest, has_infinity }
 }
 
 impl Inputs {
-    pub fn formats(&self) -> Option<Dequantization> {
-        let scales = self.scales.as_ref()?;
-        Some(Dequantization {
-            codes: format(scales.codes),
-            scales: format(scales.dtype),
-            values: format(self.dtype),
-        })
-    }
-
     pub fn fill_words(&self) -> SequenceArg<Number> {
         let pattern = bits::repeat(self.fill, self.dtype.bits());
         (0..4).map(|word| GIVEN.number((pattern >> (32 * word)) as i64)).collect()

@@ -2,12 +2,13 @@
 
 use super::{
     GpuTensor, Shard,
+    formula::FormulaInput,
     inputs::Inputs,
     launch::Launch,
     plane::{Plane, padded},
 };
 use crate::{
-    Buffer, DType, Dense, Error, Result, ScaleGrid,
+    Buffer, DType, Dense, Error, Formula, Operand, Result,
     format::bits,
     layout::{Layout, Region, Step, bytes, count, row_major},
     system::memory,
@@ -19,23 +20,24 @@ impl GpuTensor {
         self.shards.iter().all(|shard| shard.values.is_rows())
     }
 
-    /// The tensor with contiguous elements: itself, or a copy. Codes do not change, and scales are shared.
+    /// The tensor with contiguous elements: itself, or a copy. Codes do not change, and operands are shared.
     pub fn contiguous(&self) -> Result<Self> {
         if self.is_contiguous() && !self.may_have_dirty_padding() {
             Ok(self.clone())
         } else {
-            self.copied(self.dtype(), false)
+            self.copied(self.element_type(), false)
         }
     }
 
     /// A slice can leave other codes where a row's padding must be zero.
     fn may_have_dirty_padding(&self) -> bool {
         self.shards.iter().any(|shard| {
-            !shard.values.is_whole && padded(&shard.shape(), self.dtype()) != shard.shape()
+            !shard.values.is_whole && padded(&shard.shape(), self.element_type()) != shard.shape()
         })
     }
 
-    /// The values of a quantized tensor, or of one of scales, as `float32`, `float16` or `bfloat16`.
+    /// The values of a quantized tensor, or of a plain one of a type that codes or operands can have, as
+    /// `float32`, `float16` or `bfloat16`.
     pub fn dequantize(&self, dtype: DType) -> Result<Self> {
         self.copied(dtype, true)
     }
@@ -53,7 +55,7 @@ impl GpuTensor {
                     .collect()
             };
             regions.extend(
-                self.gpu.shards(&shard.shape(), dtype, dtype.bits())?.into_iter().map(place),
+                self.gpu.shards(&shard.shape(), dtype, dtype.lane().bits())?.into_iter().map(place),
             );
         }
         let mut copy = Self::allocate(&self.gpu, dtype, &self.shape, &regions)?;
@@ -64,12 +66,15 @@ impl GpuTensor {
     /// Queues a copy into the contiguous `target`, such as one from [`from_handle`](Self::from_handle).
     /// If its type is another, the values are dequantized. Errors come from [`wait`](Self::wait).
     pub fn enqueue_into(&self, target: &mut Self) -> Result<()> {
-        self.enqueue(target, target.dtype() != self.dtype())
+        self.enqueue(target, target.element_type().lane() != self.element_type().lane())
     }
 
     fn enqueue(&self, target: &mut Self, dequantizes: bool) -> Result<()> {
-        let (dtype, regions): (_, Vec<_>) =
-            (target.dtype(), target.shards.iter().map(Shard::region).collect());
+        let dtype = if dequantizes { target.element_type() } else { self.element_type() };
+        if dequantizes {
+            self.check_dequantizes(dtype)?;
+        }
+        let regions: Vec<Region> = target.shards.iter().map(Shard::region).collect();
         let outputs = target.outputs(dtype, &self.shape, &regions)?;
         let inputs = self.shards.iter().map(|shard| shard.handle().clone().binding().claim_key());
         for (memory, start, end) in inputs {
@@ -79,7 +84,7 @@ impl GpuTensor {
             }
         }
         if regions.len() > 1 {
-            target.block_across_shards = self.scale_block().filter(|_| !dequantizes);
+            target.formula_across_shards = self.formula().filter(|_| !dequantizes);
         }
         for (index, region) in regions.iter().enumerate() {
             let within = |shard: &Shard| {
@@ -90,68 +95,62 @@ impl GpuTensor {
                 let step = Step::Slice(
                     region.iter().zip(shard.region()).map(inside).collect::<Option<_>>()?,
                 );
-                Some((
-                    shard.values.then(&step),
-                    shard.scales.as_ref().map(|scales| scales.then(&step)),
-                ))
+                Some(shard.then(&step))
             };
-            let (values, scales) = self
+            let (values, formula) = self
                 .shards
                 .iter()
                 .find_map(within)
                 .ok_or_else(|| Error::request("the target's shards are cut elsewhere"))?;
             let launches = match dequantizes {
-                true => self
-                    .factors(values, scales.clone(), dtype)
-                    .and_then(|(codes, scales)| self.launches(&codes, Some(&scales), dtype))?,
-                false => self.launches(&values, None, dtype)?,
+                true => {
+                    self.launches(&values, Some(&formula.clone().unwrap_or_default()), dtype)?
+                }
+                false => self.launches(&values, None, dtype.lane())?,
             };
             target.run(&outputs[index], &launches);
-            target.shards[index].scales = scales.filter(|_| !dequantizes);
+            target.shards[index].formula = formula.filter(|_| !dequantizes);
         }
         self.gpu.start()
     }
 
-    /// Codes and scales whose product is the tensor; plain scales go with a code of 1.
-    fn factors(
-        &self,
-        values: Plane,
-        scales: Option<Plane>,
-        dtype: DType,
-    ) -> Result<(Plane, Plane)> {
-        match scales {
-            _ if !matches!(dtype, DType::F32 | DType::F16 | DType::BF16) => Err(Error::request(
-                format!("a GPU dequantizes to float32, float16 or bfloat16, not to {dtype}"),
-            )),
-            Some(scales) => Ok((values, scales)),
-            None if DType::SCALES.contains(&values.dtype) => {
-                let one = Plane::rows(self.gpu.client().create_from_slice(&[1; 4]), DType::I8, &[]);
-                Ok((one.then(&Step::Expand(values.layout.shape())), values))
+    fn check_dequantizes(&self, dtype: DType) -> Result<()> {
+        let own = self.element_type();
+        Err(Error::request(match dtype {
+            _ if !own.is_operand() => {
+                format!("a tensor of {own} has no codes, so it cannot be dequantized")
             }
-            None => Err(Error::request(format!(
-                "a tensor of {} without scales cannot be dequantized",
-                values.dtype
-            ))),
-        }
+            DType::F32 | DType::F16 | DType::BF16 => return Ok(()),
+            _ => format!("a GPU dequantizes to float32, float16 or bfloat16, not to {dtype}"),
+        }))
     }
 
+    /// The launches that write `values` as rows of `dtype`, through the `formula` if there is one.
     fn launches(
         &self,
         values: &Plane,
-        scales: Option<&Plane>,
+        formula: Option<&Formula<Plane>>,
         dtype: DType,
     ) -> Result<Vec<Launch>> {
         let shape = values.layout.shape();
-        let (values, scales) = (values.at_least_1d(), scales.map(Plane::at_least_1d));
         Launch::covering(&self.gpu, (&shape, &padded(&shape, dtype)), dtype, |region| {
-            let window = |plane: &Plane| plane.then(&Step::Slice(region.to_vec()));
-            Ok(Inputs::resident(&window(&values), scales.as_ref().map(window).as_ref(), dtype))
+            let window = |plane: &Plane| plane.at_least_1d().then(&Step::Slice(region.to_vec()));
+            let Some(input) = window(values).input() else { return Ok(None) };
+            let inputs = Inputs::dense(input, dtype);
+            let Some(formula) = formula else { return Ok(Some(inputs)) };
+            let formula = FormulaInput::resident(
+                &self.gpu,
+                values.dtype,
+                &formula.map(|_, all| window(all)),
+            )?;
+            Ok(formula.map(|formula| Inputs { formula: Some(formula), ..inputs }))
         })
     }
 
-    /// Reads the tensor back. Codes stay codes, with their scales on a grid.
+    /// Reads the tensor back. Codes stay codes, with each operand on a grid.
     pub fn to_dense(&self) -> Result<Dense> {
-        let (dtype, size) = (self.dtype(), bytes(&self.shape, self.dtype()));
+        let dtype = self.element_type().lane();
+        let size = bytes(&self.shape, dtype);
         memory::reserve(size, "the dense tensor")?;
         self.wait()?;
         let values = Buffer::build(size as u64, "the dense tensor", |out| {
@@ -177,15 +176,11 @@ impl GpuTensor {
             }
             Ok(())
         })?;
-        let grid = |block: Vec<u64>| {
-            let Dense { shape, dtype, values, .. } = self.scales(&block)?.to_dense()?;
-            Ok::<_, Error>(ScaleGrid { block, shape, dtype, data: values })
+        let grid = |role, operand: &Operand| {
+            let block = operand.block.clone().unwrap_or_default();
+            self.operand(role)?.to_dense().map(|elements| elements.into_grid(block))
         };
-        Ok(Dense {
-            shape: self.shape.clone(),
-            dtype,
-            values,
-            scales: self.scale_block().map(grid).transpose()?,
-        })
+        let formula = self.formula().map(|formula| formula.try_map(grid)).transpose()?;
+        Ok(Dense { formula, ..Dense::from_lanes(self.shape.clone(), self.element_type(), values)? })
     }
 }

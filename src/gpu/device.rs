@@ -15,7 +15,7 @@ use super::{
     fault::{explain, finish, guard},
     staging::Staging,
 };
-use crate::{Error, Result, gpu::choice::TILE_WORDS, human_size, storage::Chain};
+use crate::{Detail, Error, Result, gpu::choice::TILE_WORDS, human_size, storage::Chain};
 
 /// A device that runs the kernels. Clones share it, and so can threads.
 #[derive(Clone)]
@@ -23,7 +23,7 @@ pub struct Gpu {
     client: Client,
     staging: Option<Arc<Staging>>,
     software: bool,
-    /// The device's memory, if it says.
+    /// The device's own memory, if it has any and says how much.
     memory: Option<u64>,
     /// The jobs that were queued since the last wait.
     queued: Arc<AtomicU64>,
@@ -52,7 +52,7 @@ impl Gpu {
                 Err(error) => Err(format!("no GPU can be used: {error}")),
             }
         };
-        DEFAULT.get_or_init(start).clone().map_err(Error::device)
+        DEFAULT.get_or_init(start).clone().map_err(|why| Error::device(why).with(Detail::NoDevice))
     }
 
     /// The caller's client, of any runtime. Uploads then go through the client's own, slower, path.
@@ -99,21 +99,29 @@ impl Gpu {
         TILE_WORDS.min(1 << (self.limit / 16).max(32).ilog2())
     }
 
+    /// The storage buffers that one kernel can bind. A low buffer limit also lowers this to what
+    /// WebGPU promises, so that any device can take the paths of a modest one.
+    pub(super) fn bindings(&self) -> usize {
+        const PROMISED: usize = 8;
+        let own = self.client.properties().hardware.max_bindings as usize;
+        if self.tile_words() < TILE_WORDS { own.min(PROMISED) } else { own }
+    }
+
     /// Refuses a result that the device cannot hold, before any work is done.
     pub(super) fn reserve(&self, bytes: u128) -> Result<()> {
-        /// For a device that does not say; below this, it is the allocation that fails.
-        const LARGEST: u64 = 1 << 39;
-        if self.software {
-            crate::system::memory::reserve(bytes, "the dense tensor")?;
+        match self.memory {
+            // Integrated and software adapters use the host's memory, and Metal and DX12 back even
+            // a card's own with it.
+            None => crate::system::memory::reserve(bytes, "the dense tensor"),
+            Some(memory) if bytes <= memory.into() => Ok(()),
+            Some(memory) => {
+                let (needed, has) = (human_size(bytes), human_size(memory.into()));
+                let why =
+                    format!("the dense tensor needs {needed} of memory, and the GPU has {has}");
+                Err(Error::too_large(why)
+                    .with(Detail::Space { needed: bytes, available: Some(memory.into()) }))
+            }
         }
-        let (limit, has) = self.memory.map_or((LARGEST, "has less than"), |memory| (memory, "has"));
-        if bytes <= limit.into() {
-            return Ok(());
-        }
-        let (needed, limit) = (human_size(bytes), human_size(limit.into()));
-        Err(Error::too_large(format!(
-            "the dense tensor needs {needed} of memory, and the GPU {has} {limit}"
-        )))
     }
 
     /// A buffer of whole vectors. If there is no memory for it, waiting for it fails.

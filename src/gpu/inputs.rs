@@ -5,14 +5,17 @@ use std::ops::Range;
 use cubecl::server::Handle;
 use rayon::prelude::*;
 
-use super::{Gpu, plane::Plane};
+use super::{
+    Gpu,
+    formula::{FormulaInput, bindings},
+};
 use crate::{
     Buffer, DType, Result,
     format::bits,
     gpu::choice::LAUNCH_LIMIT,
     layout::{Layout, count, extents, row_major, whole},
     plan::{Gather, Layer},
-    storage::{Batch, Chain, Piece, Storage},
+    storage::{Batch, Chain, Piece},
 };
 
 /// Elements of at most 32 bits, and the layout from the output to a key and an offset among them.
@@ -37,18 +40,11 @@ pub(super) struct Inputs {
     /// Its offset is negative where the mirror applies.
     pub triangle: Option<Layout>,
     pub tests_triangle: bool,
-    pub scales: Option<ScaleInput>,
+    /// What gives the output, if the elements are codes.
+    pub formula: Option<FormulaInput>,
     /// The type of the output.
     pub dtype: DType,
     pub fill: u128,
-}
-
-pub(super) struct ScaleInput {
-    pub input: Input,
-    pub codes: DType,
-    pub dtype: DType,
-    /// From an offset in a block of codes to one in its block of scales, if the storage is sparse.
-    pub of_offset: Option<Layout>,
 }
 
 /// The part of a buffer from an aligned byte before element `first`, and the elements up to `first`.
@@ -64,24 +60,10 @@ impl Inputs {
             layers: vec![input],
             triangle: None,
             tests_triangle: false,
-            scales: None,
+            formula: None,
             dtype,
             fill: 0,
         }
-    }
-
-    /// Values on the device, times their scales if there are any. `None` if a launch cannot address them.
-    pub fn resident(values: &Plane, scales: Option<&Plane>, dtype: DType) -> Option<Self> {
-        let scales = match scales {
-            Some(scales) => Some(ScaleInput {
-                input: scales.input()?,
-                codes: values.dtype,
-                dtype: scales.dtype,
-                of_offset: None,
-            }),
-            None => None,
-        };
-        Some(Self { scales, ..Self::dense(values.input()?, dtype) })
     }
 
     /// Reads, checks and uploads what a window needs. `None` if that is too much for one launch.
@@ -90,10 +72,14 @@ impl Inputs {
         if !gather.is_addressable() {
             return if storage.is_sparse() { Self::rekeyed(gpu, gather) } else { Ok(None) };
         }
-        // Kernels dequantize to the float types; other casts follow the product on the host.
-        let fused =
-            gather.dequantizes && matches!(gather.casts[..], [] | [DType::F16 | DType::BF16]);
-        let moved = if fused {
+        // Kernels dequantize to the float types. Other casts follow the formula on the host, and so
+        // does a formula with more operands than the device can bind.
+        let fused = storage.formula.as_ref().filter(|formula| {
+            gather.dequantizes
+                && matches!(gather.casts[..], [] | [DType::F16 | DType::BF16])
+                && bindings(formula, storage.is_sparse()) <= gpu.bindings()
+        });
+        let moved = if fused.is_some() {
             &Gather { dequantizes: false, casts: Vec::new(), ..gather.clone() }
         } else {
             gather
@@ -115,9 +101,11 @@ impl Inputs {
             let Some(input) = input else { return Ok(None) };
             layers.push(input);
         }
-        let scales = match fused.then(|| upload_scales(gpu, moved, &layers[0])).transpose()? {
+        let blocks = layers[0].keys.as_ref().map_or(1, |keys| keys.count.into());
+        let upload = |formula| FormulaInput::upload(gpu, moved.layers()[0], formula, blocks);
+        let formula = match fused.map(upload).transpose()? {
             Some(None) => return Ok(None),
-            scales => scales.flatten(),
+            formula => formula.flatten(),
         };
         let (triangle, tests_triangle) =
             (gather.triangle().map(|side| side.as_sign(gather.words())), gather.tests_triangle());
@@ -125,7 +113,7 @@ impl Inputs {
             layers,
             triangle,
             tests_triangle,
-            scales,
+            formula,
             dtype: gather.dtype(),
             fill: gather.fill()?,
         }))
@@ -175,7 +163,8 @@ impl Inputs {
     }
 }
 
-fn fits(gpu: &Gpu, elements: u128, dtype: DType) -> bool {
+/// Whether one buffer holds so many elements, and one launch can number them.
+pub(super) fn fits(gpu: &Gpu, elements: u128, dtype: DType) -> bool {
     let bits = elements.saturating_mul(dtype.bits() as u128);
     bits <= u128::from(gpu.limit) * 8 && bits / dtype.bits().min(32) as u128 <= LAUNCH_LIMIT.into()
 }
@@ -220,40 +209,4 @@ fn upload_layer(gpu: &Gpu, layer: Layer, region: &[Range<u64>]) -> Result<Option
         layout: layer.layout.addressed(region, tail, gather.words()),
         keys,
     }))
-}
-
-fn upload_scales(gpu: &Gpu, codes: &Gather, uploaded: &Input) -> Result<Option<ScaleInput>> {
-    let (storage, region): (&Storage, _) = (&codes.storage, codes.layout.bounds());
-    let (scales, tail) =
-        (storage.scales.as_ref().expect("only scaled gathers dequantize"), storage.tail);
-    let in_block = scales.of_tail(storage, &region[tail..]);
-    let grid = [&region[..tail], &in_block.bounds()].concat();
-    let layout = codes
-        .layout
-        .clone()
-        .relative_to(&region)
-        .over(&Layout::blocks(&storage.shape, &scales.block).window(&region));
-    let (block_size, dtype) = (count(extents(&grid[tail..])), scales.storage.dtype);
-    if !layout.fits_launch()
-        || !in_block.fits_launch()
-        || !fits(
-            gpu,
-            block_size * uploaded.keys.as_ref().map_or(1, |keys| keys.count.into()),
-            dtype,
-        )
-    {
-        return Ok(None);
-    }
-    let pieces = scales.storage.walk(&grid, |batch| {
-        Ok(Piece::of(scales.storage.read(&batch)?, batch.elements() * dtype.bits()))
-    })?;
-    let keys = uploaded.keys.clone().map(|keys| Keys { block_size: block_size as u32, ..keys });
-    let of_offset = storage.is_sparse().then(|| in_block.addressed(&grid[tail..], 0, 1));
-    let input = Input {
-        data: gpu.upload(&Chain::new(pieces)?)?,
-        bits: dtype.bits() as u32,
-        layout: layout.addressed(&grid, tail, 1),
-        keys,
-    };
-    Ok(Some(ScaleInput { input, codes: storage.dtype, dtype, of_offset }))
 }

@@ -2,7 +2,7 @@
 
 use binsparse_kernels::{
     CUBE_UNITS,
-    codec::{CodecArgs, ScalesLaunch},
+    codec::CodecArgs,
     gather::{CUBE_CHUNKS, RowsLaunch, SecondArgs, gather},
     output::OutputArgs,
     scatter::{Passes, find_segments, scatter},
@@ -63,8 +63,8 @@ enum Work {
 struct Programs {
     rows: u64,
     layers: Vec<Program>,
-    /// That of the triangle, or of the scales.
-    second: Option<Program>,
+    triangle: Option<Program>,
+    operands: Vec<Program>,
 }
 
 impl Inputs {
@@ -73,7 +73,7 @@ impl Inputs {
             layers: self.layers.iter().map(|input| input.layout.clone()).collect(),
             sparse: self.layers[0].keys.is_some(),
             tests_triangle: self.tests_triangle,
-            scaled: self.scales.is_some(),
+            scaled: self.formula.is_some(),
             stored: self.layers[0]
                 .keys
                 .as_ref()
@@ -124,13 +124,16 @@ impl Launch {
     }
 
     pub fn new(gpu: &Gpu, mut inputs: Inputs, placement: Placement) -> Self {
-        // Dequantizing across the stored order would fetch a memory line for every code and scale.
-        // Both are small beside the values, so they are turned first.
+        // Dequantizing across the stored order would fetch a memory line for every code and operand.
+        // All of those are small beside the values, so they are turned first.
         let mut feeders = Vec::new();
-        if let Some(scales) = inputs.scales.as_mut().filter(|scales| scales.input.keys.is_none()) {
-            let block = scales.input.layout.grain();
-            feeders.extend(inputs.layers[0].turned(gpu, scales.codes, &vec![1; block.len()]));
-            feeders.extend(scales.input.turned(gpu, scales.dtype, &block));
+        let codes = &mut inputs.layers[0];
+        if let Some(formula) = inputs.formula.as_mut().filter(|_| codes.keys.is_none()) {
+            feeders.extend(codes.turned(gpu, formula.codes, &vec![1; codes.layout.shape().len()]));
+            for operand in formula.operands.operands_mut() {
+                let block = operand.input.layout.grain();
+                feeders.extend(operand.input.turned(gpu, operand.dtype, &block));
+            }
         }
         let job = inputs.job(gpu, placement);
         Self::of(gpu, job.kernel(), inputs, placement, job.bits).fed_by(feeders)
@@ -143,9 +146,12 @@ impl Launch {
                 let rows = placement.pitch.map_or(1, |_| count(&shape[..shape.len() - 1]) as u64);
                 let program = |layout: &Layout| layout.flattened(rows).program();
                 let layers = inputs.layers.iter().map(|input| program(&input.layout)).collect();
-                let scales = inputs.scales.as_ref().map(|scales| &scales.input.layout);
-                let second = inputs.triangle.as_ref().or(scales).map(program);
-                Work::Gather(Programs { rows, layers, second })
+                let operands =
+                    inputs.formula.iter().flat_map(|formula| formula.operands.operands());
+                let operands =
+                    operands.map(|(_, operand)| program(&operand.input.layout)).collect();
+                let triangle = inputs.triangle.as_ref().map(program);
+                Work::Gather(Programs { rows, layers, triangle, operands })
             }
             Kernel::Scatter(plan) => {
                 let table = |layer| segment_table(gpu, &inputs.layers[layer], &plan, layer);
@@ -165,7 +171,7 @@ impl Launch {
     }
 
     pub fn dequantizes(&self) -> bool {
-        self.inputs.scales.is_some()
+        self.inputs.formula.is_some()
     }
 
     pub fn feed(&self, gpu: &Gpu, faults: Option<&Handle>) {
@@ -179,7 +185,13 @@ impl Launch {
             Work::Gather(programs) => self.gather(gpu, programs, output, faults),
             Work::Scatter(plan, _) => {
                 let passes = if plan.overwrites { Passes::Overwrite } else { Passes::Place };
-                let codec = faults.and_then(|faults| self.dequantizing_codec(faults));
+                let codec = self.inputs.formula.as_ref().zip(faults).map(|(formula, faults)| {
+                    CodecArgs::Dequantize(formula.for_scatter(
+                        self.fixed,
+                        self.inputs.dtype,
+                        faults,
+                    ))
+                });
                 self.scatter(gpu, codec.unwrap_or(CodecArgs::Move), passes, output);
             }
             Work::Transpose(plan) => self.transpose(gpu, plan, output),
@@ -187,14 +199,15 @@ impl Launch {
     }
 
     fn gather(&self, gpu: &Gpu, programs: &Programs, output: &Handle, faults: Option<&Handle>) {
-        let (Self { inputs, fixed, .. }, Programs { rows, layers, second }) = (self, programs);
+        let (Self { inputs, fixed, .. }, Programs { rows, layers, triangle, operands }) =
+            (self, programs);
         let source = |layer: usize| fixed.source(&inputs.layers[layer], &layers[layer]);
-        let second = match (second, inputs.scales.as_ref().zip(faults)) {
-            (Some(layout), Some((scales, faults))) => {
-                SecondArgs::Scales(fixed.source(&scales.input, layout), buffer(faults, 1))
+        let second = match (triangle, inputs.formula.as_ref().zip(faults)) {
+            (_, Some((formula, faults))) => {
+                SecondArgs::Formula(formula.for_gather(*fixed, operands, inputs.dtype, faults))
             }
             (Some(triangle), None) => SecondArgs::Mirror(source(0), fixed.program(triangle)),
-            (None, _) => SecondArgs::Nothing,
+            (None, None) => SecondArgs::Nothing,
         };
         let (output, lead) = bind(output, self.placement.start, self.bits);
         let columns = count(inputs.layers[0].layout.shape()) as u64 / rows;
@@ -218,19 +231,10 @@ impl Launch {
                 rows,
                 inputs.fill_words(),
                 output,
-                inputs.formats(),
+                self.bits as u32,
                 width as usize,
             );
         }
-    }
-
-    fn dequantizing_codec(&self, faults: &Handle) -> Option<CodecArgs> {
-        let (scales, formats) = self.inputs.scales.as_ref().zip(self.inputs.formats())?;
-        let of_offset = scales.of_offset.as_ref().expect("only sparse codes are scattered");
-        let of_offset = self.fixed.program(&of_offset.flattened(1).program());
-        let per_block = GIVEN.number(scales.input.keys.as_ref().map_or(0, |keys| keys.block_size));
-        let (data, faults) = (buffer(&scales.input.data, 1), buffer(faults, 1));
-        Some(CodecArgs::Dequantize(ScalesLaunch::new(data, of_offset, per_block, faults, formats)))
     }
 
     fn transpose(&self, gpu: &Gpu, plan: &Transpose, output: &Handle) {

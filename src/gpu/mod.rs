@@ -12,9 +12,13 @@ mod device;
 #[cfg(feature = "gpu")]
 pub(crate) mod fault;
 #[cfg(feature = "gpu")]
+mod formula;
+#[cfg(feature = "gpu")]
 mod inputs;
 #[cfg(feature = "gpu")]
 mod launch;
+#[cfg(feature = "gpu")]
+mod operands;
 #[cfg(feature = "gpu")]
 mod plane;
 #[cfg(feature = "gpu")]

@@ -10,7 +10,7 @@ use super::{
     inputs::{Input, bind},
 };
 use crate::{
-    DType,
+    DType, Operand,
     layout::{Layout, Step, bytes, whole},
 };
 
@@ -21,7 +21,9 @@ const MOST_INPUT_ELEMENTS: u64 = (1 << 32) - (1 << 20);
 #[derive(Clone, Debug)]
 pub(super) struct Plane {
     pub handle: Handle,
+    /// The type of the elements in the buffer: the lane of the `declared` one.
     pub dtype: DType,
+    pub declared: DType,
     /// From a coordinate to an element of the buffer.
     pub layout: Layout,
     /// Whether the layout is that of [`Self::rows`] and has the buffer to itself. All else in the
@@ -31,7 +33,7 @@ pub(super) struct Plane {
 
 /// `shape` with its rows padded to whole words, if elements of `dtype` are packed.
 pub(super) fn padded(shape: &[u64], dtype: DType) -> Vec<u64> {
-    let mut padded = shape.to_vec();
+    let (mut padded, dtype) = (shape.to_vec(), dtype.lane());
     if let Some(row) = padded.last_mut().filter(|_| dtype.is_packed()) {
         *row = row.next_multiple_of(32 / dtype.bits() as u64);
     }
@@ -40,7 +42,7 @@ pub(super) fn padded(shape: &[u64], dtype: DType) -> Vec<u64> {
 
 impl Plane {
     pub fn new(handle: Handle, dtype: DType, layout: Layout) -> Self {
-        Self { handle, dtype, layout, is_whole: false }
+        Self { handle, dtype: dtype.lane(), declared: dtype, layout, is_whole: false }
     }
 
     /// Row-major elements, with packed rows padded: the form of every result.
@@ -49,15 +51,20 @@ impl Plane {
     }
 
     pub fn allocate(gpu: &Gpu, dtype: DType, shape: &[u64]) -> Self {
-        let handle = gpu.allocate(bytes(&padded(shape, dtype), dtype) as u64);
+        let handle = gpu.allocate(bytes(&padded(shape, dtype), dtype.lane()) as u64);
         Self { is_whole: true, ..Self::rows(handle, dtype, shape) }
     }
 
-    /// Scales on a row-major grid, seen from the elements of `shape`.
+    /// An operand on a row-major grid, seen from the elements of `shape`.
     pub fn grid(handle: Handle, dtype: DType, shape: &[u64], block: &[u64]) -> Self {
         let layout =
             Layout::blocks(shape, block).positions_in(&crate::layout::grid_shape(shape, block));
         Self::new(handle, dtype, layout)
+    }
+
+    /// The plane as an operand, with the block within which its element does not change.
+    pub fn declared(&self) -> Operand {
+        Operand { dtype: self.declared, block: Some(self.layout.grain()) }
     }
 
     pub fn is_rows(&self) -> bool {
@@ -65,7 +72,7 @@ impl Plane {
     }
 
     pub fn then(&self, step: &Step) -> Self {
-        Self::new(self.handle.clone(), self.dtype, self.layout.clone().then(step))
+        Self::new(self.handle.clone(), self.declared, self.layout.clone().then(step))
     }
 
     /// The buffer for a kernel to write a result to, cut to what it may overwrite. `None` if the

@@ -7,13 +7,14 @@ use super::{
     inputs::Inputs,
     launch::Launch,
     plane::{Plane, padded},
-    quantize::{Encoding, Grid},
+    quantize::{BlockGrid, Encoding},
 };
 use crate::{
-    DType, Result, Scheme,
+    DType, Formula, Operand, Quantization, Result,
     gpu::choice::LAUNCH_LIMIT,
     layout::{self, Layout, Region, Step, bands, bytes, count, extents, grid_shape},
     plan::Gather,
+    values::rule::Rule,
 };
 
 /// A tensor on the device that is still sparse. See [`Tensor::upload`](crate::Tensor::upload).
@@ -24,14 +25,14 @@ pub struct Resident {
     /// Where each shard lies, in order.
     regions: Vec<Region>,
     parts: Vec<Work>,
-    scale_block: Option<Vec<u64>>,
+    formula: Option<Quantization>,
 }
 
 enum Work {
-    /// One shard, with the scales of its codes if they have any.
-    Moved(Vec<Launch>, Option<Plane>),
+    /// One shard, with the operands of its codes if it has codes.
+    Moved(Vec<Launch>, Option<Formula<Plane>>),
     /// Shards that share a grid of scales, each with its region in that grid's part of the tensor.
-    Quantized(Grid, Vec<(Region, Vec<Encoding>)>),
+    Quantized(BlockGrid, Vec<(Region, Vec<Encoding>)>),
 }
 
 /// Kernels need an axis to run along.
@@ -46,7 +47,7 @@ fn at_least_1d(gather: &Gather) -> Gather {
 impl Gpu {
     /// Cuts `shape` into shards whose elements, at `bits` each, fit in a buffer.
     pub(super) fn shards(&self, shape: &[u64], dtype: DType, bits: usize) -> Result<Vec<Region>> {
-        let padded = padded(shape, dtype);
+        let (padded, dtype) = (padded(shape, dtype), dtype.lane());
         self.reserve(bytes(&padded, dtype))?;
         let mut unit = vec![1; shape.len()];
         unit.last_mut().into_iter().for_each(|last| *last = (32 / dtype.bits() as u64).max(1));
@@ -81,74 +82,80 @@ impl Gpu {
         view.wait().map(|()| Some(view))
     }
 
-    pub(crate) fn upload_gather(
+    /// Uploads a tensor's elements, and makes its operands dense on their grids.
+    pub(crate) fn upload_parts(
         &self,
-        gather: &Gather,
-        scales: Option<&Gather>,
+        elements: &Gather,
+        formula: Option<&Formula<Gather>>,
     ) -> Result<Resident> {
-        let (shape, dtype) = (gather.shape(), gather.dtype());
-        // At worst, a shard needs one scale for each element.
-        let oversized = scales.filter(|scales| {
-            bytes(&compact_scales(scales).0.shape(), scales.dtype()) > self.limit.into()
+        let (shape, dtype) = (elements.shape(), elements.declared());
+        // If an operand does not fit in one buffer, a shard may need one of its elements for each code.
+        let operands = formula.into_iter().flat_map(Formula::operands).map(|(_, operand)| operand);
+        let oversized = operands.filter(|operand| {
+            bytes(&compact(operand).0.shape(), operand.dtype()) > self.limit.into()
         });
-        let regions = self.shards(
-            &shape,
-            dtype,
-            oversized.map_or(0, |scales| scales.dtype().bits()).max(dtype.bits()),
-        )?;
+        let widest =
+            oversized.fold(dtype.lane().bits(), |bits, operand| bits.max(operand.dtype().bits()));
+        let regions = self.shards(&shape, dtype, widest)?;
         let part = |region: &Region| {
-            let scales =
-                scales.map(|scales| self.dense_scales(&scales.window(region))).transpose()?;
-            Ok(Work::Moved(
-                self.launches(&gather.window(region), &padded(&extents(region), dtype))?,
-                scales,
-            ))
+            let operand = |_, operand: &Gather| self.dense_operand(&operand.window(region));
+            let operands = formula.map(|formula| formula.try_map(operand)).transpose()?;
+            let launches =
+                self.launches(&elements.window(region), &padded(&extents(region), dtype))?;
+            Ok(Work::Moved(launches, operands))
         };
         let parts = regions.iter().map(part).collect::<Result<_>>()?;
-        let scale_block = scales.map(|scales| scales.layout.grain());
-        Ok(Resident { gpu: self.clone(), shape, dtype, regions, parts, scale_block })
+        let formula = formula.map(|formula| formula.map(|_, operand| operand.as_operand()));
+        Ok(Resident { gpu: self.clone(), shape, dtype, regions, parts, formula })
     }
 
-    fn dense_scales(&self, scales: &Gather) -> Result<Plane> {
-        let (compact, layout) = compact_scales(scales);
-        let plane = Plane::allocate(self, compact.dtype(), &compact.shape());
-        self.launches(&compact, &compact.shape())?
-            .iter()
-            .for_each(|launch| launch.run(self, &plane.handle, None));
-        Ok(Plane { layout: layout.positions_in(&compact.shape()), ..plane })
+    /// An operand in a buffer of its own, where its elements lie flat.
+    fn dense_operand(&self, operand: &Gather) -> Result<Plane> {
+        let (compact, layout) = compact(operand);
+        let handle = self.allocate(bytes(&compact.shape(), compact.dtype()) as u64);
+        let launches = self.launches(&compact, &compact.shape())?;
+        launches.iter().for_each(|launch| launch.run(self, &handle, None));
+        Ok(Plane::new(handle, compact.declared(), layout.positions_in(&compact.shape())))
     }
 
+    /// Uploads `float32` values, to be quantized by `rule` each time that they are made dense.
     pub(crate) fn upload_quantized(
         &self,
         gather: &Gather,
-        scheme: &Scheme,
+        rule: &Rule,
         block: &[u64],
-        least: f32,
     ) -> Result<Resident> {
-        let (shape, dtype) = (gather.shape(), scheme.codes.dtype());
-        self.reserve(bytes(&padded(&shape, dtype), dtype))?;
+        let (shape, dtype) = (gather.shape(), rule.recipe.dtype);
+        self.reserve(bytes(&padded(&shape, dtype), dtype.lane()))?;
+        let operand = |dtype, block: &[u64]| Operand {
+            dtype,
+            block: Some(Layout::blocks(&shape, block).grain()),
+        };
+        let formula =
+            rule.formula(|_, dtype| operand(dtype, block), |_| operand(DType::F32, &shape));
         let block = if block.is_empty() { &[1] } else { block };
         let gather = at_least_1d(gather);
         let grid = grid_shape(&gather.shape(), block);
         // A part is as many whole blocks as fit in one buffer of scales.
         let (mut regions, mut parts) = (Vec::new(), Vec::new());
-        for blocks in bands(&grid, (self.limit / 4).min(LAUNCH_LIMIT), &[]) {
+        for blocks in
+            bands(&grid, (self.limit / 4).min(LAUNCH_LIMIT) / rule.recipe.fit.keys() as u64, &[])
+        {
             let scale = |((range, block), extent): ((&Range<u64>, &u64), u64)| {
                 range.start * block..(range.end * block).min(extent)
             };
             let region: Region = blocks.iter().zip(block).zip(gather.shape()).map(scale).collect();
             let (part, grid) = (
                 gather.window(&region),
-                Grid {
-                    scheme: scheme.clone(),
-                    least,
+                BlockGrid {
+                    rule: rule.clone(),
                     block: block.to_vec(),
                     extents: extents(&region),
                     shape: extents(&blocks),
                 },
             );
             let mut shards = Vec::new();
-            for shard in self.shards(&part.shape(), dtype, dtype.bits())? {
+            for shard in self.shards(&part.shape(), dtype, dtype.lane().bits())? {
                 let origin = layout::corner(&shard);
                 let placed = shard
                     .iter()
@@ -160,29 +167,22 @@ impl Gpu {
             }
             parts.push(Work::Quantized(grid, shards));
         }
-        Ok(Resident {
-            gpu: self.clone(),
-            shape,
-            dtype,
-            regions,
-            parts,
-            scale_block: Some(block.to_vec()),
-        })
+        Ok(Resident { gpu: self.clone(), shape, dtype, regions, parts, formula: Some(formula) })
     }
 }
 
-/// The fewest scales that serve a view, and its layout over them: those stored within its bounds,
-/// or else its own grid.
-fn compact_scales(scales: &Gather) -> (Gather, Layout) {
-    let (bounds, block) = (scales.layout.bounds(), scales.layout.grain());
-    let (layout, view) = match count(extents(&bounds)) < scales.layout.grid_size() {
+/// The fewest elements of an operand that serve a view, and its layout over them: those stored
+/// within its bounds, or else its own grid.
+fn compact(operand: &Gather) -> (Gather, Layout) {
+    let (bounds, block) = (operand.layout.bounds(), operand.layout.grain());
+    let (layout, view) = match count(extents(&bounds)) < operand.layout.grid_size() {
         true => (
-            Layout::identity(&scales.storage.shape).window(&bounds),
-            scales.layout.clone().relative_to(&bounds),
+            Layout::identity(&operand.storage.shape).window(&bounds),
+            operand.layout.clone().relative_to(&bounds),
         ),
-        false => (scales.layout.sampled(&block), Layout::blocks(&scales.shape(), &block)),
+        false => (operand.layout.sampled(&block), Layout::blocks(&operand.shape(), &block)),
     };
-    (Gather { layout, ..scales.clone() }, view)
+    (Gather { layout, ..operand.clone() }, view)
 }
 
 impl Resident {
@@ -198,7 +198,7 @@ impl Resident {
     }
 
     /// Makes the tensor dense in the buffers of `target`: an earlier result, or the caller's own from
-    /// [`GpuTensor::from_handle`]. Scales get a buffer of their own.
+    /// [`GpuTensor::from_handle`]. Operands get buffers of their own.
     pub fn materialize_into(&self, target: &mut GpuTensor) -> Result<()> {
         target.faults = None;
         self.enqueue_into(target)?;
@@ -209,13 +209,13 @@ impl Resident {
     /// from [`GpuTensor::wait`].
     pub fn enqueue_into(&self, target: &mut GpuTensor) -> Result<()> {
         let outputs = target.outputs(self.dtype, &self.shape, &self.regions)?;
-        target.block_across_shards = self.scale_block.clone();
+        target.formula_across_shards = self.formula.clone().filter(|_| self.regions.len() > 1);
         let mut next = 0;
         for part in &self.parts {
             match part {
-                Work::Moved(launches, scales) => {
+                Work::Moved(launches, formula) => {
                     target.run(&outputs[next], launches);
-                    target.shards[next].scales = scales.clone();
+                    target.shards[next].formula = formula.clone();
                     next += 1;
                 }
                 Work::Quantized(grid, encodings) => {
@@ -226,18 +226,11 @@ impl Resident {
                         .zip(&outputs[next..])
                         .map(|((_, encodings), output)| (&encodings[..], output))
                         .collect();
-                    let scales = Plane::grid(
-                        grid.run(&self.gpu, &work, &faults),
-                        grid.scheme.scale_type,
-                        &grid.extents,
-                        &grid.block,
-                    );
+                    let formula = grid.run(&self.gpu, &work, &faults);
                     for (shard, (region, _)) in shards.iter_mut().zip(encodings) {
-                        shard.scales = Some(
-                            scales
-                                .then(&Step::Slice(region.clone()))
-                                .then(&Step::Reshape(shard.shape())),
-                        );
+                        let steps = [Step::Slice(region.clone()), Step::Reshape(shard.shape())];
+                        shard.formula =
+                            Some(formula.map(|_, all| all.then(&steps[0]).then(&steps[1])));
                     }
                     next += encodings.len();
                 }

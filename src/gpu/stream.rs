@@ -6,7 +6,7 @@ use crate::{
     format::bits,
     layout::{bands, bytes, count, extents},
     plan::Gather,
-    system::memory,
+    system::{memory, watch},
 };
 
 impl Gpu {
@@ -16,11 +16,13 @@ impl Gpu {
         gather: &Gather,
         sink: &mut dyn FnMut(&[u8], usize) -> Result<()>,
     ) -> Result<()> {
+        /// Large enough that the wait for a band is little beside its download.
         const BAND_BYTES: u64 = 64 << 20;
         let dtype = gather.dtype();
-        let in_order = gather.follows_stored_order(BAND_BYTES * 8 / dtype.bits() as u64);
-        let band = self.limit.min(if in_order { BAND_BYTES } else { 2 * BAND_BYTES });
-        for region in bands(&gather.shape(), band * 8 / dtype.bits() as u64, &[]) {
+        for region in
+            bands(&gather.shape(), gather.band(BAND_BYTES).min(gather.elements_in(self.limit)), &[])
+        {
+            watch::checkpoint()?;
             let flat = [count(extents(&region)) as u64];
             let plane = Plane::allocate(self, dtype, &flat);
             let mut band = GpuTensor::single(self, plane.clone(), None);

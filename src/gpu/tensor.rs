@@ -5,14 +5,14 @@ use std::sync::{
     atomic::{AtomicBool, Ordering::Relaxed},
 };
 
-use binsparse_kernels::output::{FAULT_NOT_FINITE, FAULT_SCALE_RANGE};
+use binsparse_kernels::output::FAULT_NOT_FINITE;
 use cubecl::server::Handle;
 
 use super::{Gpu, launch::Launch, plane::Plane};
 use crate::{
-    DType, Error, Packing, Result, Strided, Unit, ViewOp,
-    layout::{self, Region, Step, extents, grid_shape, view_methods},
-    values::scheme::{not_finite, scale_out_of_range},
+    DType, Detail, Error, Formula, Packing, Quantization, Result, Role, Strided, Unit, ViewOp,
+    layout::{self, Region, Step, extents, view_methods},
+    values::scheme::not_finite,
 };
 
 /// A dense tensor on a device: one [`Shard`], or several if it is larger than a buffer.
@@ -26,8 +26,8 @@ pub struct GpuTensor {
     pub(super) shards: Vec<Shard>,
     /// The word in which kernels report values that they could not convert.
     pub(super) faults: Option<Faults>,
-    /// The block of the scales, which no one of several shards can tell.
-    pub(super) block_across_shards: Option<Vec<u64>>,
+    /// The formula with its operands' blocks, which no one of several shards can tell.
+    pub(super) formula_across_shards: Option<Quantization>,
 }
 
 #[derive(Clone, Debug)]
@@ -42,7 +42,7 @@ pub(super) struct Faults {
 pub struct Shard {
     pub(super) corner: Vec<u64>,
     pub(super) values: Plane,
-    pub(super) scales: Option<Plane>,
+    pub(super) formula: Option<Formula<Plane>>,
 }
 
 impl Shard {
@@ -61,9 +61,9 @@ impl Shard {
         &self.values.handle
     }
 
-    /// The buffer of its scales, which lie in it by a layout of their own. See [`GpuTensor::scales`].
-    pub fn scales_handle(&self) -> Option<&Handle> {
-        self.scales.as_ref().map(|scales| &scales.handle)
+    /// The buffer of an operand, which lies in it by a layout of its own. See [`GpuTensor::operand`].
+    pub fn operand_handle(&self, role: Role) -> Option<&Handle> {
+        Some(&self.formula.as_ref()?.get(role)?.handle)
     }
 
     /// Where its elements lie in the buffer, if strides can say so.
@@ -76,20 +76,26 @@ impl Shard {
         Packing::from_logical(self.values.dtype, unit, &self.strided()?).ok()
     }
 
+    /// The elements and their formula after a view operation.
+    pub(super) fn then(&self, step: &Step) -> (Plane, Option<Formula<Plane>>) {
+        let view = |formula: &Formula<Plane>| formula.map(|_, operand| operand.then(step));
+        (self.values.then(step), self.formula.as_ref().map(view))
+    }
+
     pub(super) fn region(&self) -> Region {
         self.corner.iter().zip(self.shape()).map(|(&start, extent)| start..start + extent).collect()
     }
 }
 
 impl GpuTensor {
-    pub(super) fn single(gpu: &Gpu, values: Plane, scales: Option<Plane>) -> Self {
+    pub(super) fn single(gpu: &Gpu, values: Plane, formula: Option<Formula<Plane>>) -> Self {
         let shape = values.layout.shape();
         Self {
             gpu: gpu.clone(),
-            shards: vec![Shard { corner: vec![0; shape.len()], values, scales }],
+            shards: vec![Shard { corner: vec![0; shape.len()], values, formula }],
             shape,
             faults: None,
-            block_across_shards: None,
+            formula_across_shards: None,
         }
     }
 
@@ -102,7 +108,7 @@ impl GpuTensor {
         let shard = |region: &Region| {
             let values = Plane::allocate(gpu, dtype, &extents(region));
             gpu.check(&values.handle)?;
-            Ok(Shard { corner: layout::corner(region), values, scales: None })
+            Ok(Shard { corner: layout::corner(region), values, formula: None })
         };
         let shards = regions.iter().map(shard).collect::<Result<_>>()?;
         Ok(Self {
@@ -110,7 +116,7 @@ impl GpuTensor {
             shape: shape.to_vec(),
             shards,
             faults: None,
-            block_across_shards: None,
+            formula_across_shards: None,
         })
     }
 
@@ -124,14 +130,20 @@ impl GpuTensor {
         &self.shape
     }
 
-    /// The type of the elements in the buffers: of the codes, if the tensor is quantized.
+    /// The logical type, which is `float32` if the tensor is quantized.
     pub fn dtype(&self) -> DType {
-        self.shards[0].values.dtype
+        if self.is_quantized() { DType::F32 } else { self.element_type() }
     }
 
-    /// The type of the scales, if the tensor is quantized.
-    pub fn scale_type(&self) -> Option<DType> {
-        self.shards[0].scales.as_ref().map(|scales| scales.dtype)
+    /// The type that the elements are kept in: that of the codes, if the tensor is quantized. The
+    /// buffers hold its [lane](DType::lane).
+    pub fn element_type(&self) -> DType {
+        self.shards[0].values.declared
+    }
+
+    /// Whether the elements are codes, whose values come from a [`formula`](Self::formula).
+    pub fn is_quantized(&self) -> bool {
+        self.shards[0].formula.is_some()
     }
 
     /// The shards, which cut the tensor along its outer axes.
@@ -152,8 +164,8 @@ impl GpuTensor {
 
     /// One shard as a tensor of its own.
     pub fn shard(&self, index: usize) -> Option<Self> {
-        let Shard { values, scales, .. } = self.shards.get(index)?.clone();
-        Some(Self { faults: self.faults.clone(), ..Self::single(&self.gpu, values, scales) })
+        let Shard { values, formula, .. } = self.shards.get(index)?.clone();
+        Some(Self { faults: self.faults.clone(), ..Self::single(&self.gpu, values, formula) })
     }
 
     /// Applies a view operation to a tensor of one shard.
@@ -164,13 +176,8 @@ impl GpuTensor {
     view_methods!();
 
     pub(crate) fn then(&self, step: &Step) -> Result<Self> {
-        let Shard { values, scales, .. } = self.only_shard()?;
-        let view = Self::single(
-            &self.gpu,
-            values.then(step),
-            scales.as_ref().map(|scales| scales.then(step)),
-        );
-        Ok(Self { faults: self.faults.clone(), ..view })
+        let (values, formula) = self.only_shard()?.then(step);
+        Ok(Self { faults: self.faults.clone(), ..Self::single(&self.gpu, values, formula) })
     }
 
     /// The buffers to write a result to, if the tensor can take it.
@@ -182,7 +189,8 @@ impl GpuTensor {
     ) -> Result<Vec<Handle>> {
         self.faults.take_if(|faults| faults.reported.load(Relaxed));
         let same_shards = self.shards.iter().map(Shard::region).eq(regions.iter().cloned());
-        if (self.dtype(), self.shape()) == (dtype, shape) && same_shards {
+        if (self.element_type().lane(), self.shape()) == (dtype.lane(), shape) && same_shards {
+            self.shards.iter_mut().for_each(|shard| shard.values.declared = dtype);
             let outputs: Option<_> =
                 self.shards.iter().map(|shard| shard.values.output()).collect();
             return outputs.ok_or_else(|| {
@@ -194,10 +202,14 @@ impl GpuTensor {
         Err(Error::request(format!(
             "the target must be {dtype} of shape {shape:?} in {} buffers; it is {} of shape {:?} in {}",
             regions.len(),
-            self.dtype(),
+            self.element_type(),
             self.shape,
             self.shards.len()
-        )))
+        ))
+        .with(match self.shape == shape {
+            true => Detail::Type { expected: dtype, found: self.element_type() },
+            false => Detail::Shape { shape: self.shape.clone() },
+        }))
     }
 
     pub(super) fn faults(&mut self) -> Handle {
@@ -215,75 +227,21 @@ impl GpuTensor {
 
     /// Waits for the queued work on the tensor, and reports whatever went wrong in it.
     pub fn wait(&self) -> Result<()> {
-        self.gpu.wait(
-            self.shards
-                .iter()
-                .flat_map(|shard| [shard.handle()].into_iter().chain(shard.scales_handle())),
-        )?;
+        let operands =
+            self.shards.iter().flat_map(|shard| &shard.formula).flat_map(Formula::operands);
+        let planes =
+            self.shards.iter().map(|shard| &shard.values).chain(operands.map(|(_, plane)| plane));
+        self.gpu.wait(planes.map(|plane| &plane.handle))?;
         let Some(faults) = &self.faults else { return Ok(()) };
         let found = u32::from(self.gpu.download(&faults.word)?[0]);
         faults.reported.store(found != 0, Relaxed);
-        match (found, self.scale_type()) {
-            (0, _) => Ok(()),
-            (faults, _) if faults & FAULT_NOT_FINITE != 0 => Err(not_finite()),
-            (faults, Some(scale_type)) if faults & FAULT_SCALE_RANGE != 0 => {
-                Err(scale_out_of_range(scale_type))
-            }
+        match found {
+            0 => Ok(()),
+            faults if faults & FAULT_NOT_FINITE != 0 => Err(not_finite()),
             _ => Err(Error::request(format!(
                 "cannot convert a value to {}: it is out of range",
                 self.dtype()
             ))),
         }
-    }
-
-    /// The coarsest block that the rules give within which all elements share a scale, if the
-    /// tensor is quantized.
-    pub fn scale_block(&self) -> Option<Vec<u64>> {
-        match &self.shards[..] {
-            [only] => only.scales.as_ref().map(|scales| scales.layout.grain()),
-            _ => self.block_across_shards.clone(),
-        }
-    }
-
-    /// A view of the scales on the grid of `block`, which is [`scale_block`](Self::scale_block) or
-    /// divides it.
-    pub fn scales(&self, block: &[u64]) -> Result<Self> {
-        let coarsest =
-            self.scale_block().ok_or_else(|| Error::request("the tensor has no scales"))?;
-        let refines = |axis: usize| {
-            block[axis] > 0
-                && (coarsest[axis] >= self.shape[axis]
-                    || coarsest[axis].is_multiple_of(block[axis]))
-        };
-        if block.len() != coarsest.len() || !(0..block.len()).all(refines) {
-            return Err(Error::request(format!(
-                "the scales change within blocks of {block:?}; their block is {coarsest:?}"
-            )));
-        }
-        let block: Vec<u64> = block
-            .iter()
-            .zip(&self.shape)
-            .map(|(&block, &extent)| block.min(extent.max(1)))
-            .collect();
-        // Each scale comes from the shard that has the first element of its block.
-        let sample = |shard: &Shard| {
-            let corner = grid_shape(&shard.corner, &block);
-            let starts = |(axis, extent): (usize, u64)| {
-                let skipped = corner[axis] * block[axis] - shard.corner[axis];
-                (skipped < extent.max(1)).then_some(skipped..extent)
-            };
-            let region =
-                shard.shape().into_iter().enumerate().map(starts).collect::<Option<_>>()?;
-            let scales = shard.scales.as_ref()?.then(&Step::Slice(region));
-            let values = Plane { layout: scales.layout.sampled(&block), ..scales };
-            Some(Shard { corner, values, scales: None })
-        };
-        let block_across_shards = None;
-        Ok(Self {
-            block_across_shards,
-            shape: grid_shape(&self.shape, &block),
-            shards: self.shards.iter().filter_map(sample).collect(),
-            ..self.clone()
-        })
     }
 }

@@ -6,7 +6,7 @@ use super::{
     Gpu, GpuTensor,
     plane::{Plane, padded},
 };
-use crate::{DType, Error, Packing, Result, ScaleGrid, Strided, Unit, layout::bytes};
+use crate::{DType, Error, Formula, Grid, Packing, Result, Strided, Unit, layout::bytes};
 
 impl GpuTensor {
     /// Wraps the caller's buffer of row-major elements. It is whole words, and so is each row of a
@@ -17,7 +17,7 @@ impl GpuTensor {
         let needed = if too_long {
             u128::MAX
         } else {
-            bytes(&padded(shape, dtype), dtype).max(1).div_ceil(4).saturating_mul(4)
+            bytes(&padded(shape, dtype), dtype.lane()).max(1).div_ceil(4).saturating_mul(4)
         };
         let Some(spare) = u128::from(handle.size_in_used()).checked_sub(needed) else {
             let held = handle.size_in_used();
@@ -50,27 +50,32 @@ impl GpuTensor {
     /// ```
     pub fn from_strided(gpu: &Gpu, handle: Handle, dtype: DType, at: &Strided) -> Result<Self> {
         gpu.check(&handle)?;
-        let held = handle.size_in_used() / 4 * 32 / dtype.bits() as u64;
+        let held = handle.size_in_used() / 4 * 32 / dtype.lane().bits() as u64;
         // With one byte standing for each element, a packing counts elements.
         let bytes = Packing::new(DType::U8, Unit::U8, at.shape.clone());
         let layout = Packing { offset: at.offset, ..bytes.with_strides(at.strides.clone()) };
         Ok(Self::single(gpu, Plane::new(handle, dtype, layout.layout(held)?), None))
     }
 
-    /// Wraps the caller's packed buffer, and its scales, without a copy.
+    /// Wraps the caller's packed buffer without a copy, and so the operands if it holds the codes of
+    /// a `formula`.
     pub fn from_packed(
         gpu: &Gpu,
         handle: Handle,
         packing: &Packing,
-        scales: Option<ScaleGrid<Handle>>,
+        formula: Option<Formula<Grid<Handle>>>,
     ) -> Result<Self> {
         let words = |handle: &Handle| gpu.check(handle).map(|()| handle.size_in_used() / 4 * 4);
         let layout = packing.layout(words(&handle)?)?;
-        let scales = scales.map(|grid| {
-            grid.check(packing.dtype, &layout.shape(), words(&grid.data)?)?;
-            Ok::<_, Error>(Plane::grid(grid.data, grid.dtype, &layout.shape(), &grid.block))
+        let shape = layout.shape();
+        let plane = |_, Grid { block, dtype, data, .. }: &Grid<Handle>| {
+            // This refuses the widths that no kernel reads as they lie.
+            Packing::padded_rows(*dtype, Unit::U32, &[0])?;
+            Ok::<_, Error>(Plane::grid(data.clone(), *dtype, &shape, block))
+        };
+        let planes = formula.map(|formula| {
+            formula.check(packing.dtype, &shape, words).and_then(|()| formula.try_map(plane))
         });
-        let scales = scales.transpose()?;
-        Ok(Self::single(gpu, Plane::new(handle, packing.dtype, layout), scales))
+        Ok(Self::single(gpu, Plane::new(handle, packing.dtype, layout), planes.transpose()?))
     }
 }

@@ -7,7 +7,7 @@ use serde::de::IgnoredAny;
 use serde_json::{Map, json};
 
 use super::{Outgoing, fault::at, members, replace_file, source::Source};
-use crate::{DType, Error, Result};
+use crate::{DType, Error, Result, Role};
 
 const METADATA: &str = "__metadata__";
 
@@ -43,7 +43,7 @@ fn others(old: Source) -> Option<Vec<String>> {
     let size = u64::from_le_bytes(old.bytes(0, 8).ok()?.try_into().ok()?);
     let header: BTreeMap<String, IgnoredAny> =
         serde_json::from_slice(&old.bytes(8, size).ok()?).ok()?;
-    let is_ours = |name: &str| matches!(name, METADATA | "values" | "scales");
+    let is_ours = |name: &str| name == METADATA || Role::ALL.iter().any(|role| role.name() == name);
     Some(header.into_keys().filter(|name| !is_ours(name)).collect())
 }
 

@@ -1,12 +1,16 @@
 //! A caller's packed buffer: from its physical shape to the logical one, and back.
+//!
+//! The physical shape counts bytes or words, and the logical one counts elements. So 3 x 2 words of
+//! 4-bit codes are 3 x 16 codes, and a pitch of 3 words is a stride of 24 codes.
 
 use crate::{
     DType, Descriptor, Error, Result,
-    layout::{self, Layout, Step, Strided, count, grid_shape, row_major, whole},
+    layout::{Layout, Step, Strided, count, row_major, whole},
 };
 
 /// What a packed buffer's physical shape counts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Unit {
     /// Bytes.
     U8,
@@ -122,8 +126,13 @@ impl Packing {
         })
     }
 
+    /// The elements in one unit.
     fn factor(&self) -> Result<u64> {
         match self.unit.bits() / self.dtype.bits() {
+            _ if self.dtype.lane() != self.dtype => Err(Error::request(format!(
+                "{} does not lie in units; only a flat array, as in `Dense`, holds it",
+                self.dtype
+            ))),
             0 => Err(Error::request(format!(
                 "a unit of {} bits cannot hold a {}",
                 self.unit.bits(),
@@ -176,7 +185,10 @@ impl Packing {
         };
         let (first, last, held) =
             (reach(i128::min), reach(i128::max), bytes / (self.unit.bits() / 8) as u64);
-        if last >= 1 << 58 || count(shape.iter().map(|&extent| extent.max(1))) >= 1 << 58 {
+        // With up to 16 elements in a unit, the elements of fewer units than this fit in an `i64`.
+        const TOO_MANY_UNITS: u128 = 1 << 58;
+        let units = count(shape.iter().map(|&extent| extent.max(1)));
+        if last >= TOO_MANY_UNITS as i128 || units >= TOO_MANY_UNITS {
             return refuse("it is too large".into());
         }
         if !shape.contains(&0) && (first < 0 || last >= held.into()) {
@@ -184,6 +196,7 @@ impl Packing {
                 "it reaches from unit {first} to unit {last}, and the buffer has {held}"
             ));
         }
+        // The elements of a unit become an axis of their own, which is then merged with the packed one.
         let mut extents = shape.clone();
         let mut steps: Vec<i64> =
             strides.iter().map(|stride| stride.wrapping_mul(factor as i64)).collect();
@@ -195,44 +208,5 @@ impl Packing {
             .then(&Step::Reshape(logical.clone()));
         logical[*axis] -= self.padding;
         Ok(layout.window(&whole(&logical)))
-    }
-}
-
-/// Scales on a row-major grid, in a buffer of some kind.
-#[derive(Clone, Debug)]
-pub struct ScaleGrid<B> {
-    /// The elements along each axis that share a scale.
-    pub block: Vec<u64>,
-    /// The scales along each axis: `ceil(extent / block)`.
-    pub shape: Vec<u64>,
-    /// The type of a scale.
-    pub dtype: DType,
-    /// The scales.
-    pub data: B,
-}
-
-impl<B> ScaleGrid<B> {
-    /// Checks that these scales, in a buffer of `bytes`, suit codes of this type and shape.
-    pub(crate) fn check(&self, codes: DType, shape: &[u64], bytes: u64) -> Result<()> {
-        let Self { block, dtype, .. } = self;
-        let needed = layout::bytes(&self.shape, *dtype);
-        Err(Error::request(match () {
-            () if !codes.is_code() => format!("{codes} is not a type of codes"),
-            () if !DType::SCALES.contains(dtype) => format!("{dtype} is not a type of scales"),
-            () if block.len() != shape.len() || block.contains(&0) => {
-                format!(
-                    "the block {block:?} needs one extent of 1 or more for each axis of {shape:?}"
-                )
-            }
-            () if self.shape != grid_shape(shape, block) => format!(
-                "blocks of {block:?} in {shape:?} need a grid of {:?} scales, not {:?}",
-                grid_shape(shape, block),
-                self.shape
-            ),
-            () if needed > bytes.into() => {
-                format!("the scales need {needed} bytes, and their buffer has {bytes}")
-            }
-            () => return Ok(()),
-        }))
     }
 }

@@ -64,7 +64,7 @@ impl Gather {
             layout: layout.clone().then(&Step::Permute(vec![1, 0])),
             matrix: Layout::identity(&layout.shape()),
         });
-        Self { dequantizes: storage.scales.is_some(), storage, layout, mirror, casts: Vec::new() }
+        Self { dequantizes: storage.formula.is_some(), storage, layout, mirror, casts: Vec::new() }
     }
 
     pub fn shape(&self) -> Vec<u64> {
@@ -98,7 +98,7 @@ impl Gather {
     pub fn tightened(self) -> Self {
         let storage = &self.storage;
         if storage.is_sparse()
-            || storage.scales.is_some()
+            || storage.formula.is_some()
             || self.mirror.is_some()
             || self.layout.is_empty()
         {

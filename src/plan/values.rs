@@ -1,16 +1,37 @@
-//! What happens to stored values before they are placed: mirroring, scaling and casts.
+//! What happens to stored elements before they are placed: mirroring, the formula, and casts.
+//!
+//! They happen in that order, to one batch at a time, on the thread that has read it. The code 3
+//! with the scale 0.5 becomes the `float32` 1.5, and `astype(int8)` then makes that 1.
 
 use super::{Gather, Layer, gather::MOST_WINDOWS};
 use crate::{
-    Buffer, DType, Diagnostic, Error, Number, Result, Symmetry,
+    Buffer, DType, Detail, Diagnostic, Error, Number, Operand, Result, Symmetry,
     format::bits,
     layout::{Layout, Preimages, count},
-    storage::{Batch, Chain, Piece, Scales, Storage},
+    storage::{Batch, Chain, Piece, Storage},
     system::memory,
+    values::{
+        cast::{cast, map_by_table},
+        dequantize::dequantize,
+    },
 };
 
 impl Gather {
-    /// The bits of what is not stored.
+    /// The type of a result on the host. [`dtype`](Self::dtype) is its [lane](DType::lane).
+    pub fn declared(&self) -> DType {
+        if self.dequantizes || !self.casts.is_empty() {
+            self.dtype()
+        } else {
+            self.storage.declared
+        }
+    }
+    /// The view as an operand, with the block within which its element does not change.
+    pub fn as_operand(&self) -> Operand {
+        Operand { dtype: self.declared(), block: Some(self.layout.grain()) }
+    }
+
+    /// The bits of what is not stored. A fill that a cast cannot hold is an error only if the view
+    /// shows it.
     pub fn fill(&self) -> Result<u128> {
         let (mut bits, mut dtype) =
             (self.storage.fill, Self { casts: Vec::new(), ..self.clone() }.dtype());
@@ -25,6 +46,7 @@ impl Gather {
         Ok(bits)
     }
 
+    /// Whether any element of the view is not stored. This counts all those that are.
     fn shows_fill(&self) -> Result<bool> {
         if !self.storage.is_sparse() {
             return Ok(false);
@@ -43,6 +65,7 @@ fn out_of_range(what: &str, number: Number, dtype: DType) -> Error {
         _ => "it is out of range",
     };
     Error::request(format!("cannot convert {what} {number} to {dtype}: {why}"))
+        .with(Detail::Value { value: number, dtype })
 }
 
 impl Layer<'_> {
@@ -111,8 +134,8 @@ impl Layer<'_> {
             }
             values = mirrored;
         }
-        if let Some(scales) = storage.scales.as_ref().filter(|_| self.gather.dequantizes) {
-            (values, dtype) = (dequantize(&values, storage, scales, batch)?, DType::F32);
+        if let Some(formula) = storage.formula.as_ref().filter(|_| self.gather.dequantizes) {
+            (values, dtype) = (dequantize(&values, storage, formula, batch)?, DType::F32);
         }
         for &to in &self.gather.casts {
             let (converted, failed) = cast(&values, len, dtype, to);
@@ -139,6 +162,7 @@ impl Layer<'_> {
         if any { self.values(batch).map(drop) } else { Ok(()) }
     }
 
+    /// The first of these `elements` of the batch that appears in the view.
     fn first_shown(&self, batch: &Batch, elements: Vec<usize>) -> Result<Option<usize>> {
         if elements.is_empty() {
             return Ok(None);
@@ -171,103 +195,16 @@ impl Layer<'_> {
     }
 }
 
-/// The converted elements, and the indices of those that could not be converted.
-#[inline(always)]
-fn map(
-    values: &[u8],
-    len: usize,
-    from: DType,
-    to: DType,
-    convert: impl Fn(u128) -> Option<u128>,
-) -> (Buffer, Vec<usize>) {
-    let (mut words, mut failed) = (vec![0_u64; to.bytes(len).div_ceil(8)], Vec::new());
-    let out: &mut [u8] = bytemuck::cast_slice_mut(&mut words);
-    for index in 0..len {
-        match convert(bits::get(values, from.bits(), index)) {
-            Some(converted) => bits::set(out, to.bits(), index, converted),
-            None => failed.push(index),
-        }
-    }
-    (Buffer::from(words).slice(0..to.bytes(len)), failed)
-}
+#[cfg(test)]
+mod tests {
+    use crate::{DType, Dense, Formula, Grid, Tensor};
 
-/// [`map`], which converts each bit pattern of a narrow type only once.
-#[inline(always)]
-fn map_by_table(
-    values: &[u8],
-    len: usize,
-    from: DType,
-    to: DType,
-    convert: impl Fn(u128) -> Option<u128>,
-) -> (Buffer, Vec<usize>) {
-    if from.bits() > 8 {
-        return map(values, len, from, to, convert);
+    #[test]
+    fn the_formula_comes_before_a_cast() {
+        let formula = Formula::scaled(Grid::new(&[1], &[1], DType::F32, vec![0.5_f32].into()));
+        let codes = Dense::new([1], DType::I8, vec![3_i8]).with_formula(formula);
+        let values = Tensor::from_dense(codes).unwrap();
+        assert_eq!(values.to_ndarray::<f32>().unwrap()[0], 1.5);
+        assert_eq!(values.astype(DType::I8).unwrap().to_ndarray::<i8>().unwrap()[0], 1);
     }
-    let table: Vec<_> = (0..1 << from.bits()).map(convert).collect();
-    map(values, len, from, to, |bits| table[bits as usize])
-}
-
-fn cast(values: &[u8], len: usize, from: DType, to: DType) -> (Buffer, Vec<usize>) {
-    // The common pairs get loops with their types compiled in.
-    macro_rules! specialized {
-        ($($from:ident $to:ident),*) => {
-            match (from, to) {
-                $((DType::$from, DType::$to) => map(values, len, DType::$from, DType::$to, |bits| {
-                    Number::decode(DType::$from, bits).encode(DType::$to)
-                }),)*
-                _ => map_by_table(values, len, from, to, |bits| Number::decode(from, bits).encode(to)),
-            }
-        };
-    }
-    specialized!(F64 F32, F32 F64, F32 F16, F32 BF16, F16 F32, BF16 F32)
-}
-
-/// Codes or scales as the `float32`s that they mean.
-fn singles(bytes: &[u8], len: usize, dtype: DType) -> Vec<f32> {
-    /// Looks up all the elements of a byte at once.
-    fn by_bytes<const PER_BYTE: usize>(bytes: &[u8], dtype: DType) -> Vec<f32> {
-        let value = |byte: usize, k| {
-            Number::decode(dtype, bits::get(&[byte as u8], dtype.bits(), k)).real() as f32
-        };
-        let table: [[f32; PER_BYTE]; 256] =
-            std::array::from_fn(|byte| std::array::from_fn(|k| value(byte, k)));
-        bytes.iter().map(|&byte| table[usize::from(byte)]).collect::<Vec<_>>().into_flattened()
-    }
-    let mut values = match dtype.bits() {
-        2 => by_bytes::<4>(bytes, dtype),
-        4 => by_bytes::<2>(bytes, dtype),
-        8 => by_bytes::<1>(bytes, dtype),
-        16 => bytemuck::pod_collect_to_vec(&cast(bytes, len, dtype, DType::F32).0),
-        _ => bytemuck::pod_collect_to_vec(bytes),
-    };
-    values.truncate(len);
-    values
-}
-
-fn dequantize(codes: &[u8], storage: &Storage, scales: &Scales, batch: &Batch) -> Result<Buffer> {
-    let grid = scales.batch(storage, batch);
-    let factors = singles(&scales.storage.read(&grid)?, grid.elements(), scales.storage.dtype);
-    let mut values = singles(codes, batch.elements(), storage.dtype);
-    let places = scales.of_tail(storage, &batch.tail).positions_in_bounds();
-    let program = places.flattened(1).program();
-    let stride = program.step.map_or(0, |(_, stride)| stride as usize);
-    let mut registers = Vec::new();
-    for (block, factors) in
-        values.chunks_mut(batch.block_size()).zip(factors.chunks(grid.block_size()))
-    {
-        let mut done = 0;
-        while done < block.len() {
-            let (place, run) = program.run(&[0, done as u64], &mut registers);
-            let end = done + run.min((block.len() - done) as u64) as usize;
-            let (values, factors) = (block[done..end].iter_mut(), &factors[place as usize..]);
-            match (stride, factors[0]) {
-                (0, factor) => values.for_each(|value| *value *= factor),
-                _ => values
-                    .zip(factors.iter().step_by(stride))
-                    .for_each(|(value, factor)| *value *= factor),
-            }
-            done = end;
-        }
-    }
-    Ok(values.into())
 }

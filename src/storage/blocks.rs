@@ -117,6 +117,6 @@ impl Storage {
             1 => read(0)?,
             reads => drop(gather_faults((0..reads).into_par_iter().map(read).collect())?),
         }
-        self.scales.as_ref().map_or(Ok(()), |scales| scales.storage.check_readable())
+        self.operands().try_for_each(|operand| operand.storage.check_readable())
     }
 }

@@ -2,10 +2,11 @@
 
 mod blocks;
 mod chain;
+pub(crate) mod fields;
 pub(crate) mod import;
 pub(crate) mod indices;
 pub(crate) mod keys;
-mod scales;
+mod operands;
 mod select;
 pub(crate) mod sort;
 mod triangle;
@@ -14,14 +15,15 @@ mod walk;
 use std::{ops::Range, sync::Arc};
 
 pub(crate) use chain::{Chain, Piece};
-pub(crate) use scales::Scales;
+pub(crate) use operands::StoredOperand;
 pub(crate) use select::Selection;
 pub(crate) use walk::{Batch, gather_faults};
 
 use indices::IndexArray;
 
 use crate::{
-    DType, Descriptor, Diagnostic, Diagnostics, Level, Number, Result, Role, Structure, Symmetry,
+    DType, Descriptor, Diagnostic, Diagnostics, Formula, Level, Number, Result, Structure,
+    Symmetry,
     format::{
         array::{Array, Arrays},
         bits,
@@ -51,12 +53,15 @@ pub(crate) struct Storage {
     values: Arc<dyn Array>,
     /// The position in `values` of the first block.
     pub first: u64,
+    /// The type of the elements as they are read: the [lane](DType::lane) of the declared one.
     pub dtype: DType,
+    pub declared: DType,
     /// Whether `values` is one element for all blocks.
     pub iso: bool,
     /// The bits of what is not stored.
     pub fill: u128,
-    pub scales: Option<Scales>,
+    /// What gives the values, if the elements are codes.
+    pub formula: Option<Formula<StoredOperand>>,
     /// The structure, with the layout of the matrix that it is about.
     pub structure: Option<(Structure, Layout)>,
 }
@@ -92,31 +97,23 @@ impl Storage {
         let one_per_block: Vec<u64> = (stored_shape.iter().enumerate())
             .map(|(dim, &extent)| if dim < tail { 1 } else { extent.max(1) })
             .collect();
-        let grid = |block: &[u64]| grid_shape(stored_shape, block);
-        let mut storage =
-            Self::dense(stored_shape.clone(), descriptor.value_type, arrays["values"].clone());
+        let declared = descriptor.value_type;
+        let values = fields::in_lanes(arrays["values"].clone(), declared);
+        let mut storage = Self::dense(stored_shape.clone(), declared.lane(), values);
+        storage.declared = declared;
         (storage.tail, storage.levels) = (tail, levels(contents)?);
         storage.fill = fill(contents)?;
         let mut layout = Layout::identity(stored_shape);
         if descriptor.iso {
-            (storage.iso, storage.shape) = (true, grid(&one_per_block));
+            (storage.iso, storage.shape) = (true, grid_shape(stored_shape, &one_per_block));
             layout = Layout::blocks(stored_shape, &one_per_block);
         }
         let layout = layout.described_by(descriptor);
-        if let Some(quantization) =
-            descriptor.quantization.as_ref().and_then(|q| q.get(Role::Scales))
-        {
-            let block = quantization.block.clone().unwrap_or(one_per_block);
-            let scales = Self {
-                shape: grid(&block),
-                values: arrays["scales"].clone(),
-                dtype: quantization.dtype,
-                iso: quantization.block.is_none(),
-                fill: quantization.dtype.one(),
-                ..storage.clone()
-            };
-            storage.scales = Some(Scales { storage: Arc::new(scales), block });
-        }
+        storage.formula = descriptor.quantization.as_ref().map(|formula| {
+            formula.map(|role, operand| {
+                StoredOperand::new(&storage, operand, arrays[role.name()].clone())
+            })
+        });
         storage.structure = descriptor.structure.map(|structure| (structure, layout.clone()));
         Ok((storage, layout))
     }
@@ -130,15 +127,29 @@ impl Storage {
             values,
             first: 0,
             dtype,
+            declared: dtype,
             iso: false,
             fill: 0,
-            scales: None,
+            formula: None,
             structure: None,
         }
     }
 
     pub fn is_sparse(&self) -> bool {
         self.tail > 0
+    }
+
+    /// The operands of the formula, if there is one.
+    pub fn operands(&self) -> impl Iterator<Item = &StoredOperand> {
+        self.formula.iter().flat_map(Formula::operands).map(|(_, operand)| operand)
+    }
+
+    /// About how many elements are stored, as a first size for a list of them.
+    pub fn stored_elements(&self) -> u64 {
+        match self.levels.last() {
+            Some(StoredLevel::Sparse(level)) if self.iso => level.indices[0].len(),
+            _ => self.values.len().saturating_mul((8 / self.dtype.bits() as u64).max(1)),
+        }
     }
 
     pub fn values(&self) -> &Arc<dyn Array> {

@@ -6,33 +6,14 @@ use ndarray::{Array, Dimension};
 
 use super::Tensor;
 use crate::{
-    Buffer, DType, Dense, Descriptor, Element, Error, Packing, Part, Quantization, Result,
-    ScaleGrid, cpu,
+    Buffer, DType, Dense, Descriptor, Element, Formula, Grid, Packing, Part, Record, Result, Role,
+    cpu,
     format::array::{Arrays, MemoryArray},
     io,
-    layout::count,
     plan::Gather,
     storage::{Contents, Storage, import::parts},
+    values::dense::dense_descriptor,
 };
-
-/// The descriptor of a row-major dense tensor, with the block and the type of its scales.
-pub(crate) fn dense_descriptor(
-    shape: &[u64],
-    dtype: DType,
-    scales: Option<(Vec<u64>, DType)>,
-) -> Result<Descriptor> {
-    if count(shape) >= 1 << 63 {
-        let message = format!("a dense tensor of shape {shape:?} has 2^63 elements or more");
-        return Err(Error::too_large(message));
-    }
-    let mut descriptor = Descriptor::dense(shape, dtype, false);
-    descriptor.quantization = scales.map(|(block, scale_type)| {
-        let several =
-            shape.contains(&0) || block.iter().zip(shape).any(|(block, extent)| block < extent);
-        Quantization::scaled(crate::Operand { block: several.then_some(block), dtype: scale_type })
-    });
-    Ok(descriptor)
-}
 
 /// Sparse constructors take SciPy's and PyData/Sparse's arrays. Like those libraries, they sort
 /// unsorted indices and sum duplicates.
@@ -107,7 +88,7 @@ impl Tensor {
     /// A dense array. One in standard layout is not copied.
     pub fn from_ndarray<T: Element, D: Dimension>(array: Array<T, D>) -> Result<Self> {
         let (shape, len) =
-            (array.shape().iter().map(|&extent| extent as u64).collect(), array.len());
+            (Vec::from_iter(array.shape().iter().map(|&extent| extent as u64)), array.len());
         let array = if array.is_standard_layout() {
             array
         } else {
@@ -116,32 +97,47 @@ impl Tensor {
         let (values, offset) = array.into_raw_vec_and_offset();
         let start = offset.unwrap_or(0) * size_of::<T>();
         let values = Buffer::from(values).slice(start..start + len * size_of::<T>());
-        Self::from_dense(Dense { shape, dtype: T::DTYPE, values, scales: None })
+        Self::from_dense(Dense::new(shape, T::DTYPE, values))
     }
 
     /// A dense tensor of any type, without a copy.
-    pub fn from_dense(Dense { shape, dtype, values, scales }: Dense) -> Result<Self> {
-        let mut arrays = Arrays::from([(
-            "values".into(),
-            MemoryArray::shared(dtype, values.aligned_for(dtype)?),
-        )]);
-        if let Some(scales) = &scales {
-            scales.check(dtype, &shape, scales.data.len() as u64)?;
-            arrays.insert(
-                "scales".into(),
-                MemoryArray::shared(scales.dtype, scales.data.clone().aligned_for(scales.dtype)?),
-            );
+    pub fn from_dense(Dense { shape, element_type, values, formula }: Dense) -> Result<Self> {
+        let array = |role: Role, dtype, data: &Buffer| {
+            Ok((role.name().into(), MemoryArray::shared(dtype, data.clone().aligned_for(dtype)?)))
+        };
+        if let Some(formula) = &formula {
+            formula.check(element_type, &shape, |data| Ok(data.len() as u64))?;
         }
-        let descriptor =
-            dense_descriptor(&shape, dtype, scales.map(|scales| (scales.block, scales.dtype)))?;
+        let operands = formula.iter().flat_map(Formula::operands);
+        let operands = operands.map(|(role, grid)| array(role, grid.dtype, &grid.data));
+        let arrays =
+            operands.chain([array(Role::Codes, element_type, &values)]).collect::<Result<_>>()?;
+        let formula = formula.map(|formula| formula.map(|_, grid| grid.declared()));
+        Self::from_arrays(dense_descriptor(&shape, element_type, formula)?, arrays)
+    }
+
+    /// Wraps a buffer whose rows are [`Record`]s, without a copy. The tensor stays packed.
+    ///
+    /// ```
+    /// use binsparse::{Record, Tensor, half::f16};
+    ///
+    /// // One block of GGUF's Q4_0: a scale, and 16 bytes that each hold the codes 9 and 4.
+    /// let bytes = [&f16::from_f32(0.5).to_le_bytes()[..], &[0x49; 16]].concat();
+    /// let values = Tensor::from_records(bytes, &[1, 32], &Record::Q4_0)?.to_ndarray::<f32>()?;
+    /// assert_eq!((values[[0, 0]], values[[0, 16]]), (0.5, -2.0));
+    /// # Ok::<(), binsparse::Error>(())
+    /// ```
+    pub fn from_records(buffer: impl Into<Buffer>, shape: &[u64], record: &Record) -> Result<Self> {
+        let (descriptor, arrays) = record.unpack(buffer.into(), shape)?;
         Self::from_arrays(descriptor, arrays)
     }
 
-    /// Wraps a packed buffer. A compact one is shared, and any other is repacked once.
+    /// Wraps a packed buffer, whose elements are codes if there is a `formula`. A compact one is
+    /// shared, and any other is repacked once.
     pub fn from_packed(
         buffer: impl Into<Buffer>,
         packing: &Packing,
-        scales: Option<ScaleGrid<Buffer>>,
+        formula: Option<Formula<Grid<Buffer>>>,
     ) -> Result<Self> {
         let (buffer, dtype) = (buffer.into(), packing.dtype);
         let layout = packing.layout(buffer.len() as u64)?;
@@ -158,7 +154,7 @@ impl Tensor {
                 ))?
             }
         };
-        Self::from_dense(Dense { shape, dtype, values, scales })
+        Self::from_dense(Dense { shape, element_type: dtype, values, formula })
     }
 
     /// A descriptor and its named arrays, each as a container would hold it.

@@ -4,9 +4,9 @@ use std::marker::PhantomData;
 
 use ndarray::{ArrayD, ArrayViewD, Axis, IxDyn, ShapeBuilder};
 
-use super::{Device, Tensor};
+use super::{Device, Parts, Tensor};
 use crate::{
-    Buffer, Dense, Element, Error, Plan, Result, ScaleGrid, Strided, cpu,
+    Buffer, Dense, Detail, Element, Error, Plan, Result, Strided, cpu,
     layout::{Layout, count},
     plan::Gather,
     system::memory,
@@ -46,30 +46,14 @@ fn dimensions(shape: &[u64]) -> IxDyn {
 }
 
 impl Tensor {
-    /// The tensor made dense on `device`. Codes stay codes, with their scales on a grid.
+    /// The tensor made dense on `device`. Codes stay codes, with each operand on a grid.
     pub fn to_dense(&self, device: &Device) -> Result<Dense> {
-        let settled = self.settled(device)?;
-        let gather = settled.elements(device)?;
-        let values = device.to_buffer(&gather)?;
+        let Parts { elements, formula } = self.parts(device, true)?;
+        let dense = device.to_dense(&elements)?;
         Ok(Dense {
-            shape: self.shape.clone(),
-            dtype: gather.dtype(),
-            values,
-            scales: settled.scale_grid(device)?,
+            formula: formula.map(|operands| device.to_grids(&operands)).transpose()?,
+            ..dense
         })
-    }
-
-    /// The scales of a settled tensor, on the grid of their grain.
-    pub(crate) fn scale_grid(&self, device: &Device) -> Result<Option<ScaleGrid<Buffer>>> {
-        let Some(scales) = self.scales()? else { return Ok(None) };
-        let block = scales.layout.grain();
-        let grid = Gather { layout: scales.layout.sampled(&block), ..scales };
-        Ok(Some(ScaleGrid {
-            block,
-            shape: grid.shape(),
-            dtype: grid.dtype(),
-            data: device.to_buffer(&grid)?,
-        }))
     }
 
     /// The values as a row-major array. `T` is the tensor's type, or the one that NumPy would hold
@@ -118,7 +102,8 @@ impl Tensor {
         if wanted != dtype && wanted != dtype.numpy() {
             return Err(Error::request(format!(
                 "the tensor holds {dtype}, not {wanted}; `astype` converts it"
-            )));
+            ))
+            .with(Detail::Type { expected: wanted, found: dtype }));
         }
         if count(self.shape.iter().map(|&extent| extent.max(1))) > isize::MAX as u128 {
             return Err(Error::too_large(format!(

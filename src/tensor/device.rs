@@ -1,13 +1,6 @@
 //! The choice between the CPU and a GPU, for a result that is wanted on the host.
 
-use std::ops::Range;
-
-use super::Quantized;
-use crate::{
-    Buffer, Dense, Result, ScaleGrid, cpu,
-    layout::{extents, grid_shape},
-    plan::Gather,
-};
+use crate::{Buffer, Dense, Formula, Grid, Result, cpu, plan::Gather};
 
 /// Where a tensor is made dense.
 #[derive(Clone, Debug, Default)]
@@ -35,31 +28,22 @@ impl Device {
         }
     }
 
-    pub(crate) fn to_buffer(&self, gather: &Gather) -> Result<Buffer> {
-        match self {
-            Self::Cpu => cpu::to_buffer(gather),
+    /// The view's elements, without their formula.
+    pub(crate) fn to_dense(&self, gather: &Gather) -> Result<Dense> {
+        let lanes = match self {
+            Self::Cpu => cpu::to_buffer(gather)?,
             #[cfg(feature = "gpu")]
-            Self::Gpu(gpu) => gpu.to_buffer(gather),
-        }
-    }
-}
-
-impl Quantized {
-    /// Quantizes a region of whole blocks, or a part of one block whose largest magnitude is `least`.
-    pub fn run(&self, region: &[Range<u64>], least: f32, device: &Device) -> Result<Dense> {
-        let (gather, shape) = (self.input.values(device)?.window(region), extents(region));
-        let (values, data) = match device {
-            Device::Cpu => cpu::quantize(&gather, &self.scheme, &self.block, least)?,
-            #[cfg(feature = "gpu")]
-            Device::Gpu(gpu) => {
-                return gpu
-                    .upload_quantized(&gather, &self.scheme, &self.block, least)?
-                    .materialize()?
-                    .to_dense();
-            }
+            Self::Gpu(gpu) => gpu.to_buffer(gather)?,
         };
-        let (block, dtype) = (self.block.clone(), self.scheme.scale_type);
-        let scales = ScaleGrid { shape: grid_shape(&shape, &block), block, dtype, data };
-        Ok(Dense { shape, dtype: self.scheme.codes.dtype(), values, scales: Some(scales) })
+        Dense::from_lanes(gather.shape(), gather.declared(), lanes)
+    }
+
+    /// Each operand on the coarsest grid that the rules give for it.
+    pub(crate) fn to_grids(&self, operands: &Formula<Gather>) -> Result<Formula<Grid<Buffer>>> {
+        operands.try_map(|_, operand| {
+            let block = operand.layout.grain();
+            let grid = Gather { layout: operand.layout.sampled(&block), ..operand.clone() };
+            Ok(self.to_dense(&grid)?.into_grid(block))
+        })
     }
 }

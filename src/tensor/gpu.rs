@@ -1,11 +1,11 @@
 //! Dense results that stay on the GPU.
 
-use super::{Device, Origin, Quantized, Tensor};
+use super::{Device, Origin, Tensor};
 use crate::{DType, Gpu, GpuTensor, Plan, Resident, Result};
 
 impl Tensor {
     /// Makes the tensor dense on the GPU, where it stays. A plan that is a view gives strides over
-    /// the uploaded values; packed values get rows of whole words; codes keep their scales.
+    /// the uploaded values; packed values get rows of whole words; codes keep their operands.
     pub fn to_gpu(&self, gpu: &Gpu) -> Result<GpuTensor> {
         if let Origin::Quantized(pending) = &*self.origin {
             let codes = pending.upload(gpu)?.materialize()?;
@@ -16,11 +16,10 @@ impl Tensor {
                     view.dequantize(dtype)
                 }
                 // Views of several shards, and other casts, start from the codes on the host.
-                _ => Self { origin: Self::from_dense(codes.to_dense()?)?.origin, ..self.clone() }
-                    .to_gpu(gpu),
+                _ => self.over(Self::from_dense(codes.to_dense()?)?).to_gpu(gpu),
             };
         }
-        let plain = self.quantization().is_none() && !self.dtype().is_packed();
+        let plain = !self.is_quantized() && !self.dtype().is_packed();
         if plain
             && let Plan::View { .. } = self.plan()
             && let Some(view) = gpu.upload_view(&self.values(&Device::Cpu)?)?
@@ -37,21 +36,9 @@ impl Tensor {
                 pending.upload(gpu)
             }
             _ => {
-                let device = Device::Gpu(gpu.clone());
-                let settled = self.settled(&device)?;
-                gpu.upload_gather(&settled.elements(&device)?, settled.scales()?.as_ref())
+                let parts = self.parts(&Device::Gpu(gpu.clone()), true)?;
+                gpu.upload_parts(&parts.elements, parts.formula.as_ref())
             }
         }
-    }
-}
-
-impl Quantized {
-    fn upload(&self, gpu: &Gpu) -> Result<Resident> {
-        gpu.upload_quantized(
-            &self.input.values(&Device::Gpu(gpu.clone()))?,
-            &self.scheme,
-            &self.block,
-            0.0,
-        )
     }
 }

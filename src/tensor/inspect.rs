@@ -120,13 +120,13 @@ impl Tensor {
 
     /// Describes the tensor and its plan.
     pub fn inspect(&self) -> Result<Inspection> {
-        let (descriptor, scale_block) = (self.descriptor(), self.scale_block()?);
-        let (dtype, scale_bytes) = match self.quantization().zip(scale_block.as_ref()) {
-            Some(((codes, scales), block)) => {
-                (codes, bytes(&grid_shape(&self.shape, block), scales))
-            }
-            None => (self.dtype(), 0),
-        };
+        let (descriptor, dtype) = (self.descriptor(), self.element_type());
+        let exported = self.formula()?.unwrap_or_default();
+        let scale_block = exported.get(crate::Role::Scales).and_then(|scales| scales.block.clone());
+        let grids = exported.operands().map(|(_, crate::Operand { dtype, block })| {
+            bytes(&grid_shape(&self.shape, block.as_ref().unwrap_or(&self.shape)), *dtype)
+        });
+        let scale_bytes = grids.fold(0, u128::saturating_add);
         let arrays: Vec<_> =
             descriptor.array_types().into_iter().map(|array| self.inspect_array(array)).collect();
         let formula = descriptor.quantization.clone().unwrap_or_default();

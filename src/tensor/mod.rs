@@ -4,26 +4,30 @@ mod arrays;
 mod build;
 mod dense;
 mod device;
+mod gathers;
 #[cfg(feature = "gpu")]
 mod gpu;
 mod inspect;
 mod into;
 pub(crate) mod open;
 pub(crate) mod pattern;
+mod quantizer;
 pub(crate) mod save;
 mod summary;
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 pub use arrays::StoredArray;
-pub(crate) use build::dense_descriptor;
+
 pub use dense::HostView;
 pub use device::Device;
+pub(crate) use gathers::Parts;
 pub use inspect::{ArrayInspection, Inspection, OperandInspection, ShapeStep};
+pub(crate) use quantizer::Quantizer;
 
 use crate::{
-    DType, Descriptor, Diagnostics, Error, Number, Plan, Result, Scheme, Symmetry, ViewOp,
-    layout::{Layout, Step, view_methods, whole},
+    DType, Descriptor, Diagnostics, Error, Plan, Result, Scheme, Symmetry, ViewOp,
+    layout::{Layout, Step, view_methods},
     plan::Gather,
     storage::{Contents, Storage, gather_faults},
 };
@@ -43,7 +47,7 @@ pub struct Tensor {
 #[expect(clippy::large_enum_variant, reason = "it lives behind an `Arc`")]
 pub(crate) enum Origin {
     Stored(Stored),
-    Quantized(Quantized),
+    Quantized(Quantizer),
 }
 
 pub(crate) struct Stored {
@@ -52,14 +56,6 @@ pub(crate) struct Stored {
     pub layout: Layout,
     /// The version of the file that it was opened from.
     pub file_version: Option<String>,
-}
-
-/// A quantization that runs on whichever device the tensor is materialized on.
-pub(crate) struct Quantized {
-    pub input: Tensor,
-    pub scheme: Scheme,
-    pub block: Vec<u64>,
-    on_cpu: OnceLock<Tensor>,
 }
 
 impl Tensor {
@@ -88,23 +84,24 @@ impl Tensor {
 
     /// The logical type, which is `float32` if the tensor is quantized.
     pub fn dtype(&self) -> DType {
-        match (self.casts.last(), self.quantization()) {
+        if self.is_quantized() { DType::F32 } else { self.element_type() }
+    }
+
+    /// The type that the elements are kept in: that of the codes, if the tensor is quantized.
+    pub fn element_type(&self) -> DType {
+        match (self.casts.last(), &*self.origin) {
             (Some(&dtype), _) => dtype,
-            (None, Some(_)) => DType::F32,
-            (None, None) => self.descriptor().value_type,
+            (None, Origin::Stored(stored)) => stored.storage.declared,
+            (None, Origin::Quantized(pending)) => pending.scheme.codes.dtype(),
         }
     }
 
-    /// The types of the codes and of the scales, if the tensor is quantized.
-    pub fn quantization(&self) -> Option<(DType, DType)> {
+    /// Whether the elements are codes, whose values come from a [`formula`](Self::formula).
+    pub fn is_quantized(&self) -> bool {
         match &*self.origin {
-            _ if !self.casts.is_empty() => None,
-            Origin::Stored(Stored { storage, .. }) => {
-                storage.scales.as_ref().map(|scales| (storage.dtype, scales.storage.dtype))
-            }
-            Origin::Quantized(Quantized { scheme, .. }) => {
-                Some((scheme.codes.dtype(), scheme.scale_type))
-            }
+            _ if !self.casts.is_empty() => false,
+            Origin::Stored(stored) => stored.storage.formula.is_some(),
+            Origin::Quantized(_) => true,
         }
     }
 
@@ -151,16 +148,18 @@ impl Tensor {
             return Err(Error::request(format!("{dtype} is a type for codes or scales only")));
         }
         let mut converted = self.with_wide_sums()?;
-        let changes = dtype != converted.dtype() || self.quantization().is_some();
+        let changes = dtype != converted.dtype() || self.is_quantized();
         converted.casts.extend(changes.then_some(dtype));
         Ok(converted)
     }
 
     /// The tensor as codes and scales. This is the only operation that rounds a quantized value again.
+    ///
+    /// The codes are computed when a result needs them. [`encode`](Self::encode) and
+    /// [`save`](Self::save) keep a sparse tensor sparse meanwhile.
     pub fn quantize(&self, scheme: Scheme) -> Result<Self> {
-        let (block, input) = (scheme.block_for(&self.shape)?, self.astype(DType::F32)?);
-        let quantized = Quantized { input, scheme, block, on_cpu: OnceLock::new() };
-        Ok(Self::new(Origin::Quantized(quantized), self.shape.clone()))
+        let quantizer = Quantizer::new(self.astype(DType::F32)?, scheme)?;
+        Ok(Self::new(Origin::Quantized(quantizer), self.shape.clone()))
     }
 
     /// Checks all the stored data, whatever part of it the view shows.
@@ -182,88 +181,12 @@ impl Tensor {
     /// How the tensor becomes dense; for a quantized one, how its codes do. Reads nothing.
     pub fn plan(&self) -> Plan {
         match &*self.origin {
-            Origin::Stored(stored) => self.viewed(stored, self.quantization().is_none()).lower(),
-            Origin::Quantized(Quantized { input, .. }) => {
+            Origin::Stored(stored) => self.viewed(stored, !self.is_quantized()).lower(),
+            Origin::Quantized(Quantizer { input, .. }) => {
                 let strategy = input.viewed(input.stored(), true).strategy();
                 Plan::Gather { reason: "the values are quantized", strategy }
             }
         }
-    }
-
-    fn viewed(&self, stored: &Stored, dequantizes: bool) -> Gather {
-        let mut gather = Gather::new(stored.storage.clone(), stored.layout.clone());
-        gather.dequantizes &= dequantizes;
-        let gather = self.steps.iter().fold(gather, Gather::then);
-        self.casts.iter().fold(gather, |gather, &dtype| gather.cast(dtype))
-    }
-
-    /// The same tensor, with any pending quantization done on `device`.
-    pub(crate) fn settled(&self, device: &Device) -> Result<Self> {
-        let Origin::Quantized(quantized) = &*self.origin else { return Ok(self.clone()) };
-        let compute =
-            || Self::from_dense(quantized.run(&whole(quantized.input.shape()), 0.0, device)?);
-        let settled = match (device, quantized.on_cpu.get()) {
-            (Device::Cpu, Some(settled)) => settled.clone(),
-            (Device::Cpu, None) => {
-                compute().map(|settled| quantized.on_cpu.get_or_init(|| settled).clone())?
-            }
-            #[cfg(feature = "gpu")]
-            _ => compute()?,
-        };
-        Ok(Self { origin: settled.origin, ..self.clone() })
-    }
-
-    /// The gather of the logical values.
-    pub(crate) fn values(&self, device: &Device) -> Result<Gather> {
-        self.gather(device, true)
-    }
-
-    /// The gather of the codes if the tensor is quantized, and of its values otherwise.
-    pub(crate) fn elements(&self, device: &Device) -> Result<Gather> {
-        self.gather(device, self.quantization().is_none())
-    }
-
-    fn gather(&self, device: &Device, dequantizes: bool) -> Result<Gather> {
-        let settled = self.settled(device)?;
-        let stored = settled.stored();
-        // Whoever asks for no window expects all indices checked, those of the padding too.
-        let is_window = self.steps.iter().any(Step::selects);
-        if !is_window
-            && (stored.layout.is_empty() || stored.layout.bounds() != whole(&stored.storage.shape))
-        {
-            stored.storage.check_levels()?;
-        }
-        Ok(settled.viewed(stored, dequantizes).tightened())
-    }
-
-    /// The gather of each element's scale, for a quantized tensor that is settled.
-    pub(crate) fn scales(&self) -> Result<Option<Gather>> {
-        let Stored { contents, storage, .. } = self.stored();
-        let Some(scales) = storage.scales.as_ref().filter(|_| self.casts.is_empty()) else {
-            return Ok(None);
-        };
-        let (mut storage, mut layout) =
-            (scales.storage.clone(), Layout::blocks(&storage.shape, &scales.block));
-        if storage.iso && storage.is_sparse() {
-            // One scale can cover what is not stored, unless code 0 would then not give 0.
-            if Number::decode(storage.dtype, storage.first_value()?).keeps_zero() {
-                layout = Layout::identity(&[]).then(&Step::Expand(layout.shape()));
-                storage =
-                    Arc::new(Storage::dense(Vec::new(), storage.dtype, storage.values().clone()));
-            }
-        }
-        let gather = Gather::new(storage, layout.described_by(&contents.descriptor));
-        Ok(Some(self.steps.iter().fold(gather, Gather::then)))
-    }
-
-    /// The block of the grid that the scales are exported on, if the tensor is quantized.
-    pub fn scale_block(&self) -> Result<Option<Vec<u64>>> {
-        Ok(match &*self.origin {
-            Origin::Quantized(Quantized { input, block, .. }) if self.casts.is_empty() => Some(
-                self.steps.iter().fold(Layout::blocks(input.shape(), block), Layout::then).grain(),
-            ),
-            _ => self.scales()?.map(|scales| scales.layout.grain()),
-        })
     }
 }
 

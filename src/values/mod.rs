@@ -1,4 +1,10 @@
 //! What stored elements mean, and how values become codes.
 
+pub(crate) mod blank;
+pub(crate) mod cast;
 pub(crate) mod dense;
+pub(crate) mod dequantize;
+pub(crate) mod meter;
+pub(crate) mod records;
+pub(crate) mod rule;
 pub(crate) mod scheme;

@@ -5,13 +5,14 @@ use binsparse::{
     Stamp, Tensor, ViewOp,
 };
 use fastrand::Rng;
-use ndarray::{ArrayD, Dimension, array};
+use ndarray::{ArrayD, array};
 use serde_json::{Value, json};
 
 use crate::{
-    for_seeds,
-    oracle::{self, Cell, sizes},
+    for_seeds, formulas,
+    oracle::{self, Cell},
     random::{self, Kind, any_bits, pick},
+    rules,
 };
 
 /// Random levels under random reshaping keys that give `shape`.
@@ -76,6 +77,21 @@ fn cells(tensor: &Tensor) -> ArrayD<(u128, f32)> {
     oracle::cells(&tensor.to_dense(&Device::Cpu).unwrap())
 }
 
+/// Whether two elements are equal as numbers, where NaN equals NaN.
+fn equal(dtype: DType, a: u128, b: u128) -> bool {
+    let parts = |bits: u128| match dtype {
+        DType::F64 => vec![f64::from_bits(bits as u64)],
+        DType::C128 => vec![f64::from_bits(bits as u64), f64::from_bits((bits >> 64) as u64)],
+        DType::C64 => [bits, bits >> 32].map(|bits| f32::from_bits(bits as u32).into()).into(),
+        _ => vec![oracle::value(dtype, bits).into()],
+    };
+    let is_float =
+        !(dtype.is_signed_integer() || dtype.is_unsigned_integer() || dtype == DType::Bool);
+    a == b
+        || is_float
+            && parts(a).into_iter().zip(parts(b)).all(|(a, b)| a == b || a.is_nan() && b.is_nan())
+}
+
 /// Which elements the levels store, or mirror.
 fn pattern(tensor: &Tensor) -> ArrayD<bool> {
     let mut descriptor = tensor.descriptor().clone();
@@ -95,12 +111,11 @@ fn plain_values_and_their_pattern_survive_any_layout() {
         let dtype =
             Some(pick(rng, DType::ALL)).filter(|dtype| dtype.is_value()).unwrap_or(DType::F32);
         let value = |rng: &mut Rng| if rng.u32(..6) == 0 { 0 } else { any_bits(rng, dtype) };
-        let (tensor, expected) = viewed(rng, Kind { dtype, scale_type: None, value: &value });
+        let (tensor, expected) = viewed(rng, Kind { dtype, quantized: false, value: &value });
         let options = EncodeOptions {
             both_triangles: false,
             format: format(rng, tensor.shape()),
             drop_zeros: rng.u32(..4) == 0,
-            quantize: None,
         };
         let result = encoded(&tensor, &options);
         let (source, target) = (tensor.descriptor(), result.descriptor());
@@ -117,8 +132,9 @@ fn plain_values_and_their_pattern_survive_any_layout() {
             if drops && !stored && target.structure.is_some() && cell.bits.count_ones() <= 2 {
                 continue;
             }
-            assert_eq!(bits, cell.bits, "{context}");
-            let wanted = cell.stored && !(drops && cell.bits == fill);
+            let equals_fill = equal(dtype, cell.bits, fill);
+            assert!(bits == cell.bits || drops && equals_fill && bits == fill, "{context}");
+            let wanted = cell.stored && !(drops && equals_fill);
             let exact = lists_elements && !(drops && target.structure.is_some());
             assert!(stored == wanted || stored && !exact, "{context}");
         }
@@ -127,68 +143,87 @@ fn plain_values_and_their_pattern_survive_any_layout() {
 
 #[test]
 fn codes_and_their_values_survive_any_layout() {
-    for_seeds(1200, |rng| {
-        let (dtype, scale_type) = (pick(rng, crate::random::CODES), Some(pick(rng, DType::SCALES)));
-        let (tensor, expected) =
-            viewed(rng, Kind { dtype, scale_type, value: &|rng| any_bits(rng, dtype) });
+    for_seeds(800, |rng| {
+        let dtype = formulas::code_type(rng);
+        let (tensor, mut expected) =
+            viewed(rng, Kind { dtype, quantized: true, value: &|rng| any_bits(rng, dtype) });
         let options = EncodeOptions {
-            both_triangles: false,
             format: format(rng, tensor.shape()),
             drop_zeros: rng.bool(),
-            quantize: None,
+            ..Default::default()
         };
-        let result = encoded(&tensor, &options);
-        let meaning = |bits, scale: f32| {
-            let value = oracle::value(dtype, bits) * scale;
-            (bits, (!value.is_nan()).then_some(value.to_bits()))
+        let result = match tensor.encode(&options) {
+            Err(error) if formulas::lacks_blank(&tensor, &error) => return,
+            result => result.unwrap(),
         };
-        assert_eq!(result.quantization(), tensor.quantization());
-        assert!(
-            cells(&result).mapv(|(bits, scale)| meaning(bits, scale))
-                == expected.mapv(|cell| meaning(cell.bits, cell.scale)),
-            "{} to {}",
-            tensor.descriptor().to_json(),
-            result.descriptor().to_json()
-        );
+        result.validate().unwrap();
+        let types =
+            |tensor: &Tensor| tensor.formula().unwrap().unwrap().map(|_, operand| operand.dtype);
+        assert_eq!((result.element_type(), types(&result)), (dtype, types(&tensor)));
+
+        // A zero that was left out loses its code and its sign.
+        let drops = options.drop_zeros || tensor.descriptor().tail_start() == 0;
+        for (cell, &stored) in expected.iter_mut().zip(&pattern(&result)) {
+            assert!(stored || !cell.stored || drops && cell.value == 0.0);
+            *cell = if stored { *cell } else { Cell { stored, value: 0.0, ..*cell } };
+        }
+        let context =
+            format!("{} to {}", tensor.descriptor().to_json(), result.descriptor().to_json());
+        let values = result.to_ndarray::<f32>().unwrap().mapv(oracle::canonical);
+        assert!(values == expected.mapv(|cell| oracle::canonical(cell.value)), "{context}");
+        match result.to_dense(&Device::Cpu) {
+            Err(error) if formulas::lacks_blank(&result, &error) => {}
+            dense => formulas::assert_codes(&dense.unwrap(), &expected, &context),
+        }
     });
 }
 
 #[test]
-fn quantizing_follows_the_stored_dimensions() {
-    for_seeds(400, |rng| {
+fn quantized_values_do_not_depend_on_the_layout() {
+    let refused = std::cell::Cell::new(0);
+    for_seeds(600, |rng| {
         let value = |rng: &mut Rng| (rng.i32(-4096..4096) as f32 / 512.0).to_bits().into();
-        let (tensor, expected) =
-            viewed(rng, Kind { dtype: DType::F32, scale_type: None, value: &value });
-        let layout = custom_layout(rng, tensor.shape());
-        let extent = |dim| if dim < layout.tail_start() { 1 } else { pick(rng, &[1, 2, 3, 8]) };
-        let block: Vec<u64> = (0..layout.storage_shape.len()).map(extent).collect();
-        let codes = pick(rng, Codes::ALL);
-        let quantize = Some(Scheme::new(codes).with_block(block.clone()));
-        let options = EncodeOptions { quantize, ..Format::Like(layout.clone().into()).into() };
-        let result = match tensor.encode(&options) {
-            Err(error) if tensor.descriptor().fill.is_some() => {
-                return assert!(error.to_string().contains("the fill is not 0"), "{error}");
+        let (tensor, mut input) =
+            viewed(rng, Kind { dtype: DType::F32, quantized: false, value: &value });
+        let (codes, scale_type) = rules::choose(rng);
+        let mut scheme = Scheme::new(codes).with_scale_type(scale_type).with_one_scale();
+        if rng.u32(..4) > 0 {
+            scheme = scheme.with_block(Vec::from_iter(
+                tensor.shape().iter().map(|_| pick(rng, &[1, 2, 3, 8])),
+            ));
+        }
+        let most = pick(rng, &[0, 0, 1]);
+        let ops = random::ops(rng, &mut input, most);
+        let quantized =
+            ops.iter().fold(tensor.quantize(scheme).unwrap(), |view, op| view.view(op).unwrap());
+        let options =
+            EncodeOptions { format: format(rng, quantized.shape()), ..Default::default() };
+        let result = match quantized.encode(&options).map_err(|error| error.to_string()) {
+            Err(error)
+                if tensor.descriptor().fill.is_some() && error.contains("the fill is not 0") =>
+            {
+                return;
+            }
+            Err(error) if error.contains("a scale of its own") => {
+                return refused.set(refused.get() + 1);
             }
             result => result.unwrap(),
         };
         result.validate().unwrap();
-        let mut stored = ArrayD::zeros(sizes(&layout.storage_shape));
-        let places = ArrayD::from_shape_fn(stored.shape(), |index| index.slice().to_vec());
-        for (place, cell) in oracle::apply_keys(places, &layout).iter().zip(&expected) {
-            stored[&place[..]] = f32::from_bits(cell.bits as u32);
-        }
-        let scales =
-            oracle::apply_keys(oracle::scales(&stored, codes, &block, DType::F32), &layout);
-        let found = cells(&result);
-        let all = found.iter().zip(&scales).zip(&expected).step_by(1 + found.len() / 500);
-        for ((&(bits, scale), &wanted), cell) in all {
-            let ratio = if wanted == 0.0 { 0.0 } else { f32::from_bits(cell.bits as u32) / wanted };
-            assert_eq!(
-                oracle::value(codes.dtype(), bits) * scale,
-                oracle::nearest_code(ratio, codes) * wanted
+        let (found, dense) =
+            (result.to_ndarray::<f32>().unwrap(), quantized.to_ndarray::<f32>().unwrap());
+        assert_eq!(found.shape(), dense.shape());
+        for (((found, dense), cell), stored) in
+            found.iter().zip(&dense).zip(&input).zip(&pattern(&result))
+        {
+            // With an offset, a zero that is stored is only near 0.
+            assert!(
+                if *stored { found == dense } else { f32::from_bits(cell.bits as u32) == 0.0 },
+                "{found} for {dense}"
             );
         }
     });
+    assert!(refused.get() < 300, "{} cases tested too little", refused.get());
 }
 
 fn to(tensor: &Tensor, format: &str) -> Tensor {
@@ -316,8 +351,7 @@ fn views_keep_the_kind_of_layout() {
 fn scale_blocks_stay_coarse() {
     let values = ArrayD::from_shape_fn(vec![32, 64], |index| (index[0] * 64 + index[1]) as f32);
     let quantize = |scheme| {
-        let options = EncodeOptions { quantize: Some(scheme), ..Format::Bsr([16, 16]).into() };
-        encoded(&Tensor::from_ndarray(values.clone()).unwrap(), &options)
+        to(&Tensor::from_ndarray(values.clone()).unwrap().quantize(scheme).unwrap(), "bsr:16x16")
     };
     let block = |tensor: Tensor| {
         tensor
@@ -334,7 +368,7 @@ fn scale_blocks_stay_coarse() {
     assert_eq!(block(to(&rows, "bsr:4x32")), Some(vec![1, 1, 1, 8]));
     assert_eq!(block(to(&rows.permute([1, 0]).unwrap(), "bsr:5x5")), Some(vec![1, 1, 1, 1]));
     assert_eq!(block(to(&rows, "DMATC")), Some(vec![8, 1]));
-    assert_eq!(block(to(&quantize(Scheme::new(Codes::Q4S)), "CSR")), None);
+    assert_eq!(block(to(&quantize(Scheme::new(Codes::Q4S).with_one_scale()), "CSR")), None);
 }
 
 #[test]
@@ -411,7 +445,7 @@ fn only_plain_files_get_the_short_stamp() {
 fn any_view_has_a_pattern() {
     for_seeds(60, |rng| {
         let (tensor, _) =
-            viewed(rng, Kind { dtype: DType::U8, scale_type: None, value: &|rng| rng.u128(..3) });
+            viewed(rng, Kind { dtype: DType::U8, quantized: false, value: &|rng| rng.u128(..3) });
         let pattern = tensor.pattern().unwrap();
         assert_eq!(pattern.cells.len(), pattern.rows * pattern.columns);
         assert!([pattern.rows, pattern.columns].iter().all(|side| (1..=1024).contains(side)));

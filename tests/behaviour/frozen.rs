@@ -20,7 +20,8 @@ fn files_that_a_release_wrote_still_open_whole() {
         }
         let packed = open("q4s-0.2.0-reshape");
         assert_eq!(packed.to_ndarray::<f32>().unwrap().as_slice().unwrap(), quantized);
-        assert_eq!(packed.quantization(), Some((DType::I4, DType::F16)));
+        let scales = packed.formula().unwrap().unwrap().get(binsparse::Role::Scales).unwrap().dtype;
+        assert_eq!((packed.element_type(), scales), (DType::I4, DType::F16));
         assert_eq!(packed.descriptor().user_keys["note"], "kept");
     }
 }

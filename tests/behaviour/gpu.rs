@@ -1,7 +1,7 @@
 //! Results that stay on the device: buffers, shards, threads and failures.
 
 use binsparse::{
-    Codes, DType, Device, Error, Gpu, GpuTensor, Plan, Result, Scheme, Strategy, Tensor,
+    Codes, DType, Dense, Device, Error, Gpu, GpuTensor, Plan, Result, Scheme, Strategy, Tensor,
 };
 
 use crate::gpu;
@@ -13,10 +13,9 @@ fn bsr() -> Tensor {
 fn assert_holds(result: &GpuTensor, tensor: &Tensor) {
     let (found, expected) = (result.to_dense().unwrap(), tensor.to_dense(&Device::Cpu).unwrap());
     assert!(found.shape == expected.shape && found.values[..] == expected.values[..]);
-    assert!(
-        found.scales.map(|grid| grid.data.to_vec())
-            == expected.scales.map(|grid| grid.data.to_vec())
-    );
+    let bytes =
+        |dense: Dense| dense.formula.map(|formula| formula.map(|_, grid| grid.data.to_vec()));
+    assert!(bytes(found) == bytes(expected));
 }
 
 #[test]

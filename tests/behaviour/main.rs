@@ -3,6 +3,7 @@
 mod convert;
 mod damage;
 mod dialects;
+mod formulas;
 mod frozen;
 #[cfg(feature = "gpu")]
 mod gpu;
@@ -10,7 +11,10 @@ mod limits;
 mod oracle;
 mod packed;
 mod properties;
+mod quantizing;
 mod random;
+mod records;
+mod rules;
 mod save;
 mod selections;
 mod summary;

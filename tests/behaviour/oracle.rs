@@ -1,14 +1,14 @@
 //! What every operation means, in plain `ndarray`. It shares no code with the library.
 
-use binsparse::{Codes, DType, Dense, Descriptor, Span, ViewOp};
+use binsparse::{DType, Dense, Descriptor, Formula, Role, Span, ViewOp};
 use half::{bf16, f16};
 use ndarray::{ArrayD, Axis, Dimension, IxDyn, Slice};
 
-/// An element's bits, and its scale if it has one.
+/// An element's bits, and its value if it is a code.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Cell {
     pub bits: u128,
-    pub scale: f32,
+    pub value: f32,
     pub stored: bool,
 }
 
@@ -107,6 +107,7 @@ pub fn value(dtype: DType, bits: u128) -> f32 {
         DType::F4E2M1 => minifloat(2, 1),
         DType::F8E8M0 if bits == 255 => f32::NAN,
         DType::F8E8M0 => 2f64.powi(bits as i32 - 127) as f32,
+        _ if dtype.is_unsigned_integer() => bits as f32,
         _ => (bits as i32 - ((bits as i32 >> (dtype.bits() - 1)) << dtype.bits())) as f32,
     }
 }
@@ -126,60 +127,63 @@ pub fn pack(elements: &[u128], width: usize) -> Vec<u8> {
     bytes
 }
 
-/// A result's elements, each with the scale that its grid gives it.
-pub fn cells(dense: &Dense) -> ArrayD<(u128, f32)> {
-    let shape = sizes(&dense.shape);
-    let bits = unpack(&dense.values, dense.dtype.bits(), shape.iter().product());
-    assert_eq!(pack(&bits, dense.dtype.bits()), &dense.values[..], "the length, or spare bits");
-    let grid = dense.scales.as_ref().map(|grid| {
-        let scales = unpack(&grid.data, grid.dtype.bits(), sizes(&grid.shape).iter().product());
-        (ArrayD::from_shape_vec(sizes(&grid.shape), scales).unwrap(), grid)
-    });
-    let mut bits = bits.into_iter();
-    ArrayD::from_shape_fn(shape, |index| {
-        let scale = grid
-            .as_ref()
-            .map_or(1.0, |(scales, grid)| value(grid.dtype, scales[block_of(&index, &grid.block)]));
-        (bits.next().unwrap(), scale)
-    })
+/// `(table[code] - zero) * scale + offset`. `stored` gives the number that a part stores for the
+/// code, if the formula has that part.
+pub fn evaluate<T>(formula: &Formula<T>, stored: &dyn Fn(Role) -> Option<f32>) -> f32 {
+    let level = |role, zero: Option<f32>, scale: Option<f32>, offset: Option<f32>| {
+        let mut number = stored(role)?;
+        if let Some(table) = formula.table(role) {
+            number = table[number as usize];
+        }
+        number = zero.map_or(number, |zero| number - zero);
+        number = scale.map_or(number, |scale| number * scale);
+        Some(offset.map_or(number, |offset| number + offset))
+    };
+    use Role::*;
+    let scale = level(Scales, stored(ScaleZeros), stored(ScaleScales), stored(ScaleOffsets));
+    let offset = level(Offsets, stored(OffsetZeros), stored(OffsetScales), stored(OffsetOffsets));
+    level(Codes, stored(Zeros), scale, offset).unwrap()
 }
 
-fn block_of(index: &IxDyn, block: &[u64]) -> IxDyn {
+/// The number that an operand of a result stores for each element.
+pub fn operand(dense: &Dense, role: Role) -> Option<ArrayD<f32>> {
+    let grid = dense.operand(role)?;
+    let elements = unpack(&grid.data, grid.dtype.bits(), sizes(&grid.shape).iter().product());
+    assert_eq!(pack(&elements, grid.dtype.bits()), &grid.data[..], "the length, or spare bits");
+    let numbers = ArrayD::from_shape_vec(sizes(&grid.shape), elements)
+        .unwrap()
+        .mapv(|bits| value(grid.dtype, bits));
+    Some(ArrayD::from_shape_fn(sizes(&dense.shape), |index| numbers[block_of(&index, &grid.block)]))
+}
+
+/// A result's elements, each with its value if it is a code.
+pub fn cells(dense: &Dense) -> ArrayD<(u128, f32)> {
+    let (shape, dtype) = (sizes(&dense.shape), dense.element_type);
+    let bits = unpack(&dense.values, dtype.bits(), shape.iter().product());
+    assert_eq!(pack(&bits, dtype.bits()), &dense.values[..], "the length, or spare bits");
+    let spread = |formula: &Formula<_>| {
+        formula.map(|role, _| operand(dense, role).unwrap().into_raw_vec_and_offset().0)
+    };
+    let formula = dense.formula.as_ref().map(spread);
+    let cells = bits.iter().enumerate().map(|(k, &bits)| {
+        let evaluate = |formula: &Formula<Vec<f32>>| {
+            evaluate(formula, &|role| match role {
+                Role::Codes => Some(value(dtype, bits)),
+                _ => formula.get(role).map(|numbers| numbers[k]),
+            })
+        };
+        (bits, formula.as_ref().map_or(0.0, evaluate))
+    });
+    ArrayD::from_shape_vec(shape, cells.collect()).unwrap()
+}
+
+pub fn block_of(index: &IxDyn, block: &[u64]) -> IxDyn {
     IxDyn(
         &index.slice().iter().zip(block).map(|(&x, &block)| x / block as usize).collect::<Vec<_>>(),
     )
 }
 
-/// Each element's scale, found by trying every value of the scale's type.
-pub fn scales(values: &ArrayD<f32>, codes: Codes, block: &[u64], scale_type: DType) -> ArrayD<f32> {
-    let mut largest = ArrayD::<f32>::zeros(
-        values.shape().iter().zip(block).map(|(n, &b)| n.div_ceil(b as usize)).collect::<Vec<_>>(),
-    );
-    for (index, x) in values.indexed_iter() {
-        largest[block_of(&index, block)] = largest[block_of(&index, block)].max(x.abs());
-    }
-    let candidates: Vec<f32> = (0..1 << scale_type.bits().min(16))
-        .map(|bits| value(scale_type, bits))
-        .take_while(|x| x.is_finite())
-        .collect();
-    let grid =
-        largest.mapv(|largest| match 2.0 * largest / (codes.range().1 - codes.range().0) as f32 {
-            exact if scale_type == DType::F32 => exact,
-            exact => candidates
-                .get(candidates.partition_point(|&scale| scale < exact))
-                .copied()
-                .unwrap_or(f32::INFINITY),
-        });
-    ArrayD::from_shape_fn(values.shape(), |index| grid[block_of(&index, block)])
-}
-
-/// The value of the code nearest to `ratio`, found by trying every code. Ties go to even bits.
-pub fn nearest_code(ratio: f32, codes: Codes) -> f32 {
-    let (dtype, (low, high)) = (codes.dtype(), codes.range());
-    let ratio = f64::from(ratio.clamp(low as f32, high as f32));
-    let all = (0..1 << dtype.bits())
-        .map(|bits| (value(dtype, bits), bits % 2))
-        .filter(|(x, _)| (low as f32..=high as f32).contains(x));
-    let distance = |&(x, odd): &(f32, u128)| ((f64::from(x) - ratio).abs(), odd);
-    all.min_by(|a, b| distance(a).partial_cmp(&distance(b)).unwrap()).unwrap().0
+/// The bits of a value, with one pattern for all NaNs.
+pub fn canonical(x: f32) -> u32 {
+    if x.is_nan() { f32::NAN } else { x }.to_bits()
 }

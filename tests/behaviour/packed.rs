@@ -1,28 +1,18 @@
 //! Packed and quantized tensors: cases that other libraries got wrong, codecs, and wrapped buffers.
 
 use binsparse::{
-    Buffer, Codes, DType, Dense, Packing, Result, ScaleGrid, Scheme, Span, Tensor, Unit, ViewOp,
+    Buffer, Codes, DType, Dense, Formula, Grid, Packing, Result, Role, Scheme, Span, Tensor, Unit,
+    ViewOp,
 };
 
 use crate::{devices, oracle};
 
 fn codes(dtype: DType, shape: &[u64], codes: &[u128], scales: Option<(&[u64], &[f32])>) -> Tensor {
-    let scales = scales.map(|(block, scales)| {
-        let grid = shape.iter().zip(block).map(|(extent, &block)| extent.div_ceil(block)).collect();
-        ScaleGrid {
-            block: block.into(),
-            shape: grid,
-            dtype: DType::F32,
-            data: scales.to_vec().into(),
-        }
+    let mut dense = Dense::new(shape, dtype, oracle::pack(codes, dtype.bits()));
+    dense.formula = scales.map(|(block, scales)| {
+        Formula::scaled(Grid::new(shape, block, DType::F32, scales.to_vec().into()))
     });
-    Tensor::from_dense(Dense {
-        shape: shape.into(),
-        dtype,
-        values: oracle::pack(codes, dtype.bits()).into(),
-        scales,
-    })
-    .unwrap()
+    Tensor::from_dense(dense).unwrap()
 }
 
 fn counting(shape: &[u64]) -> Tensor {
@@ -49,11 +39,8 @@ fn assert_bytes(tensor: &Tensor, ops: &[ViewOp], bytes: &[u8]) {
 
 fn assert_scaled(tensor: &Tensor, ops: &[ViewOp], values: &[f32], block: &[u64], scales: &[f32]) {
     for dense in results(tensor, ops) {
-        let found: Vec<f32> = oracle::cells(&dense)
-            .iter()
-            .map(|&(code, scale)| oracle::value(dense.dtype, code) * scale)
-            .collect();
-        let grid = dense.scales.unwrap();
+        let found: Vec<f32> = oracle::cells(&dense).iter().map(|&(_, value)| value).collect();
+        let grid = dense.operand(Role::Scales).unwrap();
         assert_eq!(
             (&found[..], &grid.block[..], bytemuck::cast_slice(&grid.data)),
             (values, block, scales)
@@ -153,7 +140,10 @@ fn views_on_the_device_share_their_buffers() {
     );
     let place = |handle: &binsparse::cubecl::server::Handle| handle.clone().binding().claim_key();
     let buffers = |view: binsparse::GpuTensor| {
-        (place(view.shards()[0].handle()), place(view.shards()[0].scales_handle().unwrap()))
+        (
+            place(view.shards()[0].handle()),
+            place(view.shards()[0].operand_handle(Role::Scales).unwrap()),
+        )
     };
     let (codes, scales) = buffers(tensor.clone());
     assert_eq!(buffers(tensor.reshape([8, 16]).unwrap().contiguous().unwrap()), (codes, scales));
@@ -171,11 +161,12 @@ fn every_bit_pattern_of_the_narrow_floats() -> Result<()> {
         let all: Vec<u128> = (0..1 << dtype.bits()).collect();
         let (shape, bytes) =
             (vec![all.len() as u64], Buffer::from(oracle::pack(&all, dtype.bits())));
-        let dense = |dtype, values, scales| {
-            Tensor::from_dense(Dense { shape: shape.clone(), dtype, values, scales })
+        let dense = |dtype, values: Buffer, scales: Option<_>| {
+            let mut dense = Dense::new(shape.clone(), dtype, values);
+            dense.formula = scales.map(Formula::scaled);
+            Tensor::from_dense(dense)
         };
-        let as_scales =
-            ScaleGrid { block: vec![1], shape: shape.clone(), dtype, data: bytes.clone() };
+        let as_scales = Grid::new(&shape, &[1], dtype, bytes.clone());
         let mut roles = Vec::new();
         roles.extend(
             DType::SCALES
@@ -183,9 +174,7 @@ fn every_bit_pattern_of_the_narrow_floats() -> Result<()> {
                 .then(|| dense(DType::I8, vec![1_u8; all.len()].into(), Some(as_scales))),
         );
         roles.extend(
-            crate::random::CODES
-                .contains(&dtype)
-                .then(|| Ok(codes(dtype, &shape, &all, Some((&shape, &[1.0]))))),
+            dtype.is_code().then(|| Ok(codes(dtype, &shape, &all, Some((&shape, &[1.0]))))),
         );
         for (role, device) in
             roles.iter().flat_map(|role| devices().into_iter().map(move |device| (role, device)))
@@ -214,8 +203,10 @@ fn every_bit_pattern_of_the_narrow_floats() -> Result<()> {
 
 #[test]
 fn every_code_is_its_own_nearest() -> Result<()> {
+    // The presets, which come after these, clamp or shift their codes.
     for (codes, device) in Codes::ALL
         .iter()
+        .take_while(|&&codes| codes != Codes::Q4_0)
         .flat_map(|&codes| devices().into_iter().map(move |device| (codes, device)))
     {
         let (dtype, high) = (codes.dtype(), codes.range().1 as f32);
@@ -224,11 +215,11 @@ fn every_code_is_its_own_nearest() -> Result<()> {
             .collect();
         let values = ndarray::Array1::from_iter(all.iter().map(|&bits| oracle::value(dtype, bits)));
         let dense = Tensor::from_ndarray(values)?
-            .quantize(Scheme::new(codes).with_scale_type(DType::F8E8M0))?
+            .quantize(Scheme::new(codes).with_one_scale().with_scale_type(DType::F8E8M0))?
             .to_dense(&device)?;
         assert_eq!(
             oracle::cells(&dense).as_slice().unwrap(),
-            all.iter().map(|&bits| (bits, 1.0)).collect::<Vec<_>>(),
+            all.iter().map(|&bits| (bits, oracle::value(dtype, bits))).collect::<Vec<_>>(),
             "{codes}"
         );
     }
@@ -247,7 +238,11 @@ fn blocks_of_zeros_get_zero_codes_and_the_least_scale() -> Result<()> {
                 .quantize(Scheme::new(codes).with_block([4]).with_scale_type(scale_type))?
                 .to_dense(&device)?;
             assert!(
-                dense.values.iter().chain(&dense.scales.unwrap().data[..]).all(|&byte| byte == 0)
+                dense
+                    .values
+                    .iter()
+                    .chain(&dense.operand(Role::Scales).unwrap().data[..])
+                    .all(|&byte| byte == 0)
             );
         }
     }
@@ -326,13 +321,14 @@ fn a_callers_buffer_is_read_by_its_pitch_offset_and_axis() -> Result<()> {
 fn a_buffer_that_does_not_match_its_description_is_refused() {
     let compact = Packing::new(DType::I4, Unit::U32, [2, 1]);
     let scaled = |block: [u64; 2], shape: [u64; 2], scales: usize| {
-        let grid = ScaleGrid {
+        let grid = Grid {
             block: block.into(),
             shape: shape.into(),
             dtype: DType::F32,
             data: vec![1.0_f32; scales].into(),
         };
-        Tensor::from_packed(vec![0_u32; 2], &compact, Some(grid)).map(|_| Vec::new())
+        Tensor::from_packed(vec![0_u32; 2], &compact, Some(Formula::scaled(grid)))
+            .map(|_| Vec::new())
     };
     let errors = [
         wrapped(&[0], &compact),

@@ -1,13 +1,15 @@
 //! Random tensors and operations: every road gives the oracle's result, bit for bit.
 
-use binsparse::{Codes, DType, Dense, Device, Result, Scheme, Tensor, ViewOp};
+use binsparse::{DType, Dense, Device, Result, Scheme, Tensor, ViewOp};
 use fastrand::Rng;
 use half::{bf16, f16};
 use ndarray::ArrayD;
 
 use crate::{
-    for_seeds, oracle,
+    for_seeds, formulas,
+    oracle::{self, canonical},
     random::{self, Kind, any_bits, pick},
+    rules,
 };
 
 fn viewed(tensor: &Tensor, ops: &[ViewOp]) -> Tensor {
@@ -72,7 +74,7 @@ fn plain_values_move(cases: u64, road: Road) {
             Some(pick(rng, DType::ALL)).filter(|dtype| dtype.is_value()).unwrap_or(DType::F32);
         let (tensor, mut expected) = random::tensor(
             rng,
-            Kind { dtype, scale_type: None, value: &|rng| any_bits(rng, dtype) },
+            Kind { dtype, quantized: false, value: &|rng| any_bits(rng, dtype) },
         );
         tensor.validate().unwrap();
         let ops = random::ops(rng, &mut expected, 4);
@@ -81,28 +83,28 @@ fn plain_values_move(cases: u64, road: Road) {
     });
 }
 
-fn canonical(x: f32) -> u32 {
-    if x.is_nan() { f32::NAN } else { x }.to_bits()
-}
-
 fn quantized_values_move(cases: u64, road: Road) {
+    let without_blank = std::cell::Cell::new(0);
     for_seeds(cases, |rng| {
-        let (dtype, scale_type) = (pick(rng, crate::random::CODES), Some(pick(rng, DType::SCALES)));
-        let (tensor, mut expected) =
-            random::tensor(rng, Kind { dtype, scale_type, value: &|rng| any_bits(rng, dtype) });
-        let ops = random::ops(rng, &mut expected, 4);
-        let product = |bits, scale| oracle::value(dtype, bits) * scale;
-        let found = oracle::cells(&road(rng, &tensor, &ops, None).unwrap())
-            .mapv(|(bits, scale)| (bits, canonical(product(bits, scale))));
-        assert_same(
-            &found,
-            &expected.mapv(|cell| (cell.bits, canonical(product(cell.bits, cell.scale)))),
-            &tensor,
-            &ops,
+        let dtype = formulas::code_type(rng);
+        let (tensor, mut expected) = random::tensor(
+            rng,
+            Kind { dtype, quantized: true, value: &|rng| any_bits(rng, dtype) },
         );
+        let ops = random::ops(rng, &mut expected, 4);
+        match road(rng, &tensor, &ops, None) {
+            Err(error) if formulas::lacks_blank(&tensor, &error) => {
+                without_blank.set(without_blank.get() + 1)
+            }
+            dense => formulas::assert_codes(
+                &dense.unwrap(),
+                &expected,
+                &format!("{} after {ops:?}", tensor.descriptor().to_json()),
+            ),
+        }
 
         let wanted = pick(rng, &[DType::F32, DType::F32, DType::F16, DType::BF16]);
-        let exact = expected.mapv(|cell| product(cell.bits, cell.scale));
+        let exact = expected.mapv(|cell| cell.value);
         let rounded = exact.mapv(|x| match wanted {
             DType::F16 => f16::from_f32(x).to_f32(),
             DType::BF16 => bf16::from_f32(x).to_f32(),
@@ -118,6 +120,8 @@ fn quantized_values_move(cases: u64, road: Road) {
                     oracle::cells(&dense).mapv(|(bits, _)| canonical(oracle::value(wanted, bits)));
                 assert_same(&found, &rounded.mapv(canonical), &tensor, &ops);
             }
+            // The last operations and the formula can also be done on codes that are already dense.
+            Err(error) if formulas::lacks_blank(&tensor, &error) => {}
             result => assert!(
                 overflows
                     && result
@@ -127,56 +131,37 @@ fn quantized_values_move(cases: u64, road: Road) {
             ),
         }
     });
+    assert!(without_blank.get() <= cases / 8, "{} cases tested too little", without_blank.get());
 }
 
 /// `slack` is the relative error that the device's division may have.
-fn quantizing_follows_the_formula(cases: u64, road: Road, slack: f32) {
+fn quantizing_follows_the_rule(cases: u64, road: Road, slack: f32) {
     for_seeds(cases, |rng| {
-        let size = pick(rng, &[1.0, 1.0, 1.0, 100.0, 1e-3, 1e-7, 1e-30, 1e-41, 1e37]);
+        let size =
+            pick(rng, &[1.0, 1.0, 1.0, 100.0, 1e-3, 1e-7, 1e-30, 1e-41, 1e37, f32::MAX / 8.0]);
+        let shift = pick(rng, &[0, 0, 4096]);
         let value = |rng: &mut Rng| {
-            if rng.u32(..8) == 0 { 0.0 } else { rng.i32(-4096..4096) as f32 / 512.0 * size }
-                .to_bits()
-                .into()
+            let number = if rng.u32(..8) == 0 { 0 } else { rng.i32(shift - 4096..=4096) };
+            (number as f32 / 512.0 * size).to_bits().into()
         };
         let (tensor, cells) =
-            random::tensor(rng, Kind { dtype: DType::F32, scale_type: None, value: &value });
+            random::tensor(rng, Kind { dtype: DType::F32, quantized: false, value: &value });
         let mut values = cells.mapv(|cell| f32::from_bits(cell.bits as u32));
         let before = random::ops(rng, &mut values, 2);
-        let (codes, scale_type) = (pick(rng, Codes::ALL), pick(rng, DType::SCALES));
         let block: Vec<u64> =
             values.shape().iter().map(|_| pick(rng, &[1, 1, 2, 3, 8, 16, 32, 1 << 40])).collect();
-        let mut scales = oracle::scales(&values, codes, &block, scale_type);
-        let too_large = scales.iter().any(|scale| scale.is_infinite());
-        let after = random::ops(rng, &mut values, 1);
-        scales = after.iter().fold(scales, oracle::apply_op);
-        let quantized = viewed(&tensor, &before)
-            .quantize(Scheme { codes, block: Some(block), scale_type })
-            .unwrap();
-        let found = match road(rng, &quantized, &after, None) {
-            Ok(dense) if !too_large => oracle::cells(&dense),
-            result => {
-                return assert!(
-                    too_large
-                        && result
-                            .as_ref()
-                            .is_err_and(|error| error.to_string().contains("too large")),
-                    "{result:?}"
-                );
-            }
-        };
-        assert_same(
-            &found.mapv(|(_, scale)| scale.to_bits()),
-            &scales.mapv(f32::to_bits),
-            &tensor,
-            &before,
+        let (codes, scale_type) = rules::choose(rng);
+        let mut expected = rules::fit(&values, codes, &block, scale_type);
+        let after = random::ops(rng, &mut expected, 1);
+
+        let scheme = Scheme::new(codes).with_block(block).with_scale_type(scale_type);
+        let quantized = viewed(&tensor, &before).quantize(scheme).unwrap();
+        rules::assert_follows(
+            &road(rng, &quantized, &after, None).unwrap(),
+            &expected,
+            codes,
+            slack,
         );
-        for (&(bits, scale), &x) in found.iter().zip(&values).step_by(1 + found.len() / 2000) {
-            let (code, ratio) =
-                (oracle::value(codes.dtype(), bits), if scale == 0.0 { 0.0 } else { x / scale });
-            let near = [1.0, 1.0 - slack, 1.0 + slack]
-                .map(|error| oracle::nearest_code(ratio * error, codes));
-            assert!(near.contains(&code), "{x:e} / {scale:e} is {code} in {codes}, not {near:?}");
-        }
     });
 }
 
@@ -192,7 +177,7 @@ fn quantized_values_on_the_cpu() {
 
 #[test]
 fn quantizing_on_the_cpu() {
-    quantizing_follows_the_formula(500, cpu, 0.0);
+    quantizing_follows_the_rule(500, cpu, 0.0);
 }
 
 #[cfg(feature = "gpu")]
@@ -209,6 +194,6 @@ mod on_the_gpu {
 
     #[test]
     fn quantizing() {
-        super::quantizing_follows_the_formula(150, super::gpu, 1e-6);
+        super::quantizing_follows_the_rule(150, super::gpu, 1e-6);
     }
 }

@@ -1,12 +1,13 @@
 //! Random tensors with their dense meaning, and random view operations.
 
-use binsparse::{
-    Buffer, DType, Descriptor, Level, Part, Quantization, Structure, Symmetry, Tensor, ViewOp,
-};
+use binsparse::{Buffer, DType, Descriptor, Level, Part, Structure, Symmetry, Tensor, ViewOp};
 use fastrand::Rng;
 use ndarray::{ArrayD, Dimension, IxDyn, indices};
 
-use crate::oracle::{self, Cell, sizes};
+use crate::{
+    formulas,
+    oracle::{self, Cell, sizes},
+};
 
 const MOST_ELEMENTS: u64 = 24_000;
 
@@ -14,7 +15,7 @@ pub fn pick<T: Copy>(rng: &mut Rng, items: &[T]) -> T {
     items[rng.usize(..items.len())]
 }
 
-fn chance(rng: &mut Rng, percent: u32) -> bool {
+pub fn chance(rng: &mut Rng, percent: u32) -> bool {
     rng.u32(..100) < percent
 }
 
@@ -278,7 +279,7 @@ fn mirror(bits: u128, dtype: DType, symmetry: Symmetry) -> u128 {
 /// Which tensors to draw, and how to draw the bits of a value.
 pub struct Kind<'a> {
     pub dtype: DType,
-    pub scale_type: Option<DType>,
+    pub quantized: bool,
     pub value: &'a dyn Fn(&mut Rng) -> u128,
 }
 
@@ -286,8 +287,8 @@ pub fn any_bits(rng: &mut Rng, dtype: DType) -> u128 {
     rng.u128(..) >> (128 - dtype.bits())
 }
 
-pub fn tensor(rng: &mut Rng, Kind { dtype, scale_type, value }: Kind) -> (Tensor, ArrayD<Cell>) {
-    let mut descriptor = if scale_type.is_none() && chance(rng, 15) {
+pub fn tensor(rng: &mut Rng, Kind { dtype, quantized, value }: Kind) -> (Tensor, ArrayD<Cell>) {
+    let mut descriptor = if !quantized && chance(rng, 15) {
         triangular(rng, dtype)
     } else {
         let rank = pick(rng, &[0, 1, 2, 2, 2, 2, 3, 3, 3, 4, 4, 4, 5]);
@@ -320,12 +321,12 @@ pub fn tensor(rng: &mut Rng, Kind { dtype, scale_type, value }: Kind) -> (Tensor
             .filter(|&bits| !(skew && dtype.is_signed_integer() && bits == 1 << (dtype.bits() - 1)))
             .unwrap_or(1)
     };
-    descriptor.iso = scale_type.is_none() && !dtype.is_packed() && chance(rng, 10);
+    descriptor.iso = !quantized && !dtype.is_packed() && chance(rng, 10);
     let values: Vec<u128> =
         (0..if descriptor.iso { 1 } else { positions.len() }).map(|_| draw(rng)).collect();
     arrays.push(("values".into(), part(dtype, &values)));
     let mut fill = 0;
-    if scale_type.is_none()
+    if !quantized
         && structure.is_none_or(|structure| structure.symmetry == Symmetry::Symmetric)
         && chance(rng, 30)
     {
@@ -333,44 +334,16 @@ pub fn tensor(rng: &mut Rng, Kind { dtype, scale_type, value }: Kind) -> (Tensor
         arrays.push(("fill_value".into(), part(dtype, &[fill])));
     }
 
-    let mut scales = vec![1.0; positions.len()];
-    if let Some(scale_type) = scale_type {
-        let block: Vec<u64> = (0..stored_shape.len())
-            .map(|dim| if dim < tail { 1 } else { pick(rng, &[1, 1, 2, 3, 4, 8, 16, 32]) })
-            .collect();
-        let block = chance(rng, 85).then_some(block);
-        let cell = |position: &Vec<usize>| {
-            block
-                .iter()
-                .flatten()
-                .zip(position)
-                .map(|(&block, x)| x / block as usize)
-                .collect::<Vec<_>>()
-        };
-        let grid: std::collections::BTreeSet<_> =
-            positions.iter().map(cell).chain(block.is_none().then(Vec::new)).collect();
-        let finite = |rng: &mut Rng| {
-            std::iter::repeat_with(|| any_bits(rng, scale_type))
-                .find(|&bits| oracle::value(scale_type, bits).is_finite())
-                .unwrap()
-        };
-        let grid: std::collections::BTreeMap<_, _> =
-            grid.into_iter().map(|cell| (cell, finite(rng))).collect();
-        scales = positions
-            .iter()
-            .map(|position| oracle::value(scale_type, grid[&cell(position)]))
-            .collect();
-        arrays.push(("scales".into(), part(scale_type, &grid.into_values().collect::<Vec<_>>())));
-        descriptor.quantization =
-            Some(Quantization::scaled(binsparse::Operand { block, dtype: scale_type }));
+    let mut meanings = vec![0.0; positions.len()];
+    if quantized {
+        meanings = formulas::add(rng, &mut descriptor, &mut arrays, &positions, &values);
     }
-
     let normal = |bits: u128| if dtype == DType::Bool { (bits != 0).into() } else { bits };
     let mut stored =
-        ArrayD::from_elem(stored_shape, Cell { bits: normal(fill), scale: 1.0, stored: false });
+        ArrayD::from_elem(stored_shape, Cell { bits: normal(fill), value: 0.0, stored: false });
     for (k, position) in positions.iter().enumerate() {
         stored[&position[..]] =
-            Cell { bits: normal(values[k % values.len()]), scale: scales[k], stored: true };
+            Cell { bits: normal(values[k % values.len()]), value: meanings[k], stored: true };
     }
     let mut dense = oracle::apply_keys(stored, &descriptor);
     if let Some(structure) = structure {
@@ -384,7 +357,3 @@ pub fn tensor(rng: &mut Rng, Kind { dtype, scale_type, value }: Kind) -> (Tensor
     }
     (Tensor::from_parts(descriptor, arrays).unwrap(), dense)
 }
-
-/// The codes that the schemes have.
-pub const CODES: &[DType] =
-    &[DType::I8, DType::I4, DType::I2, DType::F4E2M1, DType::F8E4M3, DType::F8E5M2];

@@ -98,7 +98,7 @@ fn large_transposes_are_exact_at_every_width() {
         };
         let mut trim = |&extent| Span::from(rng.i64(0..=i64::from(extent > 2))..extent as i64);
         let spans = shape.iter().map(&mut trim).collect();
-        let dense = Dense { shape, dtype, values: packed(&expected).into(), scales: None };
+        let dense = Dense::new(shape, dtype, packed(&expected));
         let mut view = Tensor::from_dense(dense).unwrap();
         if rng.bool() {
             view.save(&path, &Default::default()).unwrap();

@@ -247,7 +247,7 @@ fn one_scale_covers_every_band_of_a_file() -> Result<()> {
             .save_dense(&path, &options)?;
         let dense = binsparse::open(&path)?.to_dense(&Default::default())?;
         assert_eq!((dense.values[0], dense.values[last as usize / 2]), (1, 9));
-        assert_eq!(dense.scales.unwrap().data[..], 2.0_f32.to_le_bytes());
+        assert_eq!(dense.operand(binsparse::Role::Scales).unwrap().data[..], 2.0_f32.to_le_bytes());
     }
     Ok(())
 }

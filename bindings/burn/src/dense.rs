@@ -1,6 +1,6 @@
 //! Tensors without scales.
 
-use binsparse::{DType, Gpu, GpuTensor, Packing, Result, ScaleGrid, Strided, Unit};
+use binsparse::{DType, Gpu, GpuTensor, Result, Strided};
 use burn_backend::{
     Backend, BoolStore, DType as BurnType, get_or_init_device_settings, ops::FloatTensorOps,
 };
@@ -57,19 +57,10 @@ pub fn export(tensor: &GpuTensor, device: &CubeDevice) -> Result<CubeTensor> {
     Ok(burn)
 }
 
-/// For a backend whose kernels cannot read bytes: each byte as a code with a scale of 1.
+/// For a backend whose kernels cannot read bytes.
 fn bools_as_floats(tensor: &GpuTensor) -> Result<GpuTensor> {
-    let (gpu, shape) = (tensor.gpu(), tensor.shape());
-    let block: Vec<u64> = shape.iter().map(|&extent| extent.max(1)).collect();
-    let one = ScaleGrid {
-        shape: shape.iter().map(|&extent| extent.min(1)).collect(),
-        block,
-        dtype: DType::F32,
-        data: gpu.client().create_from_slice(&1f32.to_le_bytes()),
-    };
     let bytes = tensor.contiguous()?.only_shard()?.handle().clone();
-    let packing = Packing::new(DType::I8, Unit::U8, shape.to_vec());
-    GpuTensor::from_packed(gpu, bytes, &packing, Some(one))?.dequantize(DType::F32)
+    GpuTensor::from_handle(tensor.gpu(), bytes, DType::U8, tensor.shape())?.dequantize(DType::F32)
 }
 
 pub fn import(gpu: &Gpu, tensor: &CubeTensor) -> Result<GpuTensor> {

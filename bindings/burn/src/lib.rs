@@ -45,13 +45,13 @@ pub fn to_burn<const D: usize, K: Kind>(
     if device.client().check([tensor.only_shard()?.handle()]).is_err() {
         return Err(refuse(format!("the tensor is on another device than Burn's {device:?}")));
     }
-    let primitive = match tensor.scale_block() {
-        Some(block) => quantized::export(tensor, &block, &device)?,
+    let primitive = match tensor.formula() {
+        Some(formula) => quantized::export(tensor, &formula, &device)?,
         None => dense::export(tensor, &device)?,
     };
     if !K::holds(primitive.dtype) {
-        let (dtype, kind) = (tensor.dtype(), K::NAME);
-        let quantized = if tensor.scale_type().is_some() { "quantized " } else { "" };
+        let (dtype, kind) = (tensor.element_type(), K::NAME);
+        let quantized = if tensor.is_quantized() { "quantized " } else { "" };
         return Err(refuse(format!("a {quantized}tensor of {dtype} is not of Burn's kind {kind}")));
     }
     Ok(Tensor::from_dispatch(backend::wrap(primitive)))

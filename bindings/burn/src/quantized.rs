@@ -1,12 +1,12 @@
 //! Codes and scales, which Burn keeps in one allocation.
 
 use binsparse::{
-    DType, Error, Gpu, GpuTensor, Packing, Result, ScaleGrid, Strided, Unit,
-    cubecl::server::MemoryLayoutStrategy, human_size,
+    DType, Error, Formula, Gpu, GpuTensor, Grid, Packing, Quantization, Result, Role, Strided,
+    Unit, cubecl::server::MemoryLayoutStrategy, human_size,
 };
 use burn_backend::{
     Backend, DType as BurnType,
-    ops::{FloatTensorOps, QTensorOps},
+    ops::QTensorOps,
     quantization::{QuantMode, QuantScheme, QuantStore, QuantValue, ScaleDtype},
 };
 use burn_cubecl::{CubeBackend, CubeDevice, ops::empty_qtensor, tensor::CubeTensor};
@@ -36,13 +36,36 @@ fn scale_type(burn: ScaleDtype) -> DType {
     }
 }
 
-pub fn export(tensor: &GpuTensor, coarsest: &[u64], device: &CubeDevice) -> Result<CubeTensor> {
+/// Burn's kind of code for a formula, which must be a signed code times a scale. Codes of a width
+/// that Burn lacks already lie in one that it has.
+fn code_kind(codes: DType, formula: &Quantization) -> Result<QuantValue> {
+    let known = CODES.iter().find(|(ours, _)| *ours == codes.lane());
+    let lacking = match known {
+        _ if formula.table(Role::Codes).is_some() => "tables of codes".into(),
+        _ if formula.get(Role::Zeros).is_some() => "zero points".into(),
+        _ if formula.get(Role::Offsets).is_some() => "offsets".into(),
+        None => format!("{codes} codes"),
+        Some(&(_, kind)) => return Ok(kind),
+    };
+    Err(refuse(format!(
+        "Burn has no {lacking}: its quantized values are signed codes times scales; \
+         `dequantize` the tensor to give Burn its values"
+    )))
+}
+
+pub fn export(
+    tensor: &GpuTensor,
+    formula: &Quantization,
+    device: &CubeDevice,
+) -> Result<CubeTensor> {
     let (gpu, last) = (tensor.gpu(), tensor.shape().len() - 1);
-    let Layout { packed_axis, mut block } =
-        Layout::choose(tensor.shape(), coarsest, tensor.dtype())?;
+    let (kind, code_type) =
+        (code_kind(tensor.element_type(), formula)?, tensor.element_type().lane());
+    let coarsest = tensor.scale_block().expect("a formula without other parts has scales");
+    let Layout { packed_axis, mut block } = Layout::choose(tensor.shape(), &coarsest, code_type)?;
     let grid_block = match &block {
         Some(block) => block.iter().map(|&extent| extent.into()).collect(),
-        None => coarsest.to_vec(),
+        None => coarsest,
     };
 
     // Burn stores the packed axis innermost, and swaps it back in its metadata.
@@ -50,9 +73,12 @@ pub fn export(tensor: &GpuTensor, coarsest: &[u64], device: &CubeDevice) -> Resu
     order.swap(packed_axis, last);
     block.iter_mut().for_each(|block| block.swap(packed_axis, last));
     let codes = tensor.permute(order.clone())?;
-    let scales = tensor.scales(&grid_block)?.permute(order)?;
+    let mut scales = tensor.scales(&grid_block)?.permute(order)?;
+    if scales.is_quantized() {
+        scales = scales.dequantize(DType::F32)?;
+    }
 
-    let scheme = scheme(&codes, scales.dtype(), block.as_deref(), device)?;
+    let scheme = scheme(kind, scales.dtype(), block.as_deref(), device);
     let widened = scale_type(scheme.scale_dtype());
     let bits = |tensor: &GpuTensor, dtype: DType| {
         tensor
@@ -60,7 +86,7 @@ pub fn export(tensor: &GpuTensor, coarsest: &[u64], device: &CubeDevice) -> Resu
             .iter()
             .fold(dtype.bits() as u128, |bits, &extent| bits.saturating_mul(extent.into()))
     };
-    let size = bits(&codes, codes.dtype()).saturating_add(bits(&scales, widened)) / 8;
+    let size = bits(&codes, code_type).saturating_add(bits(&scales, widened)) / 8;
     if size > gpu.buffer_limit().into() {
         return Err(Error::too_large(format!(
             "Burn needs codes and scales in one buffer: they take {}, and a buffer holds {}",
@@ -76,7 +102,7 @@ pub fn export(tensor: &GpuTensor, coarsest: &[u64], device: &CubeDevice) -> Resu
         let mut target = GpuTensor::from_handle(gpu, buffer::words(part), dtype, source.shape())?;
         source.enqueue_into(&mut target).map(|()| target)
     };
-    let copies = [copy(&codes, &codes_part, codes.dtype())?, copy(&scales, &scales_part, widened)?];
+    let copies = [copy(&codes, &codes_part, code_type)?, copy(&scales, &scales_part, widened)?];
     copies.iter().try_for_each(GpuTensor::wait)?;
     Ok(CubeBackend::q_swap_dims(stored, packed_axis, last))
 }
@@ -84,21 +110,18 @@ pub fn export(tensor: &GpuTensor, coarsest: &[u64], device: &CubeDevice) -> Resu
 /// Keeps 16-bit scales where the device reads them. All others become `float32`, which is exact:
 /// Burn's 8-bit scales have no sign, and few devices read them.
 fn scheme(
-    codes: &GpuTensor,
+    value: QuantValue,
     scales: DType,
     block: Option<&[u8]>,
     device: &CubeDevice,
-) -> Result<QuantScheme> {
-    let known = CODES.iter().find(|(ours, _)| *ours == codes.dtype());
-    let &(_, value) =
-        known.ok_or_else(|| refuse(format!("Burn has no {} codes", codes.dtype())))?;
+) -> QuantScheme {
     let base = QuantScheme::default().with_value(value).with_store(QuantStore::PackedU32(0));
     let with = |dtype| block.map_or(base.per_tensor(dtype), |block| base.per_block(block, dtype));
     let kept = [ScaleDtype::F16, ScaleDtype::BF16].into_iter().find(|&dtype| {
         scale_type(dtype) == scales
             && CubeBackend::supports_dtype(device, BurnType::QFloat(with(dtype)))
     });
-    Ok(with(kept.unwrap_or(ScaleDtype::F32)))
+    with(kept.unwrap_or(ScaleDtype::F32))
 }
 
 pub fn import(gpu: &Gpu, tensor: &CubeTensor, scheme: &QuantScheme) -> Result<GpuTensor> {
@@ -119,27 +142,19 @@ pub fn import(gpu: &Gpu, tensor: &CubeTensor, scheme: &QuantScheme) -> Result<Gp
     let packing =
         Packing { axis, padding, ..Packing::new(dtype, unit, physical).with_strides(strides) };
 
-    let mut scales = buffer::view(gpu, &scales, scale_type(scheme.scale_dtype()))?;
-    if let Some(global) = tensor.global() {
-        scales = times_global(&scales, global)?;
-    }
-    let (block, grid) = match scheme.block_size() {
-        Some(block) => (
-            block.to_dim_vec(shape.len()).into_iter().map(u64::from).collect(),
-            scales.shape().to_vec(),
-        ),
-        None => shape.iter().map(|&extent| (extent.max(1), extent.min(1))).unzip(),
-    };
+    let scales = buffer::view(gpu, &scales, scale_type(scheme.scale_dtype()))?;
+    let all: Vec<u64> = shape.iter().map(|&extent| extent.max(1)).collect();
+    let block = scheme.block_size().map_or(all.clone(), |block| {
+        block.to_dim_vec(shape.len()).into_iter().map(u64::from).collect()
+    });
     let data = scales.contiguous()?.only_shard()?.handle().clone();
-    let scales = ScaleGrid { block, shape: grid, dtype: scales.dtype(), data };
-    GpuTensor::from_packed(gpu, buffer::words(&codes), &packing, Some(scales))
-}
-
-/// Two levels of scales as one. Burn multiplies a code by this same `float32` product.
-fn times_global(scales: &GpuTensor, global: CubeTensor) -> Result<GpuTensor> {
-    let blocks = dense::export(&scales.dequantize(DType::F32)?, &global.device)?;
-    let global = CubeBackend::float_expand(global, blocks.meta.shape().clone());
-    dense::import(scales.gpu(), &CubeBackend::float_mul(blocks, global))
+    let mut formula = Formula::scaled(Grid::new(&shape, &block, scales.dtype(), data));
+    if let Some(global) = tensor.global() {
+        let dtype = dense::import(gpu, &global)?.dtype();
+        formula =
+            formula.with(Role::ScaleScales, Grid::new(&shape, &all, dtype, buffer::words(&global)));
+    }
+    GpuTensor::from_packed(gpu, buffer::words(&codes), &packing, Some(formula))
 }
 
 fn parts(tensor: &CubeTensor) -> Result<(CubeTensor, CubeTensor)> {

@@ -90,8 +90,12 @@ impl Handle {
     }
 
     fn quantize(&self, codes: &str, block: Option<Vec<u64>>, scale_type: &str) -> PyResult<Self> {
-        let scheme =
-            || Ok(Scheme { codes: codes.parse()?, block, scale_type: scale_type.parse()? });
+        let scheme = || {
+            Ok(block
+                .into_iter()
+                .fold(Scheme::new(codes.parse()?), Scheme::with_block)
+                .with_scale_type(scale_type.parse()?))
+        };
         handle(scheme().and_then(|scheme| self.0.quantize(scheme)))
     }
 

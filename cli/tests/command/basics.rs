@@ -85,9 +85,14 @@ fn a_packed_result_keeps_its_codes_in_every_container() {
         let plain = values(load("values.npy"));
         for name in ["codes.h5", "codes.npz", "codes.zarr", "codes.bspnpy", "codes.json"] {
             let tensor = binsparse::open(load(name)).unwrap();
-            assert_eq!(tensor.quantization(), Some((binsparse::DType::I4, binsparse::DType::F16)));
+            let scales =
+                tensor.formula().unwrap().unwrap().get(binsparse::Role::Scales).unwrap().clone();
             assert_eq!(
-                (tensor.scale_block().unwrap(), values(folder.path().join(name))),
+                (tensor.element_type(), scales.dtype),
+                (binsparse::DType::I4, binsparse::DType::F16)
+            );
+            assert_eq!(
+                (scales.block, values(folder.path().join(name))),
                 (Some(vec![1, 8]), plain.clone())
             );
         }

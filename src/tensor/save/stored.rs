@@ -14,8 +14,7 @@ use crate::{
 impl Tensor {
     pub(super) fn write_stored(&self, path: &Path, options: &SaveOptions) -> Result<()> {
         let SaveOptions { drop_zeros, both_triangles, ref format, .. } = *options;
-        let mut encoding =
-            EncodeOptions { format: format.clone(), drop_zeros, both_triangles, quantize: None };
+        let mut encoding = EncodeOptions { format: format.clone(), drop_zeros, both_triangles };
         if let Some(library) = options.library {
             return self.save_as(path, library, &encoding, &options.container());
         }

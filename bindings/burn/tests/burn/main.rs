@@ -4,7 +4,7 @@ mod dense;
 mod quantized;
 mod refusals;
 
-use binsparse::{DType, Dense, Element, GpuTensor, ScaleGrid, Tensor as Ours};
+use binsparse::{DType, Dense, Element, Formula, GpuTensor, Grid, Tensor as Ours};
 use burn_tensor::{Device, Tensor, TensorData};
 use ndarray::ArrayD;
 
@@ -24,14 +24,8 @@ fn random(shape: &[usize]) -> Ours {
 }
 
 fn with_scales(shape: &[u64], dtype: DType, bytes: &[u8], block: &[u64], scales: &[f32]) -> Ours {
-    let grid = ScaleGrid {
-        block: block.to_vec(),
-        shape: shape.iter().zip(block).map(|(extent, &block)| extent.div_ceil(block)).collect(),
-        dtype: DType::F32,
-        data: scales.to_vec().into(),
-    };
-    let values = bytes.to_vec().into();
-    Ours::from_dense(Dense { shape: shape.to_vec(), dtype, values, scales: Some(grid) }).unwrap()
+    let formula = Formula::scaled(Grid::new(shape, block, DType::F32, scales.to_vec().into()));
+    Ours::from_dense(Dense::new(shape, dtype, bytes.to_vec()).with_formula(formula)).unwrap()
 }
 
 fn on_gpu(tensor: &Ours) -> GpuTensor {

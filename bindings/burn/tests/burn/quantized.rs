@@ -47,9 +47,16 @@ fn hand_over<const D: usize>(ours: &GpuTensor, case: &str) -> Tensor<D> {
 
 #[test]
 fn burn_reads_all_codes() {
-    for &codes in Codes::ALL {
+    for &codes in Codes::ALL.iter().filter(|codes| ![Codes::Q4_1, Codes::Nf4].contains(codes)) {
         hand_over::<2>(&quantized(&[6, 32], codes, &[16]), codes.name());
     }
+}
+
+#[test]
+fn codes_of_a_width_that_burn_lacks_arrive_in_the_next_one() {
+    let codes =
+        with_scales(&[16], DType::I3, &[0x88, 0xC6, 0xFA, 0x77, 0x39, 0x05], &[8], &[0.5, -3.0]);
+    assert_eq!(read::<1>(load(&codes, &device()).unwrap()), values(&codes));
 }
 
 /// Few cases, as a software adapter takes long to compile each one's kernels.
@@ -125,7 +132,7 @@ fn our_codes_are_burns_except_at_ties() -> Result<()> {
         let burns = uploaded::<2>(&input).quantize_dynamic(&blocks_of(value, &[32]));
         let burns = from_burn(burns)?.to_dense()?;
         let scales = |dense: &Dense| -> Vec<f32> {
-            let bytes = &dense.scales.as_ref().unwrap().data;
+            let bytes = &dense.operand(binsparse::Role::Scales).unwrap().data;
             bytes.as_chunks().0.iter().copied().map(f32::from_le_bytes).collect()
         };
         let (our_scales, burns_scales) = (scales(&ours), scales(&burns));

@@ -1,6 +1,6 @@
 //! What Burn cannot hold gets an error that says why.
 
-use binsparse::{Codes, Result, Scheme};
+use binsparse::{Codes, Result, Role, Scheme};
 use binsparse_burn::{Kind, gpu, load, to_burn};
 use burn_tensor::{Bool, DeviceKind, Float, Int};
 
@@ -73,5 +73,21 @@ fn tensors_of_another_device() -> Result<()> {
     let (other, tensor) = (other.expect("an adapter"), random(&[2, 8]));
     assert_eq!(read::<2>(load(&tensor, &other)?), values(&tensor));
     refused::<2, Float>(&tensor.to_gpu(&gpu(&other)?)?, "on another device");
+    Ok(())
+}
+
+#[test]
+fn formulas_that_burn_lacks() -> Result<()> {
+    let preset = |codes| random(&[4, 64]).quantize(Scheme::new(codes)).map(|codes| on_gpu(&codes));
+    let zeros = Grid::new(&[4], &[4], DType::I8, vec![3_i8].into());
+    let centred = Dense::new([4], DType::I8, vec![0_i8; 4])
+        .with_formula(Formula::new().with(Role::Zeros, zeros));
+    refused::<2, Float>(&preset(Codes::Q4_1)?, "Burn has no offsets");
+    refused::<2, Float>(&preset(Codes::Nf4)?, "Burn has no tables");
+    refused::<1, Float>(&on_gpu(&Ours::from_dense(centred)?), "Burn has no zero points");
+    refused::<1, Float>(
+        &on_gpu(&with_scales(&[4], DType::U8, &[0; 4], &[4], &[1.0])),
+        "Burn has no uint8 codes",
+    );
     Ok(())
 }

@@ -1,0 +1,283 @@
+//! Reading runs of stored elements for the gather kernel, as they are or through a formula.
+
+use cubecl::prelude::*;
+
+use crate::{
+    fields::{element, field, ones, reversed, word_from},
+    float::narrow,
+    formula::{Decoder, NOTHING_NOTED, is_ordinary, is_tiny, ordinary_product},
+    index::{Program, lower_bound},
+    number::Number,
+};
+
+/// How the position moves from one element of a run to the next.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Step {
+    /// By 1.
+    Forward,
+    /// By -1.
+    Backward,
+    /// Not at all.
+    Constant,
+    /// By any other stride.
+    Strided,
+    /// Every run is one element.
+    Single,
+}
+
+/// The keys of a sparse tensor's blocks.
+#[derive(CubeLaunch, CubeType)]
+pub struct Keys {
+    pub(crate) keys: Box<[u32]>,
+    pub(crate) count: u32,
+    pub(crate) block_size: Number,
+}
+
+/// Stored elements, and where each output element is among them.
+#[derive(CubeLaunch, CubeType)]
+pub struct Source {
+    pub(crate) data: Box<[u32]>,
+    pub(crate) keys: ComptimeOption<Keys>,
+    pub(crate) layout: Program,
+    pub(crate) stride: Number,
+    #[cube(comptime)]
+    pub(crate) step: Step,
+    #[cube(comptime)]
+    pub(crate) bits: u32,
+}
+
+/// Where an output element is stored.
+#[derive(CubeType)]
+pub(crate) struct Found {
+    pub(crate) stored: bool,
+    /// Its block among the stored ones.
+    pub(crate) block: u32,
+    /// Its place in the data.
+    pub(crate) position: u32,
+    /// The elements of its run, from it on.
+    pub(crate) length: u32,
+}
+
+#[cube]
+impl Source {
+    /// Looks up the output element at (`row`, `column`).
+    pub(crate) fn find(&self, row: u32, column: u32) -> Found {
+        let (key, offset, run) = self.layout.run(row, column);
+        let mut position = offset;
+        let mut block = 0u32;
+        let mut stored = true;
+        #[comptime]
+        match &self.keys {
+            ComptimeOption::Some(keys) => {
+                block = lower_bound(&keys.keys, keys.count, key);
+                stored = block < keys.count && element(&keys.keys, block, 32u32) == key;
+                position += block * keys.block_size.get();
+            }
+            ComptimeOption::None => {}
+        }
+        let length = if comptime!(self.step == Step::Single) { 1u32.runtime() } else { run };
+        Found { stored, block, position, length }
+    }
+
+    /// Reads `count` elements as if the run through `position` began `skipped` elements earlier.
+    /// The caller keeps only those of the real run, which then already lie where it needs them.
+    pub(crate) fn read(
+        &self,
+        position: u32,
+        skipped: u32,
+        words: &mut Array<u32>,
+        #[comptime] count: u32,
+    ) {
+        let start = position - skipped * self.stride.get();
+        let step = comptime!(self.step);
+        let bits = comptime!(self.bits);
+        let per_word = comptime!(32 / bits);
+        #[unroll]
+        for index in 0..comptime!(count.div_ceil(per_word)) {
+            let first = comptime!(index * per_word);
+            let mut word = 0u32;
+            if comptime!(step == Step::Forward) {
+                word = word_from(&self.data, start + first, bits);
+            } else if comptime!(step == Step::Backward) {
+                let lowest = start - comptime!(first + per_word - 1);
+                word = reversed(word_from(&self.data, lowest, bits), bits);
+            } else if comptime!(step == Step::Strided) {
+                #[unroll]
+                for place in 0..comptime!(per_word.min(count)) {
+                    let position = start + comptime!(first + place) * self.stride.get();
+                    word |= element(&self.data, position, bits) << comptime!(place * bits);
+                }
+            } else {
+                word = repeated(element(&self.data, start, bits), bits);
+            }
+            words[comptime!(index as usize)] = word;
+        }
+    }
+}
+
+/// A word with this element in every place.
+#[cube]
+fn repeated(element: u32, #[comptime] bits: u32) -> u32 {
+    element * comptime!(u32::MAX / ones(bits))
+}
+
+/// One operand of a formula. It has no keys of its own, since its blocks are those of the codes.
+#[derive(CubeLaunch, CubeType)]
+pub struct Operand {
+    pub(crate) source: Source,
+    pub(crate) per_block: Number,
+}
+
+/// The parts of a formula after the codes.
+#[derive(CubeLaunch, CubeType)]
+pub struct Operands {
+    pub(crate) operands: Sequence<Operand>,
+    pub(crate) decoder: Decoder,
+    /// Whether no operand changes within a run, so that each is decoded once for all its codes.
+    #[cube(comptime)]
+    pub(crate) shared: bool,
+}
+
+#[cube]
+impl Operands {
+    /// Fills `words` with the `size` values of a chunk, of which those from `skipped` on start at
+    /// (`row`, `column`). Gives whether they are stored, and how many of them are right.
+    pub(crate) fn dequantize(
+        &self,
+        source: &Source,
+        row: u32,
+        column: u32,
+        skipped: u32,
+        words: &mut Array<u32>,
+        #[comptime] size: u32,
+    ) -> (bool, u32) {
+        let formula = comptime!(self.decoder.formula);
+        let count = comptime!(formula.count());
+        let distinct = comptime!(if self.shared { 1 } else { size });
+        let found = source.find(row, column);
+        let code_words = comptime!((size * source.bits).div_ceil(32) as usize);
+        let mut codes = Array::<u32>::new(code_words);
+        source.read(found.position, skipped, &mut codes, size);
+
+        // `numbers` has the parts of each distinct element, one element after the other.
+        let mut numbers = Array::<u32>::new(comptime!(distinct as usize * count));
+        let mut positions = Array::<u32>::new(count);
+        let mut length = found.length;
+        #[unroll]
+        for part in 1..count {
+            let operand = &self.operands[comptime!(part - 1)];
+            let bits = comptime!(operand.source.bits);
+            let own = operand.source.find(row, column);
+            positions[part] = own.position + found.block * operand.per_block.get();
+            length = length.min(own.length);
+            let mut elements =
+                Array::<u32>::new(comptime!((distinct * bits).div_ceil(32) as usize));
+            operand.source.read(positions[part], skipped, &mut elements, distinct);
+            #[unroll]
+            for index in 0..distinct {
+                numbers[comptime!(index as usize * count + part)] = field(&elements, index, bits);
+            }
+        }
+
+        let mut least = NOTHING_NOTED.runtime();
+        let mut overflows = self.evaluate(&codes, &mut numbers, &mut least, words, size) >> skipped;
+        if comptime!(formula.can_be_tiny()) {
+            // Blocks of zeros often have a tiny scale, and their products need no care.
+            let mut has_codes = comptime!(u32::from(!formula.is_product())).runtime();
+            #[unroll]
+            for word in 0..code_words {
+                has_codes |= codes[word];
+            }
+            if is_tiny(least) && has_codes != 0 {
+                positions[0] = found.position;
+                overflows = self.evaluate_exactly(source, &positions, words, size);
+                length = 1;
+            }
+        }
+        if found.stored && overflows != 0 && overflows.trailing_zeros() < length.min(size) {
+            self.decoder.report_overflow();
+        }
+        (found.stored, length)
+    }
+
+    /// The values of a chunk by the device's own arithmetic. Gives a bit for each that is out of range.
+    fn evaluate(
+        &self,
+        codes: &Array<u32>,
+        numbers: &mut Array<u32>,
+        least: &mut u32,
+        words: &mut Array<u32>,
+        #[comptime] size: u32,
+    ) -> u32 {
+        let formula = comptime!(self.decoder.formula);
+        let distinct = comptime!(if self.shared { 1 } else { size });
+        let code_bits = comptime!(formula.part(0).format.bits);
+        let scale = comptime!(formula.part(0).scale.unwrap_or(0));
+        let mut ordinary = comptime!(formula.ordinary_scales().is_some()).runtime();
+        #[unroll]
+        for index in 0..distinct {
+            let first = comptime!(index as usize * formula.count());
+            self.decoder.decode_operands(numbers, least, first, false);
+            if comptime!(formula.ordinary_scales().is_some()) {
+                ordinary = ordinary && is_ordinary(numbers[comptime!(first + scale)], formula);
+            }
+        }
+
+        let mut overflows = 0u32;
+        if ordinary {
+            #[unroll]
+            for index in 0..comptime!(if formula.ordinary_scales().is_some() { size } else { 0 }) {
+                let first = comptime!((index % distinct) as usize * formula.count());
+                let code = field(codes, index, code_bits);
+                let value = ordinary_product(code, numbers[comptime!(first + scale)], formula);
+                set_field(words, value, index, comptime!(formula.values.bits));
+            }
+        } else {
+            #[unroll]
+            for index in 0..size {
+                let first = comptime!((index % distinct) as usize * formula.count());
+                let code = field(codes, index, code_bits);
+                let wide = self.decoder.decode(code, &*numbers, least, first, 0usize, false);
+                let (value, overflow) = narrow(wide, comptime!(formula.values));
+                overflows |= select(overflow, comptime!(1u32 << index), 0u32);
+                set_field(words, value, index, comptime!(formula.values.bits));
+            }
+        }
+        overflows
+    }
+
+    /// Fills the chunk with the one value whose parts are at `positions`, computed in integers.
+    /// Gives 1 if it is out of range.
+    fn evaluate_exactly(
+        &self,
+        codes: &Source,
+        positions: &Array<u32>,
+        words: &mut Array<u32>,
+        #[comptime] size: u32,
+    ) -> u32 {
+        let formula = comptime!(self.decoder.formula);
+        let mut elements = Array::<u32>::new(comptime!(formula.count()));
+        elements[0] = element(&codes.data, positions[0], comptime!(codes.bits));
+        #[unroll]
+        for part in 1..comptime!(formula.count()) {
+            let operand = &self.operands[comptime!(part - 1)];
+            elements[part] =
+                element(&operand.source.data, positions[part], comptime!(operand.source.bits));
+        }
+        let mut least = NOTHING_NOTED.runtime();
+        let (value, overflows) = self.decoder.value(&elements, &mut least, true);
+        #[unroll]
+        for word in 0..comptime!((size * formula.values.bits / 32) as usize) {
+            words[word] = repeated(value, comptime!(formula.values.bits));
+        }
+        select(overflows, 1u32, 0u32)
+    }
+}
+
+/// Writes element `index`. The elements of a word are written in order, and the first clears it.
+#[cube]
+fn set_field(words: &mut Array<u32>, value: u32, #[comptime] index: u32, #[comptime] bits: u32) {
+    let word = comptime!((index * bits / 32) as usize);
+    let shift = comptime!(index * bits % 32);
+    words[word] = if comptime!(shift == 0) { value } else { words[word] | (value << shift) };
+}

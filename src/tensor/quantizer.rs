@@ -1,0 +1,140 @@
+//! The one driver of quantization, for every device and every kind of result.
+
+use std::{ops::Range, sync::OnceLock};
+
+use super::{Device, Tensor};
+use crate::{
+    DType, Dense, Operand, Quantization, Result, Scheme, cpu,
+    layout::{Layout, Step, bands, count, whole},
+    plan::Gather,
+    values::{
+        rule::{Extremes, Rule, span},
+        scheme::{Fit, not_finite},
+    },
+};
+
+/// A quantization that runs on whichever device the tensor is materialized on.
+pub(crate) struct Quantizer {
+    /// A tensor of `float32` values.
+    pub input: Tensor,
+    pub scheme: Scheme,
+    /// The block along each axis of the input.
+    pub block: Vec<u64>,
+    rule: OnceLock<Rule>,
+    on_cpu: OnceLock<Tensor>,
+}
+
+impl Quantizer {
+    /// The quantizer for a dense result.
+    pub fn new(input: Tensor, scheme: Scheme) -> Result<Self> {
+        scheme.check()?;
+        let block = scheme.block_for(input.shape(), input.shape())?;
+        Ok(Self { input, scheme, block, rule: OnceLock::new(), on_cpu: OnceLock::new() })
+    }
+
+    fn rule(&self) -> Result<&Rule> {
+        if let Some(known) = self.rule.get() {
+            return Ok(known);
+        }
+        let rule = Rule::new(&self.scheme, || self.survey())?;
+        Ok(self.rule.get_or_init(|| rule))
+    }
+
+    /// The formula of the result after these view `steps`, with the block of each operand.
+    pub fn formula(&self, steps: &[Step]) -> Result<Quantization> {
+        let shape = self.input.shape();
+        let operand = |dtype, block: &[u64]| {
+            let layout = steps.iter().fold(Layout::blocks(shape, block), Layout::then);
+            Operand { dtype, block: Some(layout.grain()) }
+        };
+        let single = |_| operand(DType::F32, shape);
+        Ok(self.rule()?.formula(|_, dtype| operand(dtype, &self.block), single))
+    }
+
+    /// All the codes, in memory. Those of the CPU are kept for the next call.
+    pub fn settle(&self, device: &Device) -> Result<Tensor> {
+        let is_cpu = matches!(device, Device::Cpu);
+        if let Some(known) = self.on_cpu.get().filter(|_| is_cpu) {
+            return Ok(known.clone());
+        }
+        let codes = self.run(&whole(self.input.shape()), self.rule()?, device)?;
+        let codes = Tensor::from_dense(codes)?;
+        Ok(if is_cpu { self.on_cpu.get_or_init(|| codes).clone() } else { codes })
+    }
+
+    /// Gives `sink` the codes in row-major order, about `most` at a time, or one row of blocks if
+    /// that is more.
+    pub fn for_each_band(
+        &self,
+        most: u64,
+        device: &Device,
+        mut sink: impl FnMut(Tensor) -> Result<()>,
+    ) -> Result<()> {
+        let (shape, mut rule, mut block) =
+            (self.input.shape(), self.rule()?.clone(), &self.block[..]);
+        // With one scale in all, a pass of its own measures the block, and then bands may cut it.
+        if count(shape) > most.into() && block == shape {
+            (rule.floor, block) = (rule.recipe.fit.measure(&self.survey()?), &[]);
+        }
+        bands(shape, most, block)
+            .try_for_each(|band| sink(Tensor::from_dense(self.run(&band, &rule, device)?)?))
+    }
+
+    /// Quantizes a region that cuts no block, or one that the rule's floor has measured.
+    fn run(&self, region: &[Range<u64>], rule: &Rule, device: &Device) -> Result<Dense> {
+        let gather = self.input.values(device)?.window(region);
+        let codes = match device {
+            Device::Cpu => cpu::quantize(&gather, rule, &self.block)?,
+            #[cfg(feature = "gpu")]
+            Device::Gpu(gpu) => {
+                gpu.upload_quantized(&gather, rule, &self.block)?.materialize()?.to_dense()?
+            }
+        };
+        self.measure(&gather, || Ok(codes.clone())).map(|()| codes)
+    }
+
+    /// The input on the device, from which codes are made there any number of times.
+    #[cfg(feature = "gpu")]
+    pub fn upload(&self, gpu: &crate::Gpu) -> Result<crate::Resident> {
+        let gather = self.input.values(&Device::Gpu(gpu.clone()))?;
+        let resident = gpu.upload_quantized(&gather, self.rule()?, &self.block)?;
+        self.measure(&gather, || resident.materialize()?.to_dense()).map(|()| resident)
+    }
+
+    /// Tells the scheme's meter, if it has one, how near the codes of `input` came to it.
+    fn measure(&self, input: &Gather, codes: impl FnOnce() -> Result<Dense>) -> Result<()> {
+        let Some(meter) = &self.scheme.meter else { return Ok(()) };
+        meter.set_block(&self.block);
+        meter.compare(input, &Tensor::from_dense(codes()?)?.values(&Device::Cpu)?)
+    }
+
+    /// The greatest and the least value of the input, in a pass on the CPU.
+    fn survey(&self) -> Result<[f32; 2]> {
+        let input = self.input.settled(&Device::Cpu)?;
+        let gather = input.values(&Device::Cpu)?;
+        let measure = |bytes: &[u8]| Fit::Span.measure(bytemuck::cast_slice(bytes));
+        let only_moves =
+            |step: &Step| matches!(step, Step::Reshape(_) | Step::Permute(_) | Step::Flip(_));
+        let shows_all_stored = input.steps.iter().all(only_moves)
+            && input.descriptor().slice.is_none()
+            && gather.mirror.is_none();
+        let mut found: Vec<Extremes> = Vec::new();
+        if shows_all_stored {
+            let layer = gather.layers()[0];
+            found = layer.walk(|batch| Ok(measure(&layer.values(&batch)?)))?;
+            if u128::from(input.descriptor().stored_values) < gather.count() {
+                found.push(Fit::Span.measure(&[f32::from_bits(gather.fill()? as u32)]));
+            }
+        } else {
+            cpu::stream(&gather, &mut |bytes, len| {
+                let floats: Vec<f32> = bytemuck::pod_collect_to_vec(&bytes[..4 * len]);
+                found.extend((len > 0).then(|| Fit::Span.measure(&floats)));
+                Ok(())
+            })?;
+        }
+        let all = found.into_iter().reduce(|a, b| [a[0].max(b[0]), a[1].max(b[1])]);
+        Some(all.map_or([0.0; 2], span))
+            .filter(|ends| ends.iter().all(|end| end.is_finite()))
+            .ok_or_else(not_finite)
+    }
+}

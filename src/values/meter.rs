@@ -1,0 +1,98 @@
+//! What a quantization did: the block that it used, and how far its values are from the input.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use rayon::prelude::*;
+
+use crate::{
+    Result, cpu,
+    layout::{Region, bands},
+    plan::Gather,
+};
+
+/// Measures a quantization while it runs, wherever that is. Clones share their reading.
+///
+/// ```
+/// use binsparse::{Codes, Meter, Scheme};
+///
+/// let meter = Meter::new();
+/// let weights = binsparse::open("fixtures/bsr_11x37.bsp.h5")?;
+/// weights.quantize(Scheme::new(Codes::Q4_0).with_meter(&meter))?.to_dense(&Default::default())?;
+/// assert_eq!(meter.block(), Some(vec![1, 32]));
+/// assert!(meter.relative_error() < 0.1);
+/// # Ok::<(), binsparse::Error>(())
+/// ```
+#[derive(Clone, Debug, Default)]
+pub struct Meter(Arc<Mutex<Reading>>);
+
+#[derive(Debug, Default)]
+struct Reading {
+    block: Option<Vec<u64>>,
+    /// The sums of the squares of the errors, and of the input.
+    squares: [f64; 2],
+}
+
+impl Meter {
+    /// A meter that has seen nothing yet.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The logical elements along each axis that shared a scale, once there are codes. With one
+    /// scale in all, this is the shape.
+    pub fn block(&self) -> Option<Vec<u64>> {
+        self.reading().block.clone()
+    }
+
+    /// The Euclidean norm of the errors so far, over that of the input; 0 for an input of zeros.
+    pub fn relative_error(&self) -> f64 {
+        let [errors, input] = self.reading().squares;
+        if errors == 0.0 { 0.0 } else { (errors / input).sqrt() }
+    }
+
+    fn reading(&self) -> MutexGuard<'_, Reading> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(crate) fn set_block(&self, block: &[u64]) {
+        self.reading().block = Some(block.into());
+    }
+
+    /// Takes in two `float32` views of one shape.
+    pub(crate) fn compare(&self, input: &Gather, restored: &Gather) -> Result<()> {
+        /// A part of each view stays in one core's cache.
+        const PART_BYTES: u64 = 256 << 10;
+        let most = input.band(PART_BYTES);
+        let compare = |part: &Region| {
+            let floats = |view: &Gather| cpu::to_buffer(&view.window(part));
+            let (input, restored) = (floats(input)?, floats(restored)?);
+            Ok(squares(bytemuck::cast_slice(&input), bytemuck::cast_slice(&restored)))
+        };
+        let parts: Vec<Region> =
+            bands(&input.shape(), most, &[]).filter(|_| input.count() > 0).collect();
+        // Parts across the stored order are large, so only one is held at a time.
+        let together = if most == input.across_band() { parts.len().max(1) } else { 1 };
+        let sums = parts.par_iter().with_min_len(together).map(compare);
+        for [errors, input] in sums.collect::<Result<Vec<_>>>()? {
+            let squares = &mut self.reading().squares;
+            *squares = [squares[0] + errors, squares[1] + input];
+        }
+        Ok(())
+    }
+}
+
+/// The two sums of squares. Several partial sums of each let the additions overlap.
+fn squares(input: &[f32], restored: &[f32]) -> [f64; 2] {
+    const PARTIAL: usize = 8;
+    let mut sums = [[0.0; PARTIAL]; 2];
+    let mut add = |input: &[f32], restored: &[f32]| {
+        for (k, (&x, &y)) in input.iter().zip(restored).enumerate() {
+            sums[0][k] += (f64::from(x) - f64::from(y)).powi(2);
+            sums[1][k] += f64::from(x).powi(2);
+        }
+    };
+    let (input, restored) = (input.as_chunks::<PARTIAL>(), restored.as_chunks::<PARTIAL>());
+    input.0.iter().zip(restored.0).for_each(|(input, restored)| add(input, restored));
+    add(input.1, restored.1);
+    sums.map(|sums| sums.iter().sum())
+}

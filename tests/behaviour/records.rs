@@ -1,0 +1,94 @@
+//! Packings that keep a block's codes and operands together, against their definitions.
+
+use binsparse::{DType, Field, Member, Record, Result, Role, Tensor, half::f16};
+use ndarray::Array2;
+
+use crate::{devices, oracle::canonical};
+
+fn half(record: &[u8], byte: usize) -> f32 {
+    f16::from_le_bytes([record[byte], record[byte + 1]]).to_f32()
+}
+
+/// Element `k` of 16 bytes whose low halves come first.
+fn nibble(bytes: &[u8], k: usize) -> u8 {
+    bytes[k % 16] >> (k / 16 * 4) & 15
+}
+
+/// Checks random records against `value`, which gives element `k` of one: whole and through a view,
+/// on each device, and after a trip through a file.
+fn assert_packing(record: &Record, value: impl Fn(&[u8], usize) -> f32) -> Result<()> {
+    let (elements, size) = (record.elements as usize, record.bytes as usize);
+    let mut bytes = vec![0; 15 * size];
+    fastrand::Rng::with_seed(1).fill(&mut bytes);
+    let values = bytes.chunks(size).flat_map(|one| (0..elements).map(|k| canonical(value(one, k))));
+    let expected = Array2::from_shape_vec((5, 3 * elements), values.collect()).unwrap().into_dyn();
+
+    let tensor = Tensor::from_records(bytes, &[5, 3 * record.elements], record)?;
+    let folder = tempfile::tempdir().unwrap();
+    tensor.save(folder.path().join("a.h5"), &Default::default())?;
+    assert_eq!(
+        binsparse::open(folder.path().join("a.h5"))?.to_ndarray::<f32>()?.mapv(canonical),
+        expected
+    );
+    for device in devices() {
+        let view = tensor.slice([1..5, 3..i64::MAX])?.permute([1, 0])?.astype(DType::F32)?;
+        let found = Tensor::from_dense(view.to_dense(&device)?)?.to_ndarray::<f32>()?;
+        assert_eq!(found.mapv(canonical), expected.slice(ndarray::s![1.., 3..]).t().into_dyn());
+    }
+    Ok(())
+}
+
+#[test]
+fn the_named_packings() -> Result<()> {
+    assert_packing(&Record::Q4_0, |one, k| (f32::from(nibble(&one[2..], k)) - 8.0) * half(one, 0))?;
+    assert_packing(&Record::Q4_1, |one, k| {
+        f32::from(nibble(&one[4..], k)) * half(one, 0) + half(one, 2)
+    })?;
+    assert_packing(&Record::Q5_0, |one, k| {
+        let code = nibble(&one[6..], k) + 16 * (one[2 + k / 8] >> (k % 8) & 1);
+        (f32::from(code) - 16.0) * half(one, 0)
+    })?;
+    assert_packing(&Record::Q8_0, |one, k| f32::from(one[2 + k] as i8) * half(one, 0))
+}
+
+#[test]
+fn a_callers_own_packing_with_a_table_and_nested_scales() -> Result<()> {
+    const TABLE: [f32; 8] = [-4.0, -2.5, -1.0, 0.0, 0.5, 1.0, 2.0, 3.5];
+    const MEMBERS: &[Member] = &[
+        Member::new(Role::Codes, DType::U3, &[Field::new(3, 0, &[(16, 3)])]).with_table(&TABLE),
+        Member::new(Role::Scales, DType::I4, &[Field::new(4, 52, &[(2, -4)])]).with_bias(-8),
+        Member::new(Role::ScaleScales, DType::F16, &[Field::new(16, 56, &[])]),
+    ];
+    assert_packing(&Record { elements: 16, bytes: 9, members: MEMBERS }, |one, k| {
+        let code = u64::from_le_bytes(one[..8].try_into().unwrap()) >> (3 * k) & 7;
+        let scale = f32::from(if k < 8 { one[6] >> 4 } else { one[6] & 15 }) - 8.0;
+        TABLE[code as usize] * (scale * half(one, 7))
+    })
+}
+
+#[test]
+fn a_record_that_cannot_be_right_says_why() {
+    let refusal = |bytes: usize, shape: &[u64], members: &[Member]| {
+        let record = Record { elements: 2, bytes: 2, members };
+        Tensor::from_records(vec![0_u8; bytes], shape, &record).unwrap_err().to_string()
+    };
+    const SCALE: Member = Member::new(Role::Scales, DType::U8, &[Field::new(8, 8, &[])]);
+    const CODES: Member = Member::new(Role::Codes, DType::U4, &[Field::new(4, 0, &[(2, 4)])]);
+    const OUTSIDE: Member = Member::new(Role::Codes, DType::U4, &[Field::new(4, 0, &[(2, 13)])]);
+    const FEW: Member = Member::new(Role::Codes, DType::U4, &[Field::new(4, 0, &[])]);
+    let cases = [
+        (refusal(3, &[2], &[SCALE, CODES]), "3 bytes are not the shape [2]"),
+        (refusal(2, &[2, 1], &[SCALE, CODES]), "rows of whole records"),
+        (refusal(2, &[2], &[SCALE]), "no codes"),
+        (refusal(2, &[2], &[SCALE, SCALE, CODES]), "two members"),
+        (refusal(2, &[2], &[SCALE, OUTSIDE]), "outside its 2 bytes"),
+        (refusal(2, &[2], &[SCALE, FEW]), "1 elements for 2 values"),
+        (
+            refusal(2, &[2], &[SCALE, Member::new(Role::Codes, DType::U5, CODES.fields)]),
+            "have 4 bits",
+        ),
+        (refusal(2, &[2], &[SCALE, CODES.with_bias(16)]), "the bias 16"),
+        (refusal(2, &[2], &[SCALE, CODES.with_table(&[1.0])]), "one entry for each code"),
+    ];
+    cases.iter().for_each(|(message, part)| assert!(message.contains(part), "{message}"));
+}
