@@ -12,7 +12,7 @@ fuzz_target!(init: init(), |input: &[u8]| {
         let written = descriptor.to_text();
         let (read, _) = Descriptor::from_json(&written).expect("we read what we write");
         assert_eq!(read.to_json(), descriptor.to_json());
-        let inspection = Inspection::of_file(file(written.as_bytes()), None, &[]);
+        let inspection = Inspection::of_file(file(written.as_bytes()), &Default::default(), &[]);
         shown(inspection.map(|inspection| inspection.to_string()));
     } else if let Ok((descriptor, arrays)) = built::parts(&mut Unstructured::new(input)) {
         exercise(Tensor::from_parts(descriptor, arrays), input);

@@ -36,7 +36,7 @@ def members(path: str) -> dict[str, tuple[object, ...]]:
         scipy.sparse.csr_matrix(MATRIX * 1j),
         scipy.sparse.csr_array(MATRIX > 0),
         scipy.sparse.csr_array((3, 4)),
-        scipy.sparse.coo_array((CUBE[CUBE > 0], np.int32(CUBE.nonzero())), shape=CUBE.shape),
+        scipy.sparse.coo_array((CUBE[CUBE > 0], tuple(np.int32(CUBE.nonzero()))), shape=CUBE.shape),
         scipy.sparse.coo_array(MATRIX[0]),
         scipy.sparse.coo_array(([1.5], ([1 << 40], [3])), shape=(1 << 41, 9)),
     ],
