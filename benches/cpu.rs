@@ -76,6 +76,12 @@ fn main() -> Result<()> {
     let file = bench.open("csr_10.h5")?;
     bench.checked("csr_10 file to dense", "csr_10", || dense(&file))?;
     bench.time("csr_10 file, 1/16 window", || dense(&file.slice([Span::from(4096..5120)])?))?;
+    let rows: Vec<u64> = (0..1024).map(|k| k * 7919 % 16384).collect();
+    let (every_150th, held) = ([Span::from(..).with_step(150)], bench.in_memory("csr_10.h5")?);
+    bench.time("csr_10, every 150th row", || dense(&held.slice(every_150th)?))?;
+    bench.time("csr_10, 1024 listed rows", || dense(&held.take(0, &rows)?))?;
+    bench.time("csr_10 file, 1024 listed rows", || dense(&file.take(0, &rows)?))?;
+    drop(held);
     let (indices, one_core) =
         (bench.in_memory("csr_10.h5")?, rayon::ThreadPoolBuilder::new().num_threads(1).build());
     let one_core = one_core.expect("a thread");
@@ -83,6 +89,13 @@ fn main() -> Result<()> {
     bench.time("csr_10 file validate, one core", || one_core.install(|| file.validate()))?;
     let matrix = dense(&bench.open("csc_1.h5")?.permute([1, 0])?)?;
     bench.checked("dense transpose", "csc_1", || dense(&matrix.permute([1, 0])?))?;
+    let layer = dense(&bench.open("csr_10.h5")?.slice([0..14336, 0..4096])?)?;
+    for codes in [Codes::Q4S, Codes::Q4_0, Codes::Q4_1, Codes::Nvfp4, Codes::Nf4] {
+        let quantize = || dense(&layer.quantize(Scheme::new(codes))?);
+        if let Some(packed) = bench.time(&format!("layer to {codes}"), quantize)? {
+            bench.time(&format!("layer from {codes}"), || dense(&packed.astype(DType::F32)?))?;
+        }
+    }
     let (blocks, scheme) =
         (bench.in_memory("bsr_16x16.h5")?, Scheme::new(Codes::Q4S).with_block([32]));
     if let Some(codes) =

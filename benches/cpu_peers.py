@@ -115,6 +115,9 @@ def time_peers(folder: Path, _: str) -> None:
     report("mmread", "SciPy", partial(scipy.io.mmread, folder / "csr_1.mtx"))
     report("tocsc", "SciPy", csr.tocsc)
     report("tobsr", "SciPy, 2x2", partial(csr.tobsr, (2, 2)))
+    full, rows = sp.load_npz(folder / "csr_10.npz"), np.arange(1024) * 7919 % N
+    report("csr_10, every 150th row", "SciPy", lambda: full[::150].toarray())
+    report("csr_10, 1024 listed rows", "SciPy", lambda: full[rows].toarray())
     report("dense transpose", "NumPy", csr.toarray().T.copy, runs=2)
 
 

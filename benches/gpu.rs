@@ -183,6 +183,24 @@ impl Bench {
         if self.wants("CubeCL") { self.cubecl_transpose() } else { Ok(()) }
     }
 
+    /// The presets on a layer of 14336 x 4096, there and back, and rows by a step and by a list.
+    fn layer(&self) -> Result<()> {
+        if !self.wants("layer") {
+            return Ok(());
+        }
+        let values = random_codes(DType::I8, [14336, 4096], Some([1, 8]))?.astype(DType::F32)?;
+        let values = Tensor::from_dense(values.to_dense(&Device::Cpu)?)?;
+        for codes in [Codes::Q4_0, Codes::Q4_1, Codes::Q8_0, Codes::Mxfp4, Codes::Nvfp4, Codes::Nf4]
+        {
+            let quantized = values.quantize(Scheme::new(codes))?;
+            self.resident(&format!("layer to {codes}"), &quantized, true)?;
+            let packed = Tensor::from_dense(quantized.to_dense(&Device::Cpu)?)?;
+            self.resident(&format!("layer from {codes}"), &packed.astype(DType::BF16)?, false)?;
+        }
+        let rows = (0..14336_u64).map(|k| k * 7919 % 14336);
+        self.resident("layer, listed rows", &values.take(0, rows)?, false)
+    }
+
     fn cubecl_transpose(&self) -> Result<()> {
         let source = random_codes(DType::I4, [16384; 2], None)?.to_gpu(&self.gpu)?;
         let (client, word) = (self.gpu.client(), u32::elem_type_native());
@@ -270,5 +288,6 @@ fn main() -> Result<()> {
         .try_for_each(|name| bench.load(name))?;
     bench.sparse()?;
     bench.packed()?;
+    bench.layer()?;
     bench.shards()
 }

@@ -45,9 +45,27 @@ pub struct EncodeOptions {
     pub both_triangles: bool,
 }
 
+impl EncodeOptions {
+    /// The same with [`drop_zeros`](Self::drop_zeros) set.
+    pub fn with_drop_zeros(self, drop_zeros: bool) -> Self {
+        Self { drop_zeros, ..self }
+    }
+
+    /// The same with [`both_triangles`](Self::both_triangles) set.
+    pub fn with_both_triangles(self, both_triangles: bool) -> Self {
+        Self { both_triangles, ..self }
+    }
+}
+
+impl From<Option<Format>> for EncodeOptions {
+    fn from(format: Option<Format>) -> Self {
+        Self { format, ..Self::default() }
+    }
+}
+
 impl From<Format> for EncodeOptions {
     fn from(format: Format) -> Self {
-        Self { format: Some(format), ..Self::default() }
+        Some(format).into()
     }
 }
 

@@ -6,12 +6,21 @@ use super::{
     Gpu, GpuTensor,
     plane::{Plane, padded},
 };
-use crate::{DType, Error, Formula, Grid, Packing, Result, Strided, Unit, layout::bytes};
+use crate::{
+    DType, Error, Formula, Grid, Integer, Packing, Result, Strided, Unit,
+    layout::{bytes, to_shape},
+};
 
 impl GpuTensor {
     /// Wraps the caller's buffer of row-major elements. It is whole words, and so is each row of a
     /// packed type, padded with zeros.
-    pub fn from_handle(gpu: &Gpu, handle: Handle, dtype: DType, shape: &[u64]) -> Result<Self> {
+    pub fn from_handle(
+        gpu: &Gpu,
+        handle: Handle,
+        dtype: DType,
+        shape: impl IntoIterator<Item: Integer>,
+    ) -> Result<Self> {
+        let shape = &to_shape(shape)?[..];
         let too_long = shape.len() > crate::Descriptor::MAX_RANK
             || shape.iter().any(|&extent| extent >= 1 << 62);
         let needed = if too_long {

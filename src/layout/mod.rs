@@ -51,6 +51,7 @@ pub use view::ViewOp;
 pub(crate) use view::{Step, view_methods};
 
 use span::Progression;
+pub(crate) use span::to_shape;
 
 use crate::Descriptor;
 

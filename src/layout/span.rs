@@ -14,6 +14,9 @@ use crate::{Error, Result};
 pub trait Integer: Copy {
     /// The nearest `i64`. No extent is larger, so a bound beyond it is clamped all the same.
     fn to_i64(self) -> i64;
+
+    /// The number as an extent, unless it is negative.
+    fn to_extent(self) -> Option<u64>;
 }
 
 macro_rules! integers {
@@ -21,6 +24,10 @@ macro_rules! integers {
         impl Integer for $type {
             fn to_i64(self) -> i64 {
                 i64::try_from(i128::try_from(self).unwrap_or(i128::MAX)).unwrap_or(i64::MAX)
+            }
+
+            fn to_extent(self) -> Option<u64> {
+                u64::try_from(i128::try_from(self).ok()?).ok()
             }
         }
     )*};
@@ -31,6 +38,19 @@ impl<T: Integer> Integer for &T {
     fn to_i64(self) -> i64 {
         T::to_i64(*self)
     }
+
+    fn to_extent(self) -> Option<u64> {
+        T::to_extent(*self)
+    }
+}
+
+/// The extents of a shape that a caller gives.
+pub(crate) fn to_shape(shape: impl IntoIterator<Item: Integer>) -> Result<Vec<u64>> {
+    let negative = |extent: i64| Error::request(format!("an extent cannot be {extent}"));
+    shape
+        .into_iter()
+        .map(|extent| extent.to_extent().ok_or_else(|| negative(extent.to_i64())))
+        .collect()
 }
 
 /// A slice with Python's rules: a negative bound counts from the end, bounds are clamped, and a

@@ -6,10 +6,11 @@ use ndarray::{Array, Dimension};
 
 use super::Tensor;
 use crate::{
-    Buffer, DType, Dense, Descriptor, Element, Formula, Grid, Packing, Part, Record, Result, Role,
-    cpu,
+    Buffer, DType, Dense, Descriptor, Element, Formula, Grid, Integer, Packing, Part, Record,
+    Result, Role, cpu,
     format::array::{Arrays, MemoryArray},
     io,
+    layout::to_shape,
     plan::Gather,
     storage::{Contents, Storage, import::parts},
     values::dense::dense_descriptor,
@@ -20,35 +21,46 @@ use crate::{
 impl Tensor {
     /// A matrix of compressed rows.
     pub fn from_csr(
-        shape: [u64; 2],
+        shape: [impl Integer; 2],
         pointers: impl Into<Part>,
         indices: impl Into<Part>,
         values: impl Into<Part>,
     ) -> Result<Self> {
-        Self::from_contents(parts::csr(&shape, pointers.into(), indices.into(), values.into())?)
+        Self::from_contents(parts::csr(
+            &to_shape(shape)?,
+            pointers.into(),
+            indices.into(),
+            values.into(),
+        )?)
     }
 
     /// A matrix of compressed columns.
     pub fn from_csc(
-        shape: [u64; 2],
+        shape: [impl Integer; 2],
         pointers: impl Into<Part>,
         indices: impl Into<Part>,
         values: impl Into<Part>,
     ) -> Result<Self> {
-        Self::from_contents(parts::csc(&shape, pointers.into(), indices.into(), values.into())?)
+        Self::from_contents(parts::csc(
+            &to_shape(shape)?,
+            pointers.into(),
+            indices.into(),
+            values.into(),
+        )?)
     }
 
     /// A matrix of compressed rows of row-major blocks. Blocks that overhang `shape` are cut.
     pub fn from_bsr(
-        shape: [u64; 2],
-        block: [u64; 2],
+        shape: [impl Integer; 2],
+        block: [impl Integer; 2],
         pointers: impl Into<Part>,
         indices: impl Into<Part>,
         values: impl Into<Part>,
     ) -> Result<Self> {
+        let block = to_shape(block)?;
         Self::from_contents(parts::bsr(
-            &shape,
-            block,
+            &to_shape(shape)?,
+            [block[0], block[1]],
             pointers.into(),
             indices.into(),
             values.into(),
@@ -57,7 +69,7 @@ impl Tensor {
 
     /// The CSR of a tensor whose rows run over `compressed_axes`, and whose columns over the other axes.
     pub fn from_gcxs(
-        shape: &[u64],
+        shape: impl IntoIterator<Item: Integer>,
         compressed_axes: &[usize],
         pointers: impl Into<Part>,
         indices: impl Into<Part>,
@@ -65,7 +77,7 @@ impl Tensor {
         fill: Option<Part>,
     ) -> Result<Self> {
         Self::from_contents(parts::gcxs(
-            shape,
+            &to_shape(shape)?,
             compressed_axes,
             pointers.into(),
             indices.into(),
@@ -76,13 +88,13 @@ impl Tensor {
 
     /// A list of entries, with one array of coordinates for each axis.
     pub fn from_coo(
-        shape: &[u64],
+        shape: impl IntoIterator<Item: Integer>,
         coordinates: impl IntoIterator<Item: Into<Part>>,
         values: impl Into<Part>,
         fill: Option<Part>,
     ) -> Result<Self> {
         let coordinates = coordinates.into_iter().map(Into::into).collect();
-        Self::from_contents(parts::coo(shape, coordinates, values.into(), fill)?)
+        Self::from_contents(parts::coo(&to_shape(shape)?, coordinates, values.into(), fill)?)
     }
 
     /// A dense array. One in standard layout is not copied.
@@ -123,12 +135,16 @@ impl Tensor {
     ///
     /// // One block of GGUF's Q4_0: a scale, and 16 bytes that each hold the codes 9 and 4.
     /// let bytes = [&f16::from_f32(0.5).to_le_bytes()[..], &[0x49; 16]].concat();
-    /// let values = Tensor::from_records(bytes, &[1, 32], &Record::Q4_0)?.to_ndarray::<f32>()?;
+    /// let values = Tensor::from_records(bytes, [1, 32], &Record::Q4_0)?.to_ndarray::<f32>()?;
     /// assert_eq!((values[[0, 0]], values[[0, 16]]), (0.5, -2.0));
     /// # Ok::<(), binsparse::Error>(())
     /// ```
-    pub fn from_records(buffer: impl Into<Buffer>, shape: &[u64], record: &Record) -> Result<Self> {
-        let (descriptor, arrays) = record.unpack(buffer.into(), shape)?;
+    pub fn from_records(
+        buffer: impl Into<Buffer>,
+        shape: impl IntoIterator<Item: Integer>,
+        record: &Record,
+    ) -> Result<Self> {
+        let (descriptor, arrays) = record.unpack(buffer.into(), &to_shape(shape)?)?;
         Self::from_arrays(descriptor, arrays)
     }
 

@@ -2,7 +2,7 @@
 
 use std::{fmt, str::FromStr};
 
-use crate::{DType, Detail, Error, Meter, Result, layout::count};
+use crate::{DType, Detail, Error, Integer, Meter, Result, layout::count};
 
 /// All that the quantizers of both devices know of a scheme.
 #[derive(Debug)]
@@ -199,8 +199,10 @@ impl Scheme {
     }
 
     /// One scale for each block of the logical tensor. The extents are aligned to the last axes.
-    pub fn with_block(self, block: impl IntoIterator<Item = u64>) -> Self {
-        Self { block: Block::Extents(block.into_iter().collect()), ..self }
+    pub fn with_block(self, block: impl IntoIterator<Item: Integer>) -> Self {
+        // A negative extent is refused with those of 0.
+        let extents = block.into_iter().map(|extent| extent.to_extent().unwrap_or(0));
+        Self { block: Block::Extents(extents.collect()), ..self }
     }
 
     /// One scale for the whole tensor.
@@ -254,7 +256,7 @@ impl Scheme {
                 Ok(all())
             }
             Block::Extents(block) if block.contains(&0) => {
-                refuse(format!("the block {block:?} has an extent of 0"))
+                refuse(format!("the block {block:?} has an extent below 1"))
             }
             Block::Extents(block) if block.len() > shape.len() => {
                 refuse(format!("the block {block:?} has more axes than the shape {shape:?}"))

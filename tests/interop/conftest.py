@@ -15,8 +15,11 @@ INTEROP = os.environ.get("BINSPARSE_INTEROP")
 collect_ignore = [] if INTEROP else ["test_index.py"]
 
 
-def pytest_report_header():
-    return f"files from other implementations: {INTEROP or 'none, as BINSPARSE_INTEROP is not set'}"
+def pytest_terminal_summary(terminalreporter):
+    """Unlike a header, this is printed under --quiet too."""
+    if not INTEROP:
+        message = "NOT RUN: the files of other implementations, as BINSPARSE_INTEROP is not set"
+        terminalreporter.write_line(message, yellow=True, bold=True)
 
 
 class Command:
