@@ -70,7 +70,7 @@ fn main() -> Result<()> {
     bench.checked("mmread", "csr_1", || bench.open("csr_1.mtx"))?;
     let csr = bench.in_memory("csr_1.h5")?;
     for (job, format) in [("tocsc", "CSC"), ("tobsr", "bsr:2x2")] {
-        let options = EncodeOptions { format: Some(format.parse()?), ..Default::default() };
+        let options = EncodeOptions::from(format.parse::<binsparse::Format>()?);
         bench.checked(job, "csr_1", || csr.encode(&options))?;
     }
     let file = bench.open("csr_10.h5")?;

@@ -155,7 +155,7 @@ fn encode(rng: &mut Rng, tensor: &Tensor, valid: bool, quick: bool) {
     // A zero that is left out takes its mirror, -0, with it.
     let keeps_mirrors = source.structure.is_none() || !drop_zeros && source.tail_start() > 0;
     let exact = valid && small && keeps_mirrors && !tensor.is_quantized();
-    let options = EncodeOptions { format, drop_zeros, ..Default::default() };
+    let options = EncodeOptions::from(format).with_drop_zeros(drop_zeros);
     let Some(encoded) = shown(tensor.encode(&options)) else { return };
     if exact {
         encoded.validate().expect("what is encoded is valid");

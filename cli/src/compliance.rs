@@ -148,16 +148,13 @@ fn marked_entries(
 /// The same levels, over the one value `true`.
 fn pattern_of(source: &Tensor, arrays: &[StoredArray]) -> Result<Tensor> {
     let stored = source.descriptor();
-    let descriptor = Descriptor {
-        value_type: DType::Bool,
-        iso: true,
-        fill: None,
-        quantization: None,
-        structure: stored.structure.map(|one| Structure { symmetry: Symmetry::Symmetric, ..one }),
-        ..stored.clone()
-    };
+    let mut descriptor = stored.clone();
+    (descriptor.value_type, descriptor.iso) = (DType::Bool, true);
+    (descriptor.fill, descriptor.quantization) = (None, None);
+    descriptor.structure =
+        stored.structure.map(|one| Structure { symmetry: Symmetry::Symmetric, ..one });
     let mut parts = vec![("values".into(), vec![true].into())];
-    for StoredArray { name, dtype, data } in &arrays[..stored.index_types.len()] {
+    for StoredArray { name, dtype, data, .. } in &arrays[..stored.index_types.len()] {
         parts.push((name.clone(), Part::new(*dtype, data.clone())?));
     }
     Tensor::from_parts(descriptor, parts)

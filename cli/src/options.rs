@@ -21,9 +21,8 @@ pub struct Location {
 
 impl Location {
     pub fn options(&self) -> OpenOptions {
-        let mut options = OpenOptions::default();
-        (options.group, options.follow_links) = (self.group.clone(), self.follow_links);
-        options
+        let options = OpenOptions::new().with_follow_links(self.follow_links);
+        self.group.iter().fold(options, OpenOptions::with_group)
     }
 }
 
@@ -41,9 +40,7 @@ pub struct Input {
 
 impl Input {
     pub fn options(&self) -> OpenOptions {
-        let mut options = self.location.options();
-        options.repair = self.repair;
-        options
+        self.location.options().with_repair(self.repair)
     }
 
     pub fn open(&self) -> Result<Tensor> {

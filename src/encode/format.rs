@@ -11,6 +11,7 @@ use crate::{
 
 /// A layout to store a tensor in. It parses from `CSR`, `bsr:4x4` or `gcxs:0,2`.
 #[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
 pub enum Format {
     /// A named format, such as `CSR`. `COO` is a list of entries at any rank.
     Named(&'static str),

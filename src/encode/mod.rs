@@ -35,6 +35,7 @@ use parts::StoredBlocks;
 
 /// What [`Tensor::encode`] makes.
 #[derive(Clone, Debug, Default)]
+#[non_exhaustive]
 pub struct EncodeOptions {
     /// The new layout. With `None` it is kept, as far as the view's rank allows.
     pub format: Option<Format>,

@@ -124,7 +124,8 @@ impl BlockGrid {
         window.layers().iter().all(|layer| layer.layout.single_stage().is_some())
             && !window.dequantizes
             && !window.tests_triangle()
-            && (!window.storage.is_sparse() || skips_zeros && window.storage.fill == 0)
+            && window.storage.fill == 0
+            && (skips_zeros || !window.storage.is_sparse())
     }
 
     fn has_whole_blocks(&self, corner: &[u64], extents: &[u64]) -> bool {

@@ -312,7 +312,7 @@ mod tests {
         let matrix =
             Tensor::from_parts(descriptor, arrays.map(|(name, part)| (name.into(), part)))?;
         let entries = matrix
-            .slice([0..2])?
+            .slice([..2])?
             .values(&Device::Cpu)?
             .entries(|found, values| Ok((found.columns.concat(), values[found.sources[0]])))?;
         assert_eq!(entries, [(vec![0, 2], 5), (vec![1, 1], 7)]);

@@ -16,6 +16,7 @@ use crate::{
 /// How a tensor becomes dense.
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
+#[non_exhaustive]
 pub enum Plan {
     /// The stored values already are the tensor: nothing is copied.
     View {
@@ -36,6 +37,7 @@ pub enum Plan {
 /// The kernel that a plan's structure selects.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
 #[serde(rename_all = "snake_case")]
+#[non_exhaustive]
 pub enum Strategy {
     /// Stored runs, such as the rows of blocks, are copied whole.
     ContiguousRuns,

@@ -5,6 +5,7 @@ use crate::{Buffer, DType, Result, format::array::MemoryArray, storage::import};
 
 /// One of the arrays that a descriptor implies.
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub struct StoredArray {
     /// Its name, such as `indices_1`.
     pub name: String,

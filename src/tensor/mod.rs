@@ -44,7 +44,6 @@ pub struct Tensor {
     pub(crate) casts: Vec<DType>,
 }
 
-#[expect(clippy::large_enum_variant, reason = "it lives behind an `Arc`")]
 pub(crate) enum Origin {
     Stored(Stored),
     Quantized(Quantizer),

@@ -13,15 +13,16 @@ use crate::{
 /// ```
 /// use binsparse::OpenOptions;
 ///
-/// let options = OpenOptions { follow_links: true, ..Default::default() };
+/// let options = OpenOptions::new().with_follow_links(true);
 /// let tensor = options.open("fixtures/bsr_11x37.npy")?;
 ///
 /// // Later, or in another process: the same data, or `Error::Changed`.
 /// let version = tensor.file_version().map(String::from);
-/// OpenOptions { version, ..options }.open("fixtures/bsr_11x37.npy")?;
+/// options.with_version(version).open("fixtures/bsr_11x37.npy")?;
 /// # Ok::<(), binsparse::Error>(())
 /// ```
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct OpenOptions {
     /// The group of an HDF5 or Zarr container that holds the tensor, if not the root.
     pub group: Option<String>,
@@ -37,6 +38,30 @@ pub struct OpenOptions {
 }
 
 impl OpenOptions {
+    /// The options of a plain [`open`].
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The same with this [`group`](Self::group).
+    pub fn with_group(self, group: impl Into<String>) -> Self {
+        Self { group: Some(group.into()), ..self }
+    }
+
+    /// The same with [`follow_links`](Self::follow_links) set.
+    pub fn with_follow_links(self, follow_links: bool) -> Self {
+        Self { follow_links, ..self }
+    }
+
+    /// The same with [`repair`](Self::repair) set.
+    pub fn with_repair(self, repair: bool) -> Self {
+        Self { repair, ..self }
+    }
+
+    /// The same with this [`version`](Self::version).
+    pub fn with_version(self, version: Option<String>) -> Self {
+        Self { version, ..self }
+    }
     /// Like [`open`], with these options.
     pub fn open(&self, path: impl AsRef<Path>) -> Result<Tensor> {
         Tensor::opened(io::open(path.as_ref(), self)?)

@@ -43,8 +43,12 @@ fn custom_layout(rng: &mut Rng, shape: &[u64]) -> Descriptor {
     if let Some(groups) = &split_dims {
         stored = groups.iter().map(|group| group.iter().product()).collect();
     }
-    let plain = Descriptor::new(shape.into(), random::levels(rng, stored.len()), DType::F32, 0);
-    Descriptor { storage_shape: stored, split_dims, combine_dims, slice, transpose, ..plain }
+    let mut layout =
+        Descriptor::new(shape.into(), random::levels(rng, stored.len()), DType::F32, 0);
+    (layout.storage_shape, layout.split_dims, layout.combine_dims) =
+        (stored, split_dims, combine_dims);
+    (layout.slice, layout.transpose) = (slice, transpose);
+    layout
 }
 
 fn format(rng: &mut Rng, shape: &[u64]) -> Option<Format> {
@@ -112,11 +116,8 @@ fn plain_values_and_their_pattern_survive_any_layout() {
             Some(pick(rng, DType::ALL)).filter(|dtype| dtype.is_value()).unwrap_or(DType::F32);
         let value = |rng: &mut Rng| if rng.u32(..6) == 0 { 0 } else { any_bits(rng, dtype) };
         let (tensor, expected) = viewed(rng, Kind { dtype, quantized: false, value: &value });
-        let options = EncodeOptions {
-            both_triangles: false,
-            format: format(rng, tensor.shape()),
-            drop_zeros: rng.u32(..4) == 0,
-        };
+        let options =
+            EncodeOptions::from(format(rng, tensor.shape())).with_drop_zeros(rng.u32(..4) == 0);
         let result = encoded(&tensor, &options);
         let (source, target) = (tensor.descriptor(), result.descriptor());
         let context = format!("{} to {}", source.to_json(), target.to_json());
@@ -147,11 +148,7 @@ fn codes_and_their_values_survive_any_layout() {
         let dtype = formulas::code_type(rng);
         let (tensor, mut expected) =
             viewed(rng, Kind { dtype, quantized: true, value: &|rng| any_bits(rng, dtype) });
-        let options = EncodeOptions {
-            format: format(rng, tensor.shape()),
-            drop_zeros: rng.bool(),
-            ..Default::default()
-        };
+        let options = EncodeOptions::from(format(rng, tensor.shape())).with_drop_zeros(rng.bool());
         let result = match tensor.encode(&options) {
             Err(error) if formulas::lacks_blank(&tensor, &error) => return,
             result => result.unwrap(),
@@ -196,8 +193,7 @@ fn quantized_values_do_not_depend_on_the_layout() {
         let ops = random::ops(rng, &mut input, most);
         let quantized =
             ops.iter().fold(tensor.quantize(scheme).unwrap(), |view, op| view.view(op).unwrap());
-        let options =
-            EncodeOptions { format: format(rng, quantized.shape()), ..Default::default() };
+        let options = EncodeOptions::from(format(rng, quantized.shape()));
         let result = match quantized.encode(&options).map_err(|error| error.to_string()) {
             Err(error)
                 if tensor.descriptor().fill.is_some() && error.contains("the fill is not 0") =>
@@ -377,10 +373,10 @@ fn large_inputs_are_sorted_in_parallel() {
     for side in [1500_u64, 10_000_000, 1 << 40] {
         let mut column = || Vec::from_iter((0..len).map(|_| rng.u64(..side) >> rng.u32(..3)));
         let values = Vec::from_iter((1..=len).map(|k| k as f32));
-        let source = Tensor::from_coo(&[side, side], [column(), column()], values, None).unwrap();
+        let source = Tensor::from_coo([side, side], [column(), column()], values, None).unwrap();
         let formats = ["DCSC", "COOC", "CSC", "bsr:3x2"];
         for format in &formats[..if side < 1 << 40 { 4 } else { 2 }] {
-            let options = EncodeOptions { drop_zeros: true, ..Format::Named("COOR").into() };
+            let options = EncodeOptions::from(Format::Named("COOR")).with_drop_zeros(true);
             let back = encoded(&to(&source, format), &options);
             for name in ["indices_0", "indices_1", "values"] {
                 assert!(
@@ -396,11 +392,11 @@ fn large_inputs_are_sorted_in_parallel() {
 fn what_is_too_large_is_refused_at_once() {
     let side = 1_u64 << 40;
     let source =
-        Tensor::from_coo(&[side; 3], [0, 1, 2].map(|k| vec![side - 1 - k]), vec![1_u8], None)
+        Tensor::from_coo([side; 3], [0, 1, 2].map(|k| vec![side - 1 - k]), vec![1_u8], None)
             .unwrap();
     let turned = encoded(&source.permute([2, 0, 1]).unwrap(), &Default::default());
     assert_eq!(array::<u64>(&turned, "indices_0"), [side - 3]);
-    let matrix = Tensor::from_coo(&[side; 2], [vec![1_u64], vec![2]], vec![1_u8], None).unwrap();
+    let matrix = Tensor::from_coo([side; 2], [vec![1_u64], vec![2]], vec![1_u8], None).unwrap();
     let broadcast = matrix.expand([1_u64 << 50, 1 << 40, 1 << 40]).unwrap();
     let cases = [
         (&source, "gcxs:0"),

@@ -15,7 +15,7 @@ const SEEDS: u64 = 1000;
 fn blocks() -> Tensor {
     let (rows, columns): (Vec<i32>, Vec<i32>) = (0..40).map(|k| (k * 7 % 11, k * 5 % 37)).unzip();
     let values: Vec<f32> = (1..=40_u8).map(f32::from).collect();
-    let entries = Tensor::from_coo(&[11, 37], [rows, columns], values, None).unwrap();
+    let entries = Tensor::from_coo([11, 37], [rows, columns], values, None).unwrap();
     entries.encode(&Format::Bsr([2, 3]).into()).unwrap()
 }
 

@@ -108,10 +108,7 @@ fn threads_share_a_device_and_each_others_results() {
 fn each_strategy_at_full_tile_size() -> Result<()> {
     for shape in [[1536, 2048], [1531, 2053]] {
         let entries = scattered(shape, 150_000);
-        let blocks = entries.encode(&binsparse::EncodeOptions {
-            format: Some("bsr:5x8".parse()?),
-            ..Default::default()
-        })?;
+        let blocks = entries.encode(&binsparse::Format::Bsr([5, 8]).into())?;
         let dense = Tensor::from_dense(entries.to_dense(&Device::Cpu)?)?;
         let codes = Tensor::from_dense(
             dense.quantize(Scheme::new(Codes::Q4S).with_block([32]))?.to_dense(&Device::Cpu)?,

@@ -228,7 +228,7 @@ fn every_code_is_its_own_nearest() -> Result<()> {
 
 #[test]
 fn blocks_of_zeros_get_zero_codes_and_the_least_scale() -> Result<()> {
-    let zeros = Tensor::from_coo(&[2, 8], [vec![0_u8, 0], vec![1, 2]], vec![0.0_f32, -0.0], None)?;
+    let zeros = Tensor::from_coo([2, 8], [vec![0_u8, 0], vec![1, 2]], vec![0.0_f32, -0.0], None)?;
     for (&scale_type, device) in DType::SCALES
         .iter()
         .flat_map(|dtype| devices().into_iter().map(move |device| (dtype, device)))
@@ -255,7 +255,7 @@ fn values_that_are_not_finite_are_refused() -> Result<()> {
         .into_iter()
         .flat_map(|value| devices().into_iter().map(move |device| (value, device)))
     {
-        let tensor = Tensor::from_coo(&[40], [vec![39_u8]], vec![value], None)?;
+        let tensor = Tensor::from_coo([40], [vec![39_u8]], vec![value], None)?;
         assert!(
             tensor
                 .quantize(Scheme::new(Codes::Q8S))?

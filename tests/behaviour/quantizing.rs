@@ -69,7 +69,7 @@ fn a_block_means_the_same_in_every_layout() -> Result<()> {
 fn a_vast_sparse_tensor_is_quantized_without_being_made_dense() -> Result<()> {
     let side = 1_u64 << 40;
     let vast = Tensor::from_coo(
-        &[1 << 10, side],
+        [1 << 10, side],
         [vec![3, 3], vec![side - 20, side - 1]],
         vec![7.0_f32, -3.0],
         None,
@@ -196,8 +196,8 @@ fn a_layer_that_was_pruned_by_a_mask_is_stored_sparse() -> Result<()> {
         assert_eq!(blocks.descriptor().stored_values, 32 * 32, "{dtype}");
     }
     let dropped = |values: Vec<f32>, fill: f32| {
-        let listed = Tensor::from_coo(&[3], [vec![0_u8, 1, 2]], values, Some(vec![fill].into()))?;
-        let kept = listed.encode(&EncodeOptions { drop_zeros: true, ..Default::default() })?;
+        let listed = Tensor::from_coo([3], [vec![0_u8, 1, 2]], values, Some(vec![fill].into()))?;
+        let kept = listed.encode(&EncodeOptions::default().with_drop_zeros(true))?;
         Ok::<_, binsparse::Error>(kept.descriptor().stored_values)
     };
     assert_eq!(dropped(vec![-0.0, 0.0, 1.0], 0.0)?, 1);

@@ -23,7 +23,7 @@ fn assert_packing(record: &Record, value: impl Fn(&[u8], usize) -> f32) -> Resul
     let values = bytes.chunks(size).flat_map(|one| (0..elements).map(|k| canonical(value(one, k))));
     let expected = Array2::from_shape_vec((5, 3 * elements), values.collect()).unwrap().into_dyn();
 
-    let tensor = Tensor::from_records(bytes, &[5, 3 * record.elements], record)?;
+    let tensor = Tensor::from_records(bytes, [5, 3 * record.elements], record)?;
     let folder = tempfile::tempdir().unwrap();
     tensor.save(folder.path().join("a.h5"), &Default::default())?;
     assert_eq!(

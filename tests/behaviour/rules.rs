@@ -110,9 +110,7 @@ pub fn fit(values: &ArrayD<f32>, codes: Codes, block: &[u64], dtype: DType) -> A
 
     let fitted = ends.mapv(|[least, greatest]| {
         let (mut measured, mut offset) = (least.abs().max(greatest.abs()), None);
-        if codes == Codes::Q4_0 && greatest.abs() > least.abs()
-            || codes == Codes::Q4_0 && least > 0.0
-        {
+        if codes == Codes::Q4_0 && (greatest.abs() > least.abs() || least > 0.0) {
             measured = -measured;
         }
         if codes == Codes::Q4_1 {

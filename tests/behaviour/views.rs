@@ -196,7 +196,7 @@ fn any_integers_name_shapes_axes_and_ranges() -> binsparse::Result<()> {
 fn a_cast_fails_only_for_values_that_the_view_shows() -> binsparse::Result<()> {
     let values = vec![1.9_f64, f64::NAN, -128.5, 128.0];
     let sparse =
-        Tensor::from_coo(&[6], [vec![0_u8, 1, 3, 4]], values, Some(vec![f64::INFINITY].into()))?;
+        Tensor::from_coo([6], [vec![0_u8, 1, 3, 4]], values, Some(vec![f64::INFINITY].into()))?;
     for device in devices() {
         let cast = |start, end| {
             sparse.slice([Span::from(start..end)])?.astype(DType::I8)?.to_dense(&device)

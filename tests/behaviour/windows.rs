@@ -15,7 +15,7 @@ fn values(view: &Tensor) -> Vec<i32> {
 
 #[test]
 fn the_last_corner_of_ten_billion_elements() -> Result<()> {
-    let matrix = Tensor::from_coo(&[100_000; 2], [vec![99_999_u32], vec![99_999]], vec![7], None)?;
+    let matrix = Tensor::from_coo([100_000; 2], [vec![99_999_u32], vec![99_999]], vec![7], None)?;
     let row = values(&matrix.reshape([20_000, 500_000])?.slice([-1..])?);
     assert_eq!((row.len(), row[499_999], row.iter().sum()), (500_000, 7, 7));
     Ok(())
@@ -39,7 +39,7 @@ fn windows_of_reshaped_hypersparse_matrices() {
         let coordinates =
             [0, 1].map(|axis| entries.iter().map(|entry| entry[axis]).collect::<Vec<_>>());
         let mut view = Tensor::from_coo(
-            &shape,
+            shape,
             coordinates,
             (1..=entries.len() as i32).collect::<Vec<_>>(),
             None,
@@ -101,7 +101,7 @@ fn windows_of_flattened_broadcasts() {
     for_seeds(40, |rng| {
         let row = match rng.bool() {
             true => Tensor::from_ndarray(ndarray::arr1(&[1, 0, 3])),
-            false => Tensor::from_coo(&[3], [vec![0_u8, 2]], vec![1, 3], None),
+            false => Tensor::from_coo([3], [vec![0_u8, 2]], vec![1, 3], None),
         };
         let [outer, inner] = [(); 2].map(|()| pick(rng, &[1, 5, (1 << 28) + 1]));
         let inner = if outer < 9 { inner * 4099 } else { inner };
@@ -125,7 +125,7 @@ fn windows_of_flattened_broadcasts() {
 fn a_tensor_of_more_than_2_to_the_64_elements() -> Result<()> {
     let far = (1_u64 << 40) + 5;
     let tensor = Tensor::from_coo(
-        &[1 << 41; 3],
+        [1 << 41; 3],
         [vec![5, far], vec![5, far], vec![5, far]],
         vec![1, 2],
         None,
@@ -146,9 +146,8 @@ fn a_tensor_of_more_than_2_to_the_64_elements() -> Result<()> {
 #[test]
 fn a_window_far_from_the_diagonal_has_its_mirrored_entries() -> Result<()> {
     let far = (1_u64 << 33) + 1;
-    let structure = Some(Structure { symmetry: Symmetry::Skew, lower: true });
-    let descriptor =
-        Descriptor { structure, ..Descriptor::named("COO", vec![far + 1; 2], DType::I32, 2)? };
+    let mut descriptor = Descriptor::named("COO", vec![far + 1; 2], DType::I32, 2)?;
+    descriptor.structure = Some(Structure { symmetry: Symmetry::Skew, lower: true });
     let arrays = [
         ("indices_0", vec![far, far].into()),
         ("indices_1", vec![1, far].into()),
@@ -206,7 +205,7 @@ fn bands_join_without_a_seam() -> Result<()> {
     let (folder, shape) = (tempfile::tempdir().unwrap(), [4099_u64, 2053]);
     let coordinates = shape.map(|extent| (0..90_000).map(|k| k * k % extent).collect::<Vec<_>>());
     let matrix =
-        Tensor::from_coo(&shape, coordinates, vec![true; 90_000], None)?.astype(DType::U4)?;
+        Tensor::from_coo(shape, coordinates, vec![true; 90_000], None)?.astype(DType::U4)?;
     for (view, device) in [matrix.clone(), matrix.permute([1, 0])?]
         .iter()
         .flat_map(|view| devices().into_iter().map(move |device| (view, device)))
@@ -238,7 +237,7 @@ fn a_column_of_a_reshaped_file_reads_only_its_neighbourhood() -> Result<()> {
 #[test]
 fn one_scale_covers_every_band_of_a_file() -> Result<()> {
     let (folder, last) = (tempfile::tempdir().unwrap(), 1_u64 << 26);
-    let vector = Tensor::from_coo(&[last + 1], [vec![0, last]], vec![2.0_f32, -14.0], None)?;
+    let vector = Tensor::from_coo([last + 1], [vec![0, last]], vec![2.0_f32, -14.0], None)?;
     for device in devices() {
         let (path, options) =
             (folder.path().join("codes.h5"), binsparse::SaveOptions::new().with_device(device));

@@ -103,7 +103,7 @@ impl Handle {
     fn encode(&self, py: Python<'_>, format: Option<&str>) -> PyResult<Self> {
         let encode = || {
             let format = format.map(options::format).transpose()?;
-            self.0.encode(&EncodeOptions { format, both_triangles: true, ..Default::default() })
+            self.0.encode(&EncodeOptions::from(format).with_both_triangles(true))
         };
         run(py, encode).map(Self)
     }
@@ -140,7 +140,9 @@ fn open(
     follow_links: bool,
     version: Option<String>,
 ) -> PyResult<Handle> {
-    run(py, || OpenOptions { group, follow_links, repair, version }.open(path)).map(Handle)
+    let options = OpenOptions::new().with_follow_links(follow_links).with_repair(repair);
+    let options = group.into_iter().fold(options.with_version(version), OpenOptions::with_group);
+    run(py, || options.open(path)).map(Handle)
 }
 
 /// The diagnostics, as JSON.
@@ -151,7 +153,8 @@ fn validate(
     group: Option<String>,
     follow_links: bool,
 ) -> PyResult<String> {
-    let options = OpenOptions { group, follow_links, ..Default::default() };
+    let options = OpenOptions::new().with_follow_links(follow_links);
+    let options = group.into_iter().fold(options, OpenOptions::with_group);
     run(py, || match options.validate(path).map(|valid| valid.warnings) {
         Ok(diagnostics) | Err(Error::Invalid(diagnostics)) => Ok(json!(*diagnostics).to_string()),
         Err(error) => Err(error),

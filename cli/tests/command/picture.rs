@@ -40,7 +40,7 @@ fn pictures_show_values_blocks_and_padding_through_a_view() {
 #[test]
 fn a_lone_entry_of_a_huge_matrix_can_be_seen() {
     let side = 10_000_000;
-    let huge = Tensor::from_coo(&[side; 2], [vec![side - 1], vec![0]], vec![1_u8], None).unwrap();
+    let huge = Tensor::from_coo([side; 2], [vec![side - 1], vec![0]], vec![1_u8], None).unwrap();
     let picture = spied(&huge, &SaveOptions::new(), "");
     let dark = picture.indexed_iter().filter(|(_, colour)| colour[0] < 50).map(|(at, _)| at);
     assert_eq!(Vec::from_iter(dark), [(1023, 1), (1023, 2), (1024, 1), (1024, 2)]);

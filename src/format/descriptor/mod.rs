@@ -41,6 +41,7 @@ pub(crate) enum Provenance {
 
 /// What a tensor's descriptor says. Extents and counts are below 2^63.
 #[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
 pub struct Descriptor {
     /// The named format, such as `CSR`, or `None` for `custom`. `levels` and `transpose` hold its meaning.
     pub format: Option<&'static str>,

@@ -10,7 +10,7 @@ use crate::{DType, Detail, Element, Error, Number, Part, Result, Tensor};
 
 /// A vector of two elements, of which the second is the sum of `terms`.
 fn summed<T: Element>(terms: Vec<T>) -> Result<Tensor> {
-    Tensor::from_coo(&[2], [vec![1_u8; terms.len()]], terms, None)
+    Tensor::from_coo([2], [vec![1_u8; terms.len()]], terms, None)
 }
 
 fn values<T: Element>(tensor: Result<Tensor>) -> Result<Vec<T>> {
@@ -114,7 +114,7 @@ fn entries_are_sorted_whatever_the_width_of_their_keys_and_the_length_of_their_r
             *expected.entry([coordinates[0][k], coordinates[1][k]]).or_insert(0) += k as u64
         });
         let found = stored(
-            Tensor::from_coo(&shape, coordinates, Vec::from_iter(0..20_000_u64), None).unwrap(),
+            Tensor::from_coo(shape, coordinates, Vec::from_iter(0..20_000_u64), None).unwrap(),
         );
         let found = (0..found[2].len()).map(|k| ([found[0][k], found[1][k]], found[2][k]));
         assert!(found.eq(expected), "{shape:?}");

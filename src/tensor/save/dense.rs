@@ -56,9 +56,9 @@ impl Tensor {
             return self.astype(self.dtype().numpy())?.write_dense(path, options);
         }
         let (shape, dtype, formula) = (self.shape(), self.element_type(), self.formula()?);
-        let held =
+        let mut held =
             formula.iter().map(|formula| formula.try_map(|_, operand| Held::new(shape, operand)));
-        let held = held.last().transpose()?.unwrap_or_default();
+        let held = held.next_back().transpose()?.unwrap_or_default();
         if options.compress.is_none_or(|level| level == 0) {
             let operands = held.operands().map(|(_, operand)| operand.bytes());
             io::reserve_disk(operands.fold(bytes(shape, dtype), u128::saturating_add), path)?;
