@@ -3,8 +3,9 @@ use std::path::PathBuf;
 use binsparse::{Detail, Error, Format, Library, Result, SaveOptions, Stamp, Tensor};
 
 use crate::{
-    options::{Input, Values, Views, has_extension, of_output},
+    options::{Input, Views, has_extension, of_output},
     signals, terminal,
+    values::Values,
 };
 
 /// Store a tensor in another container or layout, without making it dense
@@ -14,15 +15,12 @@ use crate::{
     mut_arg("group", |group| group.help(
         "The tensor's group in IN and in OUT, where they are HDF5 or Zarr; other groups are kept"
     )),
-    mut_arg("block", |block| block.help(
-        "The elements along the last stored dimensions that share a scale, such as 1,32 [default: all]"
-    )),
     after_help = "\
 Examples:
   binsparse convert scipy_bsr.npz matrix.bsp.h5
   binsparse convert matrix.mtx.gz matrix.bsp.h5 --format CSR --compress 4
   binsparse convert tensor.npy tensor.zarr --permute 2,0,1 --format gcxs:0,2
-  binsparse convert weights.npy weights.h5 --format bsr:32x32 --quantize q4s --block 32
+  binsparse convert weights.npy weights.h5 --format bsr:32x32 --quantize q4_0
   binsparse convert layer.npz model.h5 --group layers/0
   binsparse convert unsorted.h5 unsorted.h5 --repair"
 )]
@@ -106,11 +104,13 @@ impl Convert {
         options.user_keys = self.user_keys.clone();
         options.check(&self.output).map_err(of_output)?;
         terminal::with_progress("converting", || {
-            let mut tensor = self.views.apply(self.open(shared_group.is_some())?)?;
-            tensor = self.values.apply(tensor)?;
+            let tensor =
+                self.values.apply(self.views.apply(self.open(shared_group.is_some())?)?)?;
             signals::defer();
             tensor.save(&self.output, &options).map_err(of_output)
-        })
+        })?;
+        self.values.report();
+        Ok(())
     }
 
     /// A group that serves the output need not exist in an input whose only tensor is at the root.

@@ -1,10 +1,11 @@
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use binsparse::{Dense, Result, SaveOptions, Tensor, human_size};
+use binsparse::{Dense, Formula, Result, SaveOptions, Tensor, human_size};
 
 use crate::{
-    options::{DeviceChoice, Input, Values, Views, device_name, of_output},
+    options::{DeviceChoice, Input, Views, device_name, of_output},
     signals, terminal,
+    values::Values,
 };
 
 /// Make a tensor dense
@@ -34,7 +35,15 @@ pub struct Load {
 
 impl Load {
     pub fn run(&self) -> Result<()> {
-        let Some(path) = &self.output else { return self.summarize() };
+        match &self.output {
+            Some(path) => self.save(path)?,
+            None => self.summarize()?,
+        }
+        self.values.report();
+        Ok(())
+    }
+
+    fn save(&self, path: &Path) -> Result<()> {
         let mut options = SaveOptions::new();
         options.group = self.out_group.clone();
         options.check_dense(path).map_err(of_output)?;
@@ -54,14 +63,17 @@ impl Load {
             let (tensor, device) = (self.tensor()?, self.device.start()?);
             Ok((tensor.to_dense(&device)?, device))
         })?;
-        let scales = dense
-            .operand(binsparse::Role::Scales)
-            .map(|scales| format!(" with {} scales in blocks of {:?}", scales.dtype, scales.block));
+        let operands = dense.formula.iter().flat_map(Formula::operands).map(|(role, grid)| {
+            format!("{} {} in blocks of {:?}", grid.dtype, role.name(), grid.block)
+        });
+        let tables = dense.formula.iter().flat_map(Formula::tables);
+        let tables = tables.map(|(role, _)| format!("a table for the {}", role.name()));
+        let parts = Vec::from_iter(operands.chain(tables)).join(" and ");
+        let with = if parts.is_empty() { "" } else { " with " };
         let size = human_size(dense.bytes() as u128);
         let (shape, dtype, device) = (&dense.shape, dense.element_type, device_name(&device));
         terminal::print(format_args!(
-            "{shape:?} {dtype}{}, {size}, loaded on {device}",
-            scales.unwrap_or_default()
+            "{shape:?} {dtype}{with}{parts}, {size}, loaded on {device}"
         ))?;
         terminal::print(corners(&dense, &mut Vec::new()))
     }

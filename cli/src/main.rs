@@ -10,6 +10,7 @@ mod picture;
 mod signals;
 mod terminal;
 mod validate;
+mod values;
 
 use std::process::ExitCode;
 

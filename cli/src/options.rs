@@ -5,7 +5,7 @@ use std::{
     str::FromStr,
 };
 
-use binsparse::{Codes, DType, Detail, Device, Error, OpenOptions, Result, Scheme, Tensor, ViewOp};
+use binsparse::{Detail, Device, Error, OpenOptions, Result, Tensor, ViewOp};
 use clap::{Arg, ArgAction, ArgMatches, Args, FromArgMatches, ValueEnum};
 
 /// Where a file has its tensor.
@@ -120,42 +120,6 @@ impl FromArgMatches for Views {
 impl Views {
     pub fn apply(&self, tensor: Tensor) -> Result<Tensor> {
         self.0.iter().try_fold(tensor, |view, op| view.view(op))
-    }
-}
-
-/// What the values become, after the view operations.
-#[derive(Args)]
-#[command(next_help_heading = "Values")]
-pub struct Values {
-    /// Convert the values to this type; one that is out of its range is an error
-    #[arg(long, value_name = "TYPE", conflicts_with = "quantize")]
-    pub dtype: Option<DType>,
-    /// Quantize the values: q8s, q8f, q4s, q4f, q2s, q2f, e2m1, e4m3 or e5m2
-    #[arg(long, value_name = "SCHEME")]
-    quantize: Option<Codes>,
-    /// The elements along the last axes that share a scale, such as 1,32 [default: all]
-    #[arg(long, value_name = "EXTENTS", requires = "quantize", value_delimiter = ',')]
-    block: Option<Vec<u64>>,
-    /// float32, float16, bfloat16, float8_e4m3 or float8_e8m0 [default: float32]
-    #[arg(long, value_name = "TYPE", requires = "quantize")]
-    scale_type: Option<DType>,
-}
-
-impl Values {
-    pub fn apply(&self, tensor: Tensor) -> Result<Tensor> {
-        match (self.dtype, self.scheme()) {
-            (Some(dtype), _) => tensor.astype(dtype),
-            (None, Some(scheme)) => tensor.quantize(scheme),
-            (None, None) => Ok(tensor),
-        }
-    }
-
-    pub fn scheme(&self) -> Option<Scheme> {
-        let mut scheme = Scheme::new(self.quantize?);
-        if let Some(block) = &self.block {
-            scheme = scheme.with_block(block.clone());
-        }
-        Some(self.scale_type.into_iter().fold(scheme, Scheme::with_scale_type))
     }
 }
 

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, fmt, path::Path};
 
 use super::{Origin, Tensor};
 use crate::{
-    DType, Descriptor, OpenOptions, Plan, Result, ViewOp, human_size,
+    DType, Descriptor, OpenOptions, Operand, Plan, Result, Role, ViewOp, human_size,
     io::Opened,
     layout::{Step, bytes, count, grid_shape},
 };
@@ -43,7 +43,7 @@ pub struct OperandInspection {
     pub name: &'static str,
     /// The type of its elements.
     pub dtype: &'static str,
-    /// The codes along each stored dimension that share an element, or `None` for one in all.
+    /// The codes along each dimension that share an element, or `None` for one in all.
     pub block: Option<Vec<u64>>,
 }
 
@@ -73,11 +73,13 @@ pub struct Inspection {
     pub stored_bytes: Option<u128>,
     /// The stored arrays.
     pub arrays: Vec<ArrayInspection>,
-    /// The operands of the stored tensor's [`Formula`](crate::Formula), if it is quantized.
+    /// The operands of a quantized tensor's [`Formula`](crate::Formula), over the stored dimensions.
     pub operands: Vec<OperandInspection>,
     /// The arrays whose elements index a table of the formula, with that table.
     pub tables: BTreeMap<&'static str, Vec<f32>>,
-    /// The bytes of the dense result, with its scales.
+    /// The operands of the dense result, over its axes.
+    pub exported: Vec<OperandInspection>,
+    /// The bytes of the dense result, with its operands.
     pub dense_bytes: u128,
     /// The block of the grid that scales are exported on.
     pub scale_block: Option<Vec<u64>>,
@@ -122,19 +124,19 @@ impl Tensor {
     pub fn inspect(&self) -> Result<Inspection> {
         let (descriptor, dtype) = (self.descriptor(), self.element_type());
         let exported = self.formula()?.unwrap_or_default();
-        let scale_block = exported.get(crate::Role::Scales).and_then(|scales| scales.block.clone());
-        let grids = exported.operands().map(|(_, crate::Operand { dtype, block })| {
+        let scale_block = exported.get(Role::Scales).and_then(|scales| scales.block.clone());
+        let grids = exported.operands().map(|(_, Operand { dtype, block })| {
             bytes(&grid_shape(&self.shape, block.as_ref().unwrap_or(&self.shape)), *dtype)
         });
         let scale_bytes = grids.fold(0, u128::saturating_add);
         let arrays: Vec<_> =
             descriptor.array_types().into_iter().map(|array| self.inspect_array(array)).collect();
         let formula = descriptor.quantization.clone().unwrap_or_default();
-        let operands = formula.operands().map(|(role, operand)| OperandInspection {
+        let inspect_operand = |(role, operand): (Role, &Operand)| OperandInspection {
             name: role.name(),
             dtype: operand.dtype.name(),
             block: operand.block.clone(),
-        });
+        };
         let level = |level: &crate::Level| match level {
             crate::Level::Dense(rank) => format!("dense {rank}"),
             crate::Level::Sparse(rank) => format!("sparse {rank}"),
@@ -151,7 +153,8 @@ impl Tensor {
             stored_values: descriptor.stored_values,
             stored_bytes: arrays.iter().map(|array| array.bytes).sum(),
             arrays,
-            operands: operands.collect(),
+            operands: formula.operands().map(inspect_operand).collect(),
+            exported: exported.operands().map(inspect_operand).collect(),
             tables: formula.tables().map(|(role, table)| (role.name(), table.into())).collect(),
             dense_bytes: bytes(&self.shape, dtype).saturating_add(scale_bytes),
             scale_block,
@@ -239,10 +242,11 @@ impl fmt::Display for Inspection {
         }
         self.write_arrays(f)?;
         writeln!(f, "dense      {}", human_size(self.dense_bytes))?;
-        if let Some(block) = &self.scale_block {
+        for OperandInspection { name, block, .. } in &self.exported {
+            let block = block.as_ref().unwrap_or(&self.shape);
             let last_resort = count(block) == 1 && count(&self.shape) > 1;
             let note = if last_resort { ": one for each element, the last resort" } else { "" };
-            writeln!(f, "scales     exported in blocks of {block:?}{note}")?;
+            writeln!(f, "{name:10} exported in blocks of {block:?}{note}")?;
         }
         write!(f, "plan       {}", self.plan)
     }

@@ -3,11 +3,12 @@
 mod arrays;
 mod errors;
 mod options;
+mod quantizing;
 mod runtime;
 
 use std::path::PathBuf;
 
-use binsparse::{Descriptor, EncodeOptions, Error, OpenOptions, Scheme, Tensor};
+use binsparse::{Descriptor, EncodeOptions, Error, OpenOptions, Role, Tensor};
 use numpy::{PyArray1, PyReadonlyArray1};
 use pyo3::prelude::*;
 use serde_json::json;
@@ -15,6 +16,7 @@ use serde_json::json;
 use arrays::Flat;
 use errors::raise;
 use options::SaveKeywords;
+use quantizing::{Block, Meter, scheme};
 use runtime::run;
 
 /// A tensor of the core.
@@ -89,14 +91,20 @@ impl Handle {
         handle(dtype.parse().and_then(|dtype| self.0.astype(dtype)))
     }
 
-    fn quantize(&self, codes: &str, block: Option<Vec<u64>>, scale_type: &str) -> PyResult<Self> {
-        let scheme = || {
-            Ok(block
-                .into_iter()
-                .fold(Scheme::new(codes.parse()?), Scheme::with_block)
-                .with_scale_type(scale_type.parse()?))
-        };
-        handle(scheme().and_then(|scheme| self.0.quantize(scheme)))
+    #[pyo3(signature = (codes, block, scale_type, meter=None))]
+    fn quantize(
+        &self,
+        codes: &str,
+        block: Option<Block>,
+        scale_type: Option<&str>,
+        meter: Option<&Meter>,
+    ) -> PyResult<Self> {
+        handle(scheme(codes, block, scale_type, meter).and_then(|scheme| self.0.quantize(scheme)))
+    }
+
+    fn scale_block(&self, py: Python<'_>) -> PyResult<Option<Vec<u64>>> {
+        let formula = run(py, || self.0.formula())?.unwrap_or_default();
+        Ok(formula.get(Role::Scales).map(|scales| scales.block.clone().unwrap_or(self.shape())))
     }
 
     /// With both triangles, since no other library has a `structure`.
@@ -207,7 +215,7 @@ fn from_dense(shape: Vec<u64>, values: Flat, fortran: bool) -> PyResult<Handle> 
 #[pymodule(gil_used = true)]
 mod _core {
     #[pymodule_export]
-    use super::{Handle, from_bsr, from_coo, from_dense, from_gcxs, open, validate};
+    use super::{Handle, Meter, from_bsr, from_coo, from_dense, from_gcxs, open, validate};
 
     #[pymodule_init]
     fn init(_module: &pyo3::Bound<'_, pyo3::types::PyModule>) -> pyo3::PyResult<()> {

@@ -11,6 +11,7 @@ mod limits;
 mod manual;
 mod options;
 mod picture;
+mod quantizing;
 #[cfg(unix)]
 mod signals;
 

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from . import _core
+from ._core import Meter
 from ._errors import (
     ChangedError,
     Diagnostic,
@@ -24,6 +25,7 @@ __all__ = [
     "Diagnostic",
     "Error",
     "InvalidError",
+    "Meter",
     "RequestError",
     "Tensor",
     "TooLargeError",

@@ -4,7 +4,7 @@ from typing import Any, TypeAlias, TypedDict, final
 import numpy as np
 from numpy.typing import NDArray
 
-__all__ = ["Handle", "from_bsr", "from_coo", "from_dense", "from_gcxs", "open", "validate"]
+__all__ = ["Handle", "Meter", "from_bsr", "from_coo", "from_dense", "from_gcxs", "open", "validate"]
 
 _Path: TypeAlias = str | PathLike[str]
 _Flat: TypeAlias = tuple[str, NDArray[np.uint8]]
@@ -19,6 +19,13 @@ class _SaveOptions(TypedDict):
     stamp: str | None
     library: str | None
     user_keys: list[tuple[str, str]]
+
+@final
+class Meter:
+    @property
+    def block(self) -> _Ints | None: ...
+    @property
+    def relative_error(self) -> float: ...
 
 @final
 class Handle:
@@ -38,7 +45,14 @@ class Handle:
     def view(self, op: str) -> Handle: ...
     def take(self, axis: int, positions: NDArray[np.int64]) -> Handle: ...
     def astype(self, dtype: str) -> Handle: ...
-    def quantize(self, codes: str, block: _Ints | None, scale_type: str) -> Handle: ...
+    def quantize(
+        self,
+        codes: str,
+        block: _Ints | str | None,
+        scale_type: str | None,
+        meter: Meter | None = None,
+    ) -> Handle: ...
+    def scale_block(self) -> list[int] | None: ...
     def encode(self, format: str | None) -> Handle: ...
     def dense(self, out: NDArray[Any] | None) -> NDArray[Any]: ...
     def arrays(self) -> list[tuple[str, str, NDArray[np.uint8]]]: ...

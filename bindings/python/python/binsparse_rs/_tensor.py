@@ -157,6 +157,12 @@ class Tensor(ArrayBehaviour):
         return tuple(self._handle.chunks())
 
     @property
+    def scale_block(self) -> tuple[int, ...] | None:
+        """The elements that share a scale in a dense output, or None if there are no scales."""
+        block = self._handle.scale_block()
+        return None if block is None else tuple(block)
+
+    @property
     def descriptor(self) -> dict[str, Any]:
         """The stored tensor's descriptor with the user's keys, before any operation."""
         descriptor: dict[str, Any] = json.loads(self._handle.descriptor)
@@ -267,17 +273,24 @@ class Tensor(ArrayBehaviour):
         return self._then("astype", _type_name(dtype))
 
     def quantize(
-        self, scheme: str, block: Integers | None = None, scale_type: DTypeLike = "float32"
+        self,
+        scheme: str,
+        block: Integers | Literal["all"] | None = None,
+        scale_type: DTypeLike | None = None,
+        *,
+        meter: _core.Meter | None = None,
     ) -> "Tensor":
-        """The tensor as codes of a `scheme` such as `"q4s"`, with a scale for each `block`.
+        """The tensor as codes of a `scheme` such as `"q4_0"`, with a scale for each `block`.
 
-        The block is aligned to the last axes; without it there is one scale. `save` writes the
-        codes and scales, and reading gives their products.
+        The block is aligned to the last axes, and `"all"` gives one scale. Without a `block` or a
+        `scale_type`, the scheme's own applies. `save` writes the codes and scales, and reading
+        gives their values. A `meter` then has the block that was used, and the error.
         """
-        extents = None if block is None else tuple(_integers(block))
-        if extents and min(extents) < 0:
-            raise RequestError(f"the block {extents} has a negative extent")
-        return self._then("quantize", scheme, extents, _type_name(scale_type))
+        extents = block if block is None or isinstance(block, str) else tuple(_integers(block))
+        arguments = scheme, extents, None if scale_type is None else _type_name(scale_type)
+        # A pickle leaves the meter out, since another process could not report to it.
+        calls = (*self._calls, ("quantize", arguments))
+        return Tensor(self._handle.quantize(*arguments, meter), self._source, calls)
 
     def to_numpy(self, out: NDArray[Any] | None = None) -> NDArray[Any]:
         """Reads the values into a new array in C order, or into `out`, which is returned.
