@@ -56,7 +56,7 @@ impl BlockOperands {
         #[unroll]
         for part in 1..comptime!(formula.count()) {
             let operand = &self.operands[comptime!(part - 1)];
-            let (_, place, _) = operand.layout.run(0u32, offset);
+            let place = operand.layout.offset(offset);
             let position = block * operand.per_block.get() + place;
             elements[part] =
                 element(&operand.data, position, comptime!(formula.part(part).format.bits));

@@ -17,7 +17,7 @@ use cubecl::prelude::*;
 use crate::{
     CUBE_UNITS,
     fields::mask_between,
-    index::Program,
+    index::{Lists, Program},
     number::{Divisor, Number},
     output::Output,
     source::{Operands, Source},
@@ -52,6 +52,7 @@ pub struct Rows {
 pub fn gather(
     values: Source,
     second: Second,
+    lists: Lists,
     rows: Rows,
     fill: Sequence<Number>,
     output: &mut Output,
@@ -62,7 +63,7 @@ pub fn gather(
     let mut chunk = rows.lead.get() / size + CUBE_POS as u32 * CUBE_CHUNKS + UNIT_POS_X;
     let end = (chunk + CUBE_CHUNKS).min((rows.lead.get() + rows.count).div_ceil(size));
     while chunk < end {
-        write_chunk(&values, &second, &rows, &fill, output, chunk, bits, width);
+        write_chunk(&values, &second, &lists, &rows, &fill, output, chunk, bits, width);
         chunk += CUBE_UNITS;
     }
 }
@@ -72,6 +73,7 @@ pub fn gather(
 fn write_chunk(
     values: &Source,
     second: &Second,
+    lists: &Lists,
     rows: &Rows,
     fill: &Sequence<Number>,
     output: &mut Output,
@@ -107,7 +109,7 @@ fn write_chunk(
             ComptimeOption::None => {}
         }
         let mut run = Array::<u32>::new(width);
-        let (stored, length) = read_run(values, second, row, column, done, &mut run, size);
+        let (stored, length) = read_run(values, second, lists, row, column, done, &mut run, size);
         let row_end = done + rows.columns - column;
         let next = (done + length.min(size)).min(row_end).min(stop);
         #[unroll]
@@ -152,9 +154,11 @@ pub(crate) fn fill_word(fill: &Sequence<Number>, index: u32) -> u32 {
 /// Reads `size` elements, of which those from `skipped` on start at (`row`, `column`). Gives whether
 /// they are stored, and the length of their run.
 #[cube]
+#[expect(clippy::too_many_arguments, reason = "kernels pass their context by hand")]
 fn read_run(
     values: &Source,
     second: &Second,
+    lists: &Lists,
     row: u32,
     column: u32,
     skipped: u32,
@@ -163,24 +167,24 @@ fn read_run(
 ) -> (bool, u32) {
     match second {
         Second::Nothing => {
-            let found = values.find(row, column);
+            let found = values.find(lists, row, column);
             values.read(found.position, skipped, words, size);
             (found.stored, found.length)
         }
         Second::Mirror(mirror, triangle) => {
-            let (_, side, _) = triangle.run(row, column);
+            let (_, side, _) = triangle.run(lists, row, column);
             let stored = if i32::reinterpret(side) >= 0 {
-                let found = values.find(row, column);
+                let found = values.find(lists, row, column);
                 values.read(found.position, skipped, words, size);
                 found.stored
             } else {
-                let found = mirror.find(row, column);
+                let found = mirror.find(lists, row, column);
                 mirror.read(found.position, skipped, words, size);
                 found.stored
             };
             // The next element may lie across the diagonal.
             (stored, 1u32.runtime())
         }
-        Second::Formula(operands) => operands.dequantize(values, row, column, skipped, words, size),
+        Second::Formula(operands) => operands.dequantize(values, lists, row, column, skipped, words, size),
     }
 }

@@ -9,7 +9,10 @@
 
 use cubecl::prelude::*;
 
-use crate::number::{Divisor, Number, take_digit};
+use crate::{
+    fields::element,
+    number::{Divisor, Number, take_digit},
+};
 
 /// One digit of an index, with its strides in two sums. Kernels mostly need two results from the
 /// same digits, such as a place in the storage and a place in a tile.
@@ -48,6 +51,15 @@ pub enum Take {
     RisingDigit,
     /// Takes its lowest digit, which ends the run by falling below 0.
     FallingDigit,
+    /// Takes the index at that place of the launch's [`Lists`].
+    Listed,
+}
+
+/// The index lists of all the programs of a launch, one after the other. They share a buffer because
+/// a kernel can bind only a few, and are never compiled in, so that a new list needs no new kernel.
+#[derive(CubeLaunch, CubeType)]
+pub struct Lists {
+    pub(crate) indices: ComptimeOption<Box<[u32]>>,
 }
 
 /// Adds a digit of register `source`, times `stride`, to register `target`.
@@ -75,7 +87,41 @@ pub struct Program {
 impl Program {
     /// The key, the offset, and the length of the run: the columns from here on in which the offset
     /// moves by the same stride.
-    pub(crate) fn run(&self, row: u32, column: u32) -> (u32, u32, u32) {
+    pub(crate) fn run(&self, lists: &Lists, row: u32, column: u32) -> (u32, u32, u32) {
+        let count = self.initial.len().comptime();
+        let mut registers = self.registers(row, column);
+        let mut length = 0xffff_ffffu32.runtime();
+        #[unroll]
+        for step in 0..self.instructions.len() {
+            let instruction = &self.instructions[step];
+            let mut digit = instruction.digit(&mut registers, &mut length);
+            if comptime!(instruction.take == Take::Listed) {
+                #[comptime]
+                match &lists.indices {
+                    ComptimeOption::Some(indices) => digit = element(indices, digit, 32u32),
+                    ComptimeOption::None => {}
+                }
+            }
+            registers[instruction.target] += digit * instruction.stride.get();
+        }
+        (registers[comptime!(count - 2)], registers[comptime!(count - 1)], length)
+    }
+
+    /// The offset of one element of a single row, by a program that has no lists.
+    pub(crate) fn offset(&self, column: u32) -> u32 {
+        let count = self.initial.len().comptime();
+        let mut registers = self.registers(0u32, column);
+        let mut length = 0u32.runtime();
+        #[unroll]
+        for step in 0..self.instructions.len() {
+            let instruction = &self.instructions[step];
+            let digit = instruction.digit(&mut registers, &mut length);
+            registers[instruction.target] += digit * instruction.stride.get();
+        }
+        registers[comptime!(count - 1)]
+    }
+
+    fn registers(&self, row: u32, column: u32) -> Array<u32> {
         let count = self.initial.len().comptime();
         let mut registers = Array::<u32>::new(count);
         #[unroll]
@@ -85,26 +131,28 @@ impl Program {
         }
         registers[0] += row;
         registers[1] += column;
-        let mut length = 0xffff_ffffu32;
-        #[unroll]
-        for step in 0..self.instructions.len() {
-            let instruction = &self.instructions[step];
-            let take = comptime!(instruction.take);
-            let mut digit = registers[instruction.source];
-            if comptime!(take != Take::Rest) {
-                let (quotient, remainder) = instruction.radix.div_mod(digit);
-                registers[instruction.source] = quotient;
-                digit = remainder;
-            }
-            if comptime!(take == Take::RisingDigit) {
-                length = length.min(instruction.radix.get() - digit);
-            }
-            if comptime!(take == Take::FallingDigit) {
-                length = length.min(digit + 1);
-            }
-            registers[instruction.target] += digit * instruction.stride.get();
+        registers
+    }
+}
+
+#[cube]
+impl Instruction {
+    /// Takes the digit off its register, and shortens the run's `length` to where the digit wraps.
+    fn digit(&self, registers: &mut Array<u32>, length: &mut u32) -> u32 {
+        let take = comptime!(self.take);
+        let mut digit = registers[self.source];
+        if comptime!(!matches!(take, Take::Rest | Take::Listed)) {
+            let (quotient, remainder) = self.radix.div_mod(digit);
+            registers[self.source] = quotient;
+            digit = remainder;
         }
-        (registers[comptime!(count - 2)], registers[comptime!(count - 1)], length)
+        if comptime!(take == Take::RisingDigit) {
+            *length = (*length).min(self.radix.get() - digit);
+        }
+        if comptime!(take == Take::FallingDigit) {
+            *length = (*length).min(digit + 1);
+        }
+        digit
     }
 }
 

@@ -6,7 +6,7 @@ use crate::{
     fields::{element, field, ones, reversed, word_from},
     float::narrow,
     formula::{Decoder, NOTHING_NOTED, is_ordinary, is_tiny, ordinary_product},
-    index::{Program, lower_bound},
+    index::{Lists, Program, lower_bound},
     number::Number,
 };
 
@@ -61,8 +61,8 @@ pub(crate) struct Found {
 #[cube]
 impl Source {
     /// Looks up the output element at (`row`, `column`).
-    pub(crate) fn find(&self, row: u32, column: u32) -> Found {
-        let (key, offset, run) = self.layout.run(row, column);
+    pub(crate) fn find(&self, lists: &Lists, row: u32, column: u32) -> Found {
+        let (key, offset, run) = self.layout.run(lists, row, column);
         let mut position = offset;
         let mut block = 0u32;
         let mut stored = true;
@@ -142,9 +142,11 @@ pub struct Operands {
 impl Operands {
     /// Fills `words` with the `size` values of a chunk, of which those from `skipped` on start at
     /// (`row`, `column`). Gives whether they are stored, and how many of them are right.
+    #[expect(clippy::too_many_arguments, reason = "kernels pass their context by hand")]
     pub(crate) fn dequantize(
         &self,
         source: &Source,
+        lists: &Lists,
         row: u32,
         column: u32,
         skipped: u32,
@@ -154,7 +156,7 @@ impl Operands {
         let formula = comptime!(self.decoder.formula);
         let count = comptime!(formula.count());
         let distinct = comptime!(if self.shared { 1 } else { size });
-        let found = source.find(row, column);
+        let found = source.find(lists, row, column);
         let code_words = comptime!((size * source.bits).div_ceil(32) as usize);
         let mut codes = Array::<u32>::new(code_words);
         source.read(found.position, skipped, &mut codes, size);
@@ -167,7 +169,7 @@ impl Operands {
         for part in 1..count {
             let operand = &self.operands[comptime!(part - 1)];
             let bits = comptime!(operand.source.bits);
-            let own = operand.source.find(row, column);
+            let own = operand.source.find(lists, row, column);
             positions[part] = own.position + found.block * operand.per_block.get();
             length = length.min(own.length);
             let mut elements =

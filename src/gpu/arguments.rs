@@ -132,6 +132,7 @@ impl Fixed {
     pub fn program(self, program: &Program) -> ProgramLaunch {
         let instructions = program.instructions.iter().map(|instruction| {
             let take = match (instruction.radix, instruction.edge) {
+                _ if instruction.list.is_some() => Take::Listed,
                 (None, _) => Take::Rest,
                 (_, None) => Take::Digit,
                 (_, Some(Edge::Last)) => Take::RisingDigit,

@@ -187,7 +187,7 @@ impl OperandInput {
             false => {
                 let read =
                     |batch| Ok(Piece::of(storage.read(&batch)?, batch.elements() * dtype.bits()));
-                (if storage.is_sparse() { each as u64 } else { 0 }, storage.walk(&grid, read)?)
+                (if storage.is_sparse() { each as u64 } else { 0 }, storage.walk_selection(&codes.select().with_block(&grid[tail..]), read)?)
             }
         };
         let (data, layout) = (gpu.upload(&Chain::new(pieces)?)?, layout.addressed(&grid, tail, 1));

@@ -10,10 +10,10 @@ use super::{
     formula::{FormulaInput, bindings},
 };
 use crate::{
-    Buffer, DType, Result,
+    Buffer, DType, Result, cpu,
     format::bits,
-    gpu::choice::LAUNCH_LIMIT,
-    layout::{Layout, count, extents, row_major, whole},
+    gpu::choice::{LAUNCH_LIMIT, Route},
+    layout::{Layout, count, extents, row_major},
     plan::{Gather, Layer},
     storage::{Batch, Chain, Piece},
 };
@@ -69,14 +69,15 @@ impl Inputs {
     /// Reads, checks and uploads what a window needs. `None` if that is too much for one launch.
     pub fn upload(gpu: &Gpu, gather: &Gather) -> Result<Option<Self>> {
         let storage = &gather.storage;
-        if !gather.is_addressable() {
-            return if storage.is_sparse() { Self::rekeyed(gpu, gather) } else { Ok(None) };
+        match gather.route() {
+            Some(Route::Stored) => {}
+            Some(Route::Entries) => return Self::rekeyed(gpu, gather),
+            Some(Route::Picked) => return Self::picked(gpu, gather),
+            None => return Ok(None),
         }
-        // Kernels dequantize to the float types. Other casts follow the formula on the host, and so
-        // does a formula with more operands than the device can bind.
+        // A formula with more operands than the device can bind is applied on the host.
         let fused = storage.formula.as_ref().filter(|formula| {
-            gather.dequantizes
-                && matches!(gather.casts[..], [] | [DType::F16 | DType::BF16])
+            gather.kernels_dequantize()
                 && bindings(formula, storage.is_sparse()) <= gpu.bindings()
         });
         let moved = if fused.is_some() {
@@ -90,7 +91,7 @@ impl Inputs {
             let first = moved.layers()[0];
             let input = match layers
                 .first()
-                .filter(|_| !first.converts() && first.layout.bounds() == region)
+                .filter(|_| !first.converts() && first.select() == layer.select())
             {
                 Some(mirror) => Some(Input {
                     layout: layer.layout.addressed(&region, storage.tail, moved.words()),
@@ -119,8 +120,18 @@ impl Inputs {
         }))
     }
 
-    /// For a window that is spread too far over a sparse storage for 32-bit keys: its entries, keyed
-    /// by their place in the window.
+    /// The upload by [`Route::Picked`].
+    fn picked(gpu: &Gpu, gather: &Gather) -> Result<Option<Self>> {
+        let (dtype, layout) = (gather.dtype(), gather.own_order(Route::Picked));
+        if !fits(gpu, gather.count(), dtype) {
+            return Ok(None);
+        }
+        let values = Piece::of(cpu::to_buffer(gather)?, gather.count() as usize * dtype.bits());
+        let (data, bits) = (gpu.upload(&Chain::new(vec![values])?)?, dtype.bits().min(32) as u32);
+        Ok(Some(Self::dense(Input { data, bits, layout, keys: None }, dtype)))
+    }
+
+    /// The upload by [`Route::Entries`].
     fn rekeyed(gpu: &Gpu, gather: &Gather) -> Result<Option<Self>> {
         let (shape, dtype) = (gather.shape(), gather.dtype());
         let entries = gather.entries(|found, values| {
@@ -151,8 +162,7 @@ impl Inputs {
             handle: upload(keys.into())?,
             block_size: gather.words() as u32,
         };
-        let layout =
-            Layout::identity(&shape).addressed(&whole(&shape), shape.len(), gather.words());
+        let layout = gather.own_order(Route::Entries);
         let input = Input {
             data: upload(values)?,
             bits: dtype.bits().min(32) as u32,
@@ -189,7 +199,7 @@ fn upload_layer(gpu: &Gpu, layer: Layer, region: &[Range<u64>]) -> Result<Option
         return Ok(None);
     }
     let batches =
-        layer.walk(|batch| Ok((keys_of(&batch, &region[..tail]), layer.piece(&batch)?)))?;
+        gather.storage.walk_selection(&layer.select(), |batch| Ok((keys_of(&batch, &region[..tail]), layer.piece(&batch)?)))?;
     let (keys, values): (Vec<_>, Vec<_>) = batches.into_iter().unzip();
     let keys = Chain::new(keys)?;
     let blocks = keys.len() as u128 / 4;

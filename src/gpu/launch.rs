@@ -4,6 +4,7 @@ use binsparse_kernels::{
     CUBE_UNITS,
     codec::CodecArgs,
     gather::{CUBE_CHUNKS, RowsLaunch, SecondArgs, gather},
+    index::ListsLaunch,
     output::OutputArgs,
     scatter::{Passes, find_segments, scatter},
     tile::{TileShape, TilesLaunch},
@@ -65,6 +66,8 @@ struct Programs {
     layers: Vec<Program>,
     triangle: Option<Program>,
     operands: Vec<Program>,
+    /// The index lists of all of them.
+    lists: Option<Handle>,
 }
 
 impl Inputs {
@@ -151,7 +154,11 @@ impl Launch {
                 let operands =
                     operands.map(|(_, operand)| program(&operand.input.layout)).collect();
                 let triangle = inputs.triangle.as_ref().map(program);
-                Work::Gather(Programs { rows, layers, triangle, operands })
+                let mut all = Programs { rows, layers, triangle, operands, lists: None };
+                let programs = all.layers.iter_mut().chain(&mut all.triangle).chain(&mut all.operands);
+                let lists = Program::join_lists(programs);
+                let upload = || gpu.client().create_from_slice(bytemuck::cast_slice(&lists));
+                Work::Gather(Programs { lists: (!lists.is_empty()).then(upload), ..all })
             }
             Kernel::Scatter(plan) => {
                 let table = |layer| segment_table(gpu, &inputs.layers[layer], &plan, layer);
@@ -199,7 +206,7 @@ impl Launch {
     }
 
     fn gather(&self, gpu: &Gpu, programs: &Programs, output: &Handle, faults: Option<&Handle>) {
-        let (Self { inputs, fixed, .. }, Programs { rows, layers, triangle, operands }) =
+        let (Self { inputs, fixed, .. }, Programs { rows, layers, triangle, operands, lists }) =
             (self, programs);
         let source = |layer: usize| fixed.source(&inputs.layers[layer], &layers[layer]);
         let second = match (triangle, inputs.formula.as_ref().zip(faults)) {
@@ -228,6 +235,7 @@ impl Launch {
                 cube(),
                 values,
                 second,
+                ListsLaunch::new(lists.as_ref().map(|lists| buffer(lists, 1)).into()),
                 rows,
                 inputs.fill_words(),
                 output,

@@ -31,6 +31,8 @@ mod staging;
 mod stream;
 #[cfg(feature = "gpu")]
 mod tensor;
+#[cfg(all(test, feature = "gpu"))]
+mod tests;
 #[cfg(feature = "gpu")]
 mod wrap;
 

@@ -112,6 +112,24 @@ impl Layout {
 }
 
 impl Program {
+    /// Puts the lists of these programs into one, with each list that they share only once. Their
+    /// instructions then count places from the start of that, so only a kernel can run them.
+    #[cfg(feature = "gpu")]
+    pub fn join_lists<'a>(programs: impl Iterator<Item = &'a mut Self>) -> Vec<u32> {
+        let (mut joined, mut starts) = (Vec::new(), Vec::<(IndexList, usize)>::new());
+        for Self { initial, instructions, lists, .. } in programs {
+            for (source, list) in instructions.iter().filter_map(|i| Some((i.source, i.list?))) {
+                let list = &lists[list];
+                let known = starts.iter().find(|(other, _)| other == list).map(|&(_, start)| start);
+                initial[source] += known.unwrap_or(joined.len()) as i64;
+                if known.is_none() {
+                    starts.push((list.clone(), joined.len()));
+                    joined.extend(list.indices().iter().map(|&index| index as u32));
+                }
+            }
+        }
+        joined
+    }
     /// The last stored coordinate of the element at `coordinates`, and the length of its run.
     #[inline]
     pub fn run(&self, coordinates: &[u64], registers: &mut Vec<u64>) -> (u64, u64) {

@@ -8,10 +8,7 @@ use std::fmt;
 
 pub(crate) use gather::{Gather, Layer, Mirror, Window};
 
-use crate::{
-    gpu::choice::{Kernel, LAUNCH_LIMIT, Scatter, TILE_WORDS, size},
-    layout::{bands, count, extents},
-};
+
 
 /// How a tensor becomes dense.
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
@@ -69,39 +66,7 @@ impl Gather {
         Plan::Gather { reason, strategy: self.strategy() }
     }
 
-    /// The strategy of the first launch.
-    pub fn strategy(&self) -> Strategy {
-        let first = bands(&self.shape(), LAUNCH_LIMIT / self.words(), &[])
-            .next()
-            .map(|band| self.window(&band));
-        let fits = |window: &Self| {
-            let block = |layer: &Layer| count(extents(&layer.layout.bounds()[self.storage.tail..]));
-            let small = window.layers().iter().all(|layer| block(layer) <= LAUNCH_LIMIT.into());
-            window.count() > 0 && small && window.is_addressable()
-        };
-        let Some(job) = first.filter(fits).map(|window| window.job(TILE_WORDS)) else {
-            return Strategy::General;
-        };
-        match job.kernel() {
-            Kernel::Transpose(_) => Strategy::TransposingTiles,
-            Kernel::Scatter(Scatter { sources, .. }) => {
-                let (source, run) = &sources[sources.len() - 1];
-                match source.places.first() {
-                    _ if !job.sparse => Strategy::TransposingTiles,
-                    _ if size(&source.tail) * run > self.words() => Strategy::ContiguousRuns,
-                    Some(place) if place.adds[1].unsigned_abs() > self.words() => {
-                        Strategy::TransposingTiles
-                    }
-                    _ => Strategy::SparseFibres,
-                }
-            }
-            Kernel::Gather => match job.layers[0].clone().coalesced(false).program().step {
-                Some((_, -1..=1)) if !job.sparse && !job.tests_triangle => Strategy::ContiguousRuns,
-                _ => Strategy::General,
-            },
-        }
     }
-}
 
 impl fmt::Display for Plan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -24,6 +24,7 @@ const ELEMENTS_PER_RANGE: f64 = 64.0;
 const MOST_RANGES: u64 = 1 << 22;
 
 /// The boxes to read for a view, in stored order.
+#[derive(PartialEq)]
 pub(crate) struct Selection {
     /// What the view may show, in each stored dimension.
     footprint: Vec<Ranges>,
@@ -102,6 +103,14 @@ impl Selection {
     /// Whether anything within the box around the view is left unread.
     pub fn skips(&self) -> bool {
         self.boxes() > 1
+    }
+
+    /// The same blocks of a storage with the same levels, such as an operand, with this part of each.
+    #[cfg(feature = "gpu")]
+    pub fn with_block(mut self, part: &[Range<u64>]) -> Self {
+        self.read.truncate(self.read.len() - part.len());
+        self.read.extend(part.iter().map(|range| vec![range.clone()]));
+        Self { footprint: self.read.clone(), ..self }
     }
 
     /// The box with this `number`.

@@ -121,7 +121,7 @@ fn each_strategy_at_full_tile_size() -> Result<()> {
             (blocks.astype(DType::F16)?, Strategy::ContiguousRuns),
             (turned(&dense)?.astype(DType::F64)?, Strategy::TransposingTiles),
             (turned(&codes)?.flip([0])?.reshape([-1])?, Strategy::TransposingTiles),
-            (turned(&codes)?.astype(DType::F16)?, Strategy::General),
+            (turned(&codes)?.astype(DType::F16)?, Strategy::TransposingTiles),
             (
                 turned(&entries)?
                     .reshape(shape.map(|extent| extent as i64))?

@@ -21,6 +21,8 @@ use crate::plan::{Gather, Layer, Mirror};
 /// Indices inside a launch stay below this, which leaves tiles room to overhang in 31 bits.
 pub(crate) const LAUNCH_LIMIT: u64 = 1 << 30;
 
+/// The index lists of a layout take at most 32 MiB in a launch. Every device binds four times that.
+const MOST_LISTED: u64 = 1 << 23;
 /// A memory line of a GPU.
 const LINE_BITS: u64 = 1024;
 /// What one unit of the gather kernel writes at once. Shorter runs leave most of its work unused.
@@ -158,7 +160,8 @@ impl Layout {
     /// Whether every coordinate above the stored ones is small enough for a launch.
     pub fn fits_launch(&self) -> bool {
         let mut axes = self.stages().iter().flat_map(|stage| &stage.axes);
-        axes.all(|axis| axis.uncut() <= LAUNCH_LIMIT.into()) && self.lists().next().is_none()
+        axes.all(|axis| axis.uncut() <= LAUNCH_LIMIT.into())
+            && self.lists().map(|list| list.len()).sum::<u64>() <= MOST_LISTED
     }
 }
 
@@ -178,22 +181,6 @@ impl Gather {
             matrix.fits_launch() && extents(&matrix.bounds()).iter().all(|&e| e <= LAUNCH_LIMIT / 2)
         };
         self.layers().iter().all(has_keys) && self.mirror.iter().all(is_near)
-    }
-
-    /// The job for a view that fits one launch, into a contiguous output.
-    pub fn job(&self, tile_words: u64) -> Job {
-        let address =
-            |layout: &Layout| layout.addressed(&layout.bounds(), self.storage.tail, self.words());
-        Job {
-            layers: self.layers().iter().map(|layer| address(layer.layout)).collect(),
-            sparse: self.storage.is_sparse(),
-            tests_triangle: self.tests_triangle(),
-            scaled: self.dequantizes,
-            stored: None,
-            bits: self.dtype().bits().min(32) as u64,
-            pitch: None,
-            tile_words,
-        }
     }
 }
 
@@ -349,7 +336,7 @@ mod tests {
         let dense = Tensor::from_ndarray(ndarray::Array2::<f32>::zeros((1024, 1024)))?;
         let csr = Tensor::from_csr([1024; 2], vec![0; 1025], vec![0; 0], vec![0.0_f32; 0])?;
         let kernel = |tensor: &Tensor, op: ViewOp| -> Result<Kernel> {
-            Ok(tensor.view(&op)?.values(&Device::Cpu)?.job(super::super::TILE_WORDS).kernel())
+            Ok(tensor.view(&op)?.values(&Device::Cpu)?.job(super::super::Route::Stored).kernel())
         };
         assert!(matches!(kernel(&dense, slice("::-1"))?, Kernel::Gather));
         assert!(matches!(kernel(&dense, ViewOp::Permute(vec![1, 0]))?, Kernel::Transpose(_)));
