@@ -10,7 +10,7 @@ use cubecl::prelude::*;
 use crate::{
     fields::element,
     formula::{Decoder, NOTHING_NOTED, is_tiny},
-    index::{Program, Term, sums},
+    index::{KernelDigit, KernelProgram, sums},
     number::Number,
     output::Output,
     quantize::{Fit, Fitter, Grid, encode, key},
@@ -35,7 +35,7 @@ pub(crate) struct Run {
 pub struct BlockOperand {
     pub(crate) data: Box<[u32]>,
     /// From a code's offset in its block, as the column, to its element among the block's.
-    pub(crate) layout: Program,
+    pub(crate) layout: KernelProgram,
     pub(crate) per_block: Number,
 }
 
@@ -90,8 +90,8 @@ pub struct Encoder {
 pub struct Nested {
     pub(crate) grid: Grid,
     /// From a local index to its block, and from a block to its first local index: second sums.
-    pub(crate) blocks: Sequence<Term>,
-    pub(crate) corners: Sequence<Term>,
+    pub(crate) blocks: Sequence<KernelDigit>,
+    pub(crate) corners: Sequence<KernelDigit>,
     /// Gets `f32` scales. Narrower ones share words between tiles, so for those it gets the blocks'
     /// keys, and a later launch fits them again.
     pub(crate) scales: Box<[Atomic<u32>]>,

@@ -1,5 +1,8 @@
 //! Elements of `bits` bits inside words, low bits first.
 //!
+//! With 4-bit elements, the words `0x76543210` and `0xfedcba98` hold the numbers 0 to 15 in order.
+//! Element 10 is 8 bits into the second word, and the word from element 6 on is `0xdcba9876`.
+//!
 //! Reads are clamped to the buffer, so a kernel may compute elements that it then leaves out.
 
 use cubecl::prelude::*;

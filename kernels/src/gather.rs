@@ -17,7 +17,7 @@ use cubecl::prelude::*;
 use crate::{
     CUBE_UNITS,
     fields::mask_between,
-    index::{Lists, Program},
+    index::{KernelProgram, Lists},
     number::{Divisor, Number},
     output::Output,
     source::{Operands, Source},
@@ -32,15 +32,15 @@ pub enum Second {
     /// They are copied as they are.
     Nothing,
     /// The other triangle, and a program whose offset is negative in it.
-    Mirror(Source, Program),
+    Mirror(Source, KernelProgram),
     /// The operands with which they are codes.
     Formula(Operands),
 }
 
-/// The part of the output that one launch writes: `count` elements after the first `lead`.
+/// The part of the output that one launch writes: `count` elements after the first `margin`.
 #[derive(CubeLaunch, CubeType)]
 pub struct Rows {
-    pub(crate) lead: Number,
+    pub(crate) margin: Number,
     pub(crate) count: u32,
     pub(crate) columns: u32,
     /// The elements from row to row, if that is more than `columns`. The padding is zero.
@@ -60,8 +60,8 @@ pub fn gather(
     #[comptime] width: usize,
 ) {
     let size = comptime!(width as u32 * 32 / bits);
-    let mut chunk = rows.lead.get() / size + CUBE_POS as u32 * CUBE_CHUNKS + UNIT_POS_X;
-    let end = (chunk + CUBE_CHUNKS).min((rows.lead.get() + rows.count).div_ceil(size));
+    let mut chunk = rows.margin.get() / size + CUBE_POS as u32 * CUBE_CHUNKS + UNIT_POS_X;
+    let end = (chunk + CUBE_CHUNKS).min((rows.margin.get() + rows.count).div_ceil(size));
     while chunk < end {
         write_chunk(&values, &second, &lists, &rows, &fill, output, chunk, bits, width);
         chunk += CUBE_UNITS;
@@ -83,10 +83,10 @@ fn write_chunk(
 ) {
     let per_word = comptime!(32 / bits);
     let size = comptime!(width as u32 * per_word);
-    let (first, lead) = (chunk * size, rows.lead.get());
+    let (first, margin) = (chunk * size, rows.margin.get());
     // The launch has the chunk's elements from `done` up to `stop`.
-    let mut done = lead.max(first) - first;
-    let stop = (lead + rows.count - first).min(size);
+    let mut done = margin.max(first) - first;
+    let stop = (margin + rows.count - first).min(size);
     let mut words = Array::<u32>::new(width);
     #[unroll]
     for word in 0..width {
@@ -98,7 +98,7 @@ fn write_chunk(
     }
     while done < stop {
         let mut row = 0u32;
-        let mut column = first + done - lead;
+        let mut column = first + done - margin;
         #[comptime]
         match &rows.pitch {
             ComptimeOption::Some(pitch) => {
@@ -185,6 +185,8 @@ fn read_run(
             // The next element may lie across the diagonal.
             (stored, 1u32.runtime())
         }
-        Second::Formula(operands) => operands.dequantize(values, lists, row, column, skipped, words, size),
+        Second::Formula(operands) => {
+            operands.dequantize(values, lists, row, column, skipped, words, size)
+        }
     }
 }

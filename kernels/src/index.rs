@@ -17,7 +17,7 @@ use crate::{
 /// One digit of an index, with its strides in two sums. Kernels mostly need two results from the
 /// same digits, such as a place in the storage and a place in a tile.
 #[derive(CubeLaunch, CubeType)]
-pub struct Term {
+pub struct KernelDigit {
     pub(crate) radix: Divisor,
     pub(crate) first: Number,
     pub(crate) second: Number,
@@ -25,24 +25,24 @@ pub struct Term {
 
 /// Takes `index` apart into digits, lowest first, and gives the two sums.
 #[cube]
-pub(crate) fn sums(terms: &Sequence<Term>, index: u32) -> (u32, u32) {
-    let count = terms.len().comptime();
+pub(crate) fn sums(digits: &Sequence<KernelDigit>, index: u32) -> (u32, u32) {
+    let count = digits.len().comptime();
     let mut rest = index;
     let mut first = 0u32;
     let mut second = 0u32;
     #[unroll]
     for place in 0..count {
-        let term = &terms[place];
-        let digit = take_digit(&mut rest, &term.radix, comptime!(place + 1 == count));
-        first += digit * term.first.get();
-        second += digit * term.second.get();
+        let entry = &digits[place];
+        let digit = take_digit(&mut rest, &entry.radix, comptime!(place + 1 == count));
+        first += digit * entry.first.get();
+        second += digit * entry.second.get();
     }
     (first, second)
 }
 
-/// What an [`Instruction`] does with its register.
+/// What an [`KernelInstruction`] does with its register.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Take {
+pub enum Read {
     /// Takes all of it.
     Rest,
     /// Takes its lowest digit.
@@ -64,7 +64,7 @@ pub struct Lists {
 
 /// Adds a digit of register `source`, times `stride`, to register `target`.
 #[derive(CubeLaunch, CubeType)]
-pub struct Instruction {
+pub struct KernelInstruction {
     pub(crate) radix: Divisor,
     pub(crate) stride: Number,
     #[cube(comptime)]
@@ -72,19 +72,19 @@ pub struct Instruction {
     #[cube(comptime)]
     pub(crate) target: usize,
     #[cube(comptime)]
-    pub(crate) take: Take,
+    pub(crate) read: Read,
 }
 
 /// A layout, from a row and a column of the output to the key of a block and an offset in it. Those
 /// end up in the last two registers. The loops are unrolled, so the registers are real ones.
 #[derive(CubeLaunch, CubeType)]
-pub struct Program {
+pub struct KernelProgram {
     pub(crate) initial: Sequence<Number>,
-    pub(crate) instructions: Sequence<Instruction>,
+    pub(crate) instructions: Sequence<KernelInstruction>,
 }
 
 #[cube]
-impl Program {
+impl KernelProgram {
     /// The key, the offset, and the length of the run: the columns from here on in which the offset
     /// moves by the same stride.
     pub(crate) fn run(&self, lists: &Lists, row: u32, column: u32) -> (u32, u32, u32) {
@@ -95,7 +95,7 @@ impl Program {
         for step in 0..self.instructions.len() {
             let instruction = &self.instructions[step];
             let mut digit = instruction.digit(&mut registers, &mut length);
-            if comptime!(instruction.take == Take::Listed) {
+            if comptime!(instruction.read == Read::Listed) {
                 #[comptime]
                 match &lists.indices {
                     ComptimeOption::Some(indices) => digit = element(indices, digit, 32u32),
@@ -136,20 +136,20 @@ impl Program {
 }
 
 #[cube]
-impl Instruction {
+impl KernelInstruction {
     /// Takes the digit off its register, and shortens the run's `length` to where the digit wraps.
     fn digit(&self, registers: &mut Array<u32>, length: &mut u32) -> u32 {
-        let take = comptime!(self.take);
+        let read = comptime!(self.read);
         let mut digit = registers[self.source];
-        if comptime!(!matches!(take, Take::Rest | Take::Listed)) {
+        if comptime!(!matches!(read, Read::Rest | Read::Listed)) {
             let (quotient, remainder) = self.radix.div_mod(digit);
             registers[self.source] = quotient;
             digit = remainder;
         }
-        if comptime!(take == Take::RisingDigit) {
+        if comptime!(read == Read::RisingDigit) {
             *length = (*length).min(self.radix.get() - digit);
         }
-        if comptime!(take == Take::FallingDigit) {
+        if comptime!(read == Read::FallingDigit) {
             *length = (*length).min(digit + 1);
         }
         digit

@@ -1,7 +1,8 @@
 //! Arguments that the host may fix at compile time.
 //!
-//! A given number costs every unit a load and a register, and a fixed one costs a compilation for
-//! each value. So the host fixes those that are structure, and gives those that are sizes.
+//! A given number costs every unit a load and a register, and a fixed one costs a compilation for each
+//! value. So the host fixes those that take few values, such as a stride of 1 or the side of a tile,
+//! and gives those that differ from tensor to tensor.
 
 use cubecl::{
     prelude::*,

@@ -1,4 +1,7 @@
 //! The buffer that a kernel writes, and the faults that it can report.
+//!
+//! A kernel cannot return an error. It sets a bit in a word of faults, which the host reads when it
+//! waits for the result.
 
 use cubecl::prelude::*;
 

@@ -8,7 +8,7 @@
 //!
 //! The blocks of a tile lie in a few *key ranges*. Say that an 8 x 8 CSR matrix has the sorted keys
 //! `[3, 20, 22, 29, 40]`, and that a tile covers rows `2..4` and columns `4..8`. Its key ranges are
-//! `20..24` and `28..32`, which hold the blocks `1..3` and `3..4`. [`find_segments`] looks those up
+//! `20..24` and `28..32`, which hold the blocks `1..3` and `3..4`. [`find_ranges`] looks those up
 //! once, at upload, so that building the tile needs no search. The units of the cube split into groups
 //! that take one range each, and each unit of a group takes every so-manyth run of its blocks.
 
@@ -18,7 +18,7 @@ use crate::{
     codec::{Codec, Run},
     fields::{element, ones, shift_of},
     gather::fill_word,
-    index::{Term, lower_bound, sums},
+    index::{KernelDigit, lower_bound, sums},
     number::{Divisor, Number},
     output::Output,
     tile::{TileShape, Tiles, unit, word_slot},
@@ -26,11 +26,11 @@ use crate::{
 
 /// The keys that each tile takes.
 #[derive(CubeLaunch, CubeType)]
-pub struct Segments {
+pub struct KeyRanges {
     /// From the number of a tile to its first key, and its first offset in a block.
-    pub(crate) tiles: Sequence<Term>,
+    pub(crate) tiles: Sequence<KernelDigit>,
     /// From the number of a range in its tile to how far on its keys start, and its local index.
-    pub(crate) starts: Sequence<Term>,
+    pub(crate) starts: Sequence<KernelDigit>,
     pub(crate) first_key: Number,
     pub(crate) per_tile: Number,
 }
@@ -38,43 +38,43 @@ pub struct Segments {
 /// Finds the blocks in each range of `span` keys. `table` gets two entries for each range of each
 /// tile: its first block, and the one after its last.
 #[cube(launch_unchecked)]
-pub fn find_segments(
+pub fn find_ranges(
     keys: &[u32],
     count: u32,
-    segments: Segments,
+    ranges: KeyRanges,
     span: u32,
     table: &mut [u32],
     entries: u32,
 ) {
     let entry = ABSOLUTE_POS as u32;
     if entry < entries {
-        let (tile_key, _) = sums(&segments.tiles, entry / 2 / segments.per_tile.get());
-        let (start_key, _) = sums(&segments.starts, entry / 2 % segments.per_tile.get());
+        let (tile_key, _) = sums(&ranges.tiles, entry / 2 / ranges.per_tile.get());
+        let (start_key, _) = sums(&ranges.starts, entry / 2 % ranges.per_tile.get());
         // A tile that hangs over the edge of a flipped axis starts below 0.
         let key =
-            i32::reinterpret(segments.first_key.get() + tile_key + start_key + entry % 2 * span)
+            i32::reinterpret(ranges.first_key.get() + tile_key + start_key + entry % 2 * span)
                 .max(0);
         table[ABSOLUTE_POS] = lower_bound(keys, count, key as u32);
     }
 }
 
-/// The keys of a sparse tensor, with the table from [`find_segments`].
+/// The keys of a sparse tensor, with the table from [`find_ranges`].
 #[derive(CubeLaunch, CubeType)]
 pub struct Lookup {
     pub(crate) keys: Box<[u32]>,
     pub(crate) table: Box<[Vector<u32, Const<2>>]>,
     /// From a key's place in its range to a local index, which is the second sum.
-    pub(crate) places: Sequence<Term>,
+    pub(crate) places: Sequence<KernelDigit>,
 }
 
 /// Stored blocks, and how they fall into the tiles. Dense storage is one block, and has no `index`.
 #[derive(CubeLaunch, CubeType)]
-pub struct Layer {
+pub struct StoredBlocks {
     pub(crate) data: Box<[u32]>,
     pub(crate) index: ComptimeOption<Lookup>,
-    pub(crate) segments: Segments,
+    pub(crate) ranges: KeyRanges,
     /// From the number of a run in its block to its offset in the block, and its local index.
-    pub(crate) runs: Sequence<Term>,
+    pub(crate) runs: Sequence<KernelDigit>,
     pub(crate) runs_per_block: Divisor,
     pub(crate) block_size: Number,
     pub(crate) first_offset: Number,
@@ -94,7 +94,7 @@ pub struct Layer {
 /// Builds the tiles from `layers`; a later one covers an earlier one.
 #[cube(launch_unchecked)]
 pub fn scatter(
-    layers: Sequence<Layer>,
+    layers: Sequence<StoredBlocks>,
     codec: Codec,
     tiles: Tiles,
     fill: Sequence<Number>,
@@ -155,7 +155,7 @@ impl Passes {
 #[cube]
 #[expect(clippy::too_many_arguments, reason = "kernels pass their context by hand")]
 fn visit(
-    layers: &Sequence<Layer>,
+    layers: &Sequence<StoredBlocks>,
     codec: &Codec,
     tiles: &Tiles,
     corner: &Array<u32>,
@@ -171,15 +171,15 @@ fn visit(
     for depth in 0..layers.len() {
         let layer = &layers[depth];
         let pass = comptime!(Pass { passes, measures, covers: depth > 0 });
-        let (tile_key, tile_offset) = sums(&layer.segments.tiles, index);
-        let segments = layer.segments.per_tile.get();
+        let (tile_key, tile_offset) = sums(&layer.ranges.tiles, index);
+        let ranges = layer.ranges.per_tile.get();
         let (group, lane) = layer.lanes.div_mod(unit(shape));
-        let mut segment = group;
+        let mut range = group;
         // This load comes first, so that it is under way while the tile is filled.
-        let mut blocks = layer.blocks(index * segments + segment.min(segments - 1));
+        let mut blocks = layer.blocks(index * ranges + range.min(ranges - 1));
         prepare(tiles, corner, fill, tile, output, pass);
-        while segment < segments {
-            let (range_key, local) = sums(&layer.segments.starts, segment);
+        while range < ranges {
+            let (range_key, local) = sums(&layer.ranges.starts, range);
             let start = RangeStart {
                 block: blocks.extract(0usize),
                 key: tile_key + range_key,
@@ -189,9 +189,9 @@ fn visit(
             let runs = (blocks.extract(1usize) - start.block) * layer.runs_per_block.get();
             visit_range(layer, &start, lane, runs, codec, tiles, corner, fill, tile, output, pass);
             let (groups, _) = layer.lanes.div_mod(comptime!(shape.units).runtime());
-            segment += groups;
-            if segment < segments {
-                blocks = layer.blocks(index * segments + segment);
+            range += groups;
+            if range < ranges {
+                blocks = layer.blocks(index * ranges + range);
             }
         }
     }
@@ -255,7 +255,7 @@ fn prepare(
 #[cube]
 #[expect(clippy::too_many_arguments, reason = "kernels pass their context by hand")]
 fn visit_range(
-    layer: &Layer,
+    layer: &StoredBlocks,
     start: &RangeStart,
     lane: u32,
     count: u32,
@@ -317,12 +317,12 @@ fn deliver(
 }
 
 #[cube]
-impl Layer {
+impl StoredBlocks {
     /// The first block of a key range, and the one after its last.
-    fn blocks(&self, segment: u32) -> Vector<u32, Const<2>> {
+    fn blocks(&self, range: u32) -> Vector<u32, Const<2>> {
         #[comptime]
         match &self.index {
-            ComptimeOption::Some(index) => index.table[segment as usize],
+            ComptimeOption::Some(index) => index.table[range as usize],
             ComptimeOption::None => {
                 let mut only = Vector::<u32, Const<2>>::new(0u32);
                 only.insert(1usize, 1u32);
@@ -350,7 +350,7 @@ impl Layer {
             ComptimeOption::Some(index) => {
                 let (_, place) = sums(
                     &index.places,
-                    index.keys[block as usize] - self.segments.first_key.get() - start.key,
+                    index.keys[block as usize] - self.ranges.first_key.get() - start.key,
                 );
                 local += place;
             }

@@ -6,13 +6,13 @@ use crate::{
     fields::{element, field, ones, reversed, word_from},
     float::narrow,
     formula::{Decoder, NOTHING_NOTED, is_ordinary, is_tiny, ordinary_product},
-    index::{Lists, Program, lower_bound},
+    index::{KernelProgram, Lists, lower_bound},
     number::Number,
 };
 
 /// How the position moves from one element of a run to the next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Step {
+pub enum Motion {
     /// By 1.
     Forward,
     /// By -1.
@@ -38,10 +38,10 @@ pub struct Keys {
 pub struct Source {
     pub(crate) data: Box<[u32]>,
     pub(crate) keys: ComptimeOption<Keys>,
-    pub(crate) layout: Program,
+    pub(crate) layout: KernelProgram,
     pub(crate) stride: Number,
     #[cube(comptime)]
-    pub(crate) step: Step,
+    pub(crate) step: Motion,
     #[cube(comptime)]
     pub(crate) bits: u32,
 }
@@ -75,7 +75,7 @@ impl Source {
             }
             ComptimeOption::None => {}
         }
-        let length = if comptime!(self.step == Step::Single) { 1u32.runtime() } else { run };
+        let length = if comptime!(self.step == Motion::Single) { 1u32.runtime() } else { run };
         Found { stored, block, position, length }
     }
 
@@ -96,12 +96,12 @@ impl Source {
         for index in 0..comptime!(count.div_ceil(per_word)) {
             let first = comptime!(index * per_word);
             let mut word = 0u32;
-            if comptime!(step == Step::Forward) {
+            if comptime!(step == Motion::Forward) {
                 word = word_from(&self.data, start + first, bits);
-            } else if comptime!(step == Step::Backward) {
+            } else if comptime!(step == Motion::Backward) {
                 let lowest = start - comptime!(first + per_word - 1);
                 word = reversed(word_from(&self.data, lowest, bits), bits);
-            } else if comptime!(step == Step::Strided) {
+            } else if comptime!(step == Motion::Strided) {
                 #[unroll]
                 for place in 0..comptime!(per_word.min(count)) {
                     let position = start + comptime!(first + place) * self.stride.get();

@@ -14,13 +14,13 @@ use crate::{
 };
 
 /// Neighbouring words of shared memory lie in this many banks. Each serves one unit at a time.
-const BANKS: u32 = 32;
+pub const BANKS: u32 = 32;
 
-/// How the output is cut along one axis. Tile `t` starts at coordinate `t * take - offset`.
+/// How the output is cut along one axis. Tile `t` starts at coordinate `t * side - offset`.
 #[derive(CubeLaunch, CubeType)]
-pub struct TileAxis {
+pub struct KernelTileAxis {
     pub(crate) tiles: Divisor,
-    pub(crate) take: Divisor,
+    pub(crate) side: Divisor,
     pub(crate) offset: Number,
     pub(crate) extent: Number,
     pub(crate) stride: Number,
@@ -50,11 +50,11 @@ pub struct TileShape {
 #[derive(CubeLaunch, CubeType)]
 pub struct Tiles {
     /// Innermost first.
-    pub(crate) axes: Sequence<TileAxis>,
+    pub(crate) axes: Sequence<KernelTileAxis>,
     pub(crate) count: u32,
     pub(crate) elements: Number,
     /// The elements of the output before this launch's first.
-    pub(crate) lead: Number,
+    pub(crate) margin: Number,
     #[cube(comptime)]
     pub(crate) shape: TileShape,
 }
@@ -70,7 +70,7 @@ impl Tiles {
         for index in 0..rank {
             let axis = &self.axes[index];
             let along = take_digit(&mut rest, &axis.tiles, comptime!(index + 1 == rank));
-            corner[index] = along * axis.take.get() - axis.offset.get();
+            corner[index] = along * axis.side.get() - axis.offset.get();
         }
         corner
     }
@@ -91,7 +91,7 @@ impl Tiles {
         for index in 0..rank {
             let axis = &self.axes[index];
             coordinates[index] =
-                corner[index] + take_digit(&mut rest, &axis.take, comptime!(index + 1 == rank));
+                corner[index] + take_digit(&mut rest, &axis.side, comptime!(index + 1 == rank));
             if comptime!(index >= first) {
                 inside = inside && coordinates[index] < axis.extent.get();
             }
@@ -100,7 +100,7 @@ impl Tiles {
     }
 
     fn position(&self, coordinates: &Array<u32>) -> u32 {
-        let mut position = self.lead.get();
+        let mut position = self.margin.get();
         #[unroll]
         for index in 0..self.axes.len() {
             let axis = &self.axes[index];
@@ -155,11 +155,11 @@ impl Tiles {
         let per_word = comptime!((32 / bits) as i32);
         let axis = &self.axes[0];
         // Columns are counted from the tile's edge. Those from `first` to `end` lie in the output.
-        let (take, left) = (axis.take.get(), i32::reinterpret(corner[0]));
+        let (side, left) = (axis.side.get(), i32::reinterpret(corner[0]));
         let row_end = axis.extent.get() as i32 - left;
-        let (first, end) = ((0 - left).max(0), row_end.min(take as i32));
+        let (first, end) = ((0 - left).max(0), row_end.min(side as i32));
         let pads = comptime!(shape.padded).runtime() && end == row_end;
-        let mut start = unit(shape) / lanes * take;
+        let mut start = unit(shape) / lanes * side;
         while start < self.elements.get() && first < end {
             let (coordinates, inside) = self.locate(corner, start, 1usize);
             let origin = self.position(&coordinates);
@@ -182,7 +182,7 @@ impl Tiles {
                 source += lanes;
                 column += comptime!(lanes as i32 * per_word);
             }
-            start += comptime!(shape.units / lanes) * take;
+            start += comptime!(shape.units / lanes) * side;
         }
     }
 }

@@ -14,16 +14,16 @@ use cubecl::prelude::*;
 
 use crate::{
     fields::{element, low_halves, word_from},
-    index::{Term, sums},
+    index::{KernelDigit, sums},
     output::Output,
     tile::{Tiles, unit, word_slot},
 };
 
 /// Where the tiles lie in the source.
 #[derive(CubeLaunch, CubeType)]
-pub struct Columns {
+pub struct SourceColumns {
     /// From the number of a tile to the lowest position of its first column, which is the second sum.
-    pub(crate) tiles: Sequence<Term>,
+    pub(crate) tiles: Sequence<KernelDigit>,
     pub(crate) start: u32,
     /// The elements of the source from one column to the next.
     pub(crate) stride: u32,
@@ -42,7 +42,7 @@ pub struct Columns {
 
 /// Builds each tile from its columns in `data`.
 #[cube(launch_unchecked)]
-pub fn transpose(data: &[u32], columns: Columns, tiles: Tiles, output: &mut Output) {
+pub fn transpose(data: &[u32], columns: SourceColumns, tiles: Tiles, output: &mut Output) {
     let index = CUBE_POS as u32;
     if index >= tiles.count {
         terminate!();

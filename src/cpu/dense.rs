@@ -2,7 +2,7 @@
 
 use rayon::prelude::*;
 
-use super::{Output, transpose::Transpose};
+use super::{SharedOutput, transpose::Squares};
 use crate::{
     Result,
     layout::{Layout, Program, Region, bands, corner, count, extents, position},
@@ -43,7 +43,7 @@ pub(super) fn reads_in_vain(gather: &Gather) -> bool {
         && (gather.layers().iter().any(|layer| layer.select().skips()) || is_spread())
 }
 
-pub(super) fn gather(gather: &Gather, output: &Output) -> Result<()> {
+pub(super) fn gather(gather: &Gather, output: &SharedOutput) -> Result<()> {
     let (shape, part) = (gather.shape(), gather.elements_in(PART_BYTES));
     let band = |band: &Region| {
         copy_window(&gather.window(band), position(corner(band), &shape) as usize, output)
@@ -70,13 +70,13 @@ fn for_each(
 }
 
 /// Writes a band from element `start` of the output on. The stored triangle covers its mirror.
-fn copy_window(window: &Gather, start: usize, output: &Output) -> Result<()> {
+fn copy_window(window: &Gather, start: usize, output: &SharedOutput) -> Result<()> {
     let shape = window.shape();
     for layer in window.layers() {
         let (values, positions) = layer.dense_values()?;
         let triangle = window.triangle().filter(|_| !layer.mirrored);
         let view = positions.clone().coalesced(false).strided_view();
-        if let (Some(transpose), None) = (view.and_then(Transpose::of), &triangle) {
+        if let (Some(transpose), None) = (view.and_then(Squares::of), &triangle) {
             transpose.copy(&values, start, output);
             continue;
         }
@@ -112,7 +112,7 @@ fn for_each_row(shape: &[u64], mut visit: impl FnMut(&mut [u64], usize)) {
     }
 }
 
-fn copy_runs(values: &[u8], positions: Layout, start: usize, output: &Output) {
+fn copy_runs(values: &[u8], positions: Layout, start: usize, output: &SharedOutput) {
     let positions = positions.coalesced(false);
     let (shape, program) = (positions.shape(), positions.program());
     if program.step.is_none() && shape.len() > 1 && positions.rows_are_alike() {
@@ -144,7 +144,7 @@ fn copy_listed_columns(
     shape: &[u64],
     program: &Program,
     start: usize,
-    output: &Output,
+    output: &SharedOutput,
 ) {
     let (last, mut registers) = (shape.len() - 1, Vec::new());
     let mut position = |coordinates: &[u64]| program.run(coordinates, &mut registers).0 as usize;
@@ -168,7 +168,7 @@ fn copy_triangle(
     positions: &Layout,
     triangle: &Layout,
     start: usize,
-    output: &Output,
+    output: &SharedOutput,
 ) {
     let flat = |layout: &Layout| layout.flattened(1).program();
     let (len, positions, triangle) =

@@ -12,7 +12,7 @@ mod transpose;
 
 use rayon::prelude::*;
 
-pub(crate) use output::Output;
+pub(crate) use output::SharedOutput;
 pub(crate) use quantize::quantize;
 
 use crate::{
@@ -48,13 +48,13 @@ pub(crate) fn materialize(gather: &Gather, out: &mut [u8], zeroed: bool) -> Resu
                 checkpoint().map(|()| *std::hint::black_box(&mut part[0]) = 0)
             })?;
         }
-        scatter::scatter(gather, &Output::new(out, width))?;
+        scatter::scatter(gather, &SharedOutput::new(out, width))?;
     } else if gather.is_whole_box() && !gather.layers()[0].converts() {
-        gather.layers()[0].chain()?.read_all_into(out)?;
+        gather.layers()[0].slices()?.read_all_into(out)?;
     } else if dense::reads_in_vain(gather) {
-        scatter::scatter(gather, &Output::new(out, width))?;
+        scatter::scatter(gather, &SharedOutput::new(out, width))?;
     } else {
-        dense::gather(gather, &Output::new(out, width))?;
+        dense::gather(gather, &SharedOutput::new(out, width))?;
     }
     if let Some(last) = out.last_mut().filter(|_| used_bits > 0) {
         *last &= (1 << used_bits) - 1;

@@ -15,7 +15,7 @@ const SCRATCH_BYTES: usize = 256;
 /// Stored indices decide where [`copy_runs`](Self::copy_runs) writes. In a broken file, two threads
 /// can write the same element before a third finds the fault. That must not be undefined behaviour,
 /// so the stores are relaxed atomics, which compile to plain moves.
-pub(crate) struct Output<'a> {
+pub(crate) struct SharedOutput<'a> {
     start: *mut u8,
     len: usize,
     pub bits: usize,
@@ -26,9 +26,9 @@ pub(crate) struct Output<'a> {
 }
 
 // SAFETY: bytes that threads can share are written with atomics, all of one size.
-unsafe impl Sync for Output<'_> {}
+unsafe impl Sync for SharedOutput<'_> {}
 
-impl<'a> Output<'a> {
+impl<'a> SharedOutput<'a> {
     pub fn new(bytes: &'a mut [u8], bits: usize) -> Self {
         let unit = gcd(gcd(bits.div_ceil(8), bytes.as_ptr().addr()), size_of::<AtomicU64>());
         Self { start: bytes.as_mut_ptr(), len: bytes.len(), bits, unit, borrow: PhantomData }

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use rayon::prelude::*;
 
-use super::{BAND_BYTES, Output, to_buffer};
+use super::{BAND_BYTES, SharedOutput, to_buffer};
 use crate::{
     Buffer, DType, Dense, Grid, Result,
     format::bits,
@@ -33,7 +33,7 @@ pub(crate) fn quantize(gather: &Gather, rule: &Rule, block: &[u64]) -> Result<De
     let operand = |_| memory::zeroed::<u32>(operand_bytes.div_ceil(4) as u64, "the scales");
     let mut operands = rule.narrowings().map(operand).collect::<Result<Vec<_>>>()?;
     let codes = Buffer::build(code_bytes as u64, "the codes", |out| {
-        let output = Output::new(out, dtype.lane().bits());
+        let output = SharedOutput::new(out, dtype.lane().bits());
         for region in bands(&shape, band, block).filter(|_| gather.count() > 0) {
             let job = WholeBlocks { gather: gather.window(&region), rule, block, band };
             let fitted = job.quantize(&output, position(corner(&region), &shape) as usize)?;
@@ -71,7 +71,7 @@ struct WholeBlocks<'a> {
 
 impl WholeBlocks<'_> {
     /// Writes the codes from element `start` of the output on, and gives each block's operands.
-    fn quantize(&self, output: &Output, start: usize) -> Result<Vec<Fitted>> {
+    fn quantize(&self, output: &SharedOutput, start: usize) -> Result<Vec<Fitted>> {
         let Self { gather, rule, block, band } = self;
         let (shape, fit) = (gather.shape(), rule.recipe.fit);
         let grid = grid_shape(&shape, block);

@@ -5,17 +5,17 @@
 //! runs of 3 elements: from element 0 of the block to its corner in the output, and from element 3 to
 //! 6 elements past the corner. That is worked out once, and then only each block's corner is followed.
 
-use super::Output;
+use super::SharedOutput;
 use crate::{
     Result,
-    layout::{Preimages, Stage, count, extents, position, row_major},
+    layout::{Points, Stage, count, extents, position, row_major},
     plan::{Gather, Layer, Window},
     storage::Batch,
     system::watch,
 };
 
 /// Places the stored elements. If the storage is sparse, the output must hold the fill already.
-pub(super) fn scatter(gather: &Gather, output: &Output) -> Result<()> {
+pub(super) fn scatter(gather: &Gather, output: &SharedOutput) -> Result<()> {
     let (shape, strides) = (gather.shape(), row_major(&gather.shape()));
     gather.for_each_invertible(u64::MAX, |Window { corner, gather }| {
         let start = position(corner, &shape);
@@ -25,7 +25,7 @@ pub(super) fn scatter(gather: &Gather, output: &Output) -> Result<()> {
             gather.storage.walk_selection(&selection, |batch| {
                 let (values, size) = (layer.values(&batch)?, batch.block_size());
                 let len = batch.run(whole_dims);
-                let mut place = |found: Preimages| {
+                let mut place = |found: Points| {
                     let positions =
                         found.positions(&strides).into_iter().map(|to| (start + to) as usize);
                     output.copy_runs(&values, len, found.sources.iter().copied().zip(positions));
@@ -142,7 +142,7 @@ impl<'a> BlockRuns<'a> {
         batch: &Batch,
         values: &[u8],
         start: u64,
-        output: &Output,
+        output: &SharedOutput,
     ) -> Vec<usize> {
         if let Some([first, a, b]) = self.linear {
             let corner = move |(&row, &column): (&u64, &u64)| {
@@ -156,8 +156,8 @@ impl<'a> BlockRuns<'a> {
             return Vec::new();
         }
         let blocks =
-            Preimages { columns: batch.columns.clone(), sources: (0..batch.blocks()).collect() };
-        let mut found = self.stage.uncut_preimages(blocks);
+            Points { columns: batch.columns.clone(), sources: (0..batch.blocks()).collect() };
+        let mut found = self.stage.locate_uncut(blocks);
         let mut whole = vec![true; found.sources.len()];
         for ((column, axis), &reach) in
             found.columns.iter_mut().zip(&self.stage.axes).zip(&self.reach)
@@ -186,7 +186,7 @@ impl<'a> BlockRuns<'a> {
         values: &[u8],
         size: usize,
         blocks: impl Iterator<Item = (usize, u64)>,
-        output: &Output,
+        output: &SharedOutput,
     ) {
         let run = |(block, corner): (usize, u64), (from, to): (usize, usize)| {
             (block * size + from, corner as usize + to)

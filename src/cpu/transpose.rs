@@ -6,7 +6,7 @@
 
 use rayon::prelude::*;
 
-use super::Output;
+use super::SharedOutput;
 use crate::{
     Strided,
     format::bits,
@@ -24,13 +24,13 @@ const SIDE_BITS: u64 = 1024;
 const SIDES: std::ops::RangeInclusive<u64> = 64..=256;
 
 /// A view whose columns, not its rows, lie together in the source.
-pub(super) struct Transpose {
+pub(super) struct Squares {
     view: Strided,
     /// The axis along which the source is contiguous.
     down: usize,
 }
 
-impl Transpose {
+impl Squares {
     pub fn of(view: Strided) -> Option<Self> {
         let last = view.shape.len() - 1;
         let down = (0..last).find(|&axis| view.strides[axis].abs() == 1)?;
@@ -39,7 +39,7 @@ impl Transpose {
     }
 
     /// Writes the view from element `start` of the output on.
-    pub fn copy(&self, values: &[u8], start: usize, output: &Output) {
+    pub fn copy(&self, values: &[u8], start: usize, output: &SharedOutput) {
         let (Strided { shape, strides, offset }, down) = (&self.view, self.down);
         let (last, pitches, bits) = (shape.len() - 1, row_major(shape), output.bits);
         let side = (SIDE_BITS / bits as u64).clamp(*SIDES.start(), *SIDES.end());

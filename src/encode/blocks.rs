@@ -8,7 +8,7 @@ use super::entries::Elements;
 use crate::{
     Buffer, Descriptor, Error, Result,
     format::bits,
-    layout::{Columns, Preimages, count, whole},
+    layout::{Columns, Points, count, whole},
     storage::{
         keys::Keys,
         sort::{Entry, cut},
@@ -113,7 +113,7 @@ impl<'a, E: Entry> Blocks<'a, E> {
         let (tail, bytes) = (whole(&to.storage_shape[to.tail_start()..]), width / 8);
         out.par_chunks_mut(PIECE * bytes).enumerate().for_each(|(piece, out)| {
             let elements = (piece * PIECE..).take(out.len() / bytes).collect();
-            from.layout.preimages(Preimages::of_blocks(&blocks, &tail, elements), &mut |found| {
+            from.layout.locate(Points::of_blocks(&blocks, &tail, elements), &mut |found| {
                 for (k, position) in found.sources.iter().enumerate() {
                     let at = |axis: usize| found.columns[axis][k];
                     if to.structure.is_none_or(|structure| structure.stores(at(0), at(1))) {

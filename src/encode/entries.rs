@@ -11,7 +11,7 @@ use std::{
 use crate::{
     Descriptor, Error, Result, Structure,
     format::bits,
-    layout::{Layout, Preimages},
+    layout::{Layout, Points},
     plan::Gather,
     storage::{
         keys::{self, Keys},
@@ -46,7 +46,7 @@ impl<'a> Elements<'a> {
     /// Visits the elements in parallel, with the target's stored coordinates.
     pub fn visit<T: Send>(
         &self,
-        visit: impl Fn(Preimages, &[u8]) -> Result<T> + Sync,
+        visit: impl Fn(Points, &[u8]) -> Result<T> + Sync,
     ) -> Result<Vec<T>> {
         let (width, is_fill) = (self.gather.dtype().bits(), self.gather.dtype().equals(self.fill));
         self.gather.entries(|mut found, values| {
@@ -59,8 +59,8 @@ impl<'a> Elements<'a> {
                 let values = found.sources.iter().map(|&k| bits::get(values, width, k));
                 found.retain(&values.map(|value| !is_fill(value)).collect::<Vec<_>>());
             }
-            let columns = self.layout.images(found.columns, found.sources.len());
-            visit(Preimages { columns, sources: found.sources }, values)
+            let columns = self.layout.to_stored(found.columns, found.sources.len());
+            visit(Points { columns, sources: found.sources }, values)
         })
     }
 
@@ -86,7 +86,7 @@ impl<'a> Elements<'a> {
         };
         let arenas: Vec<_> = (0..threads).map(arena).collect();
         let total = AtomicU64::new(0);
-        let pieces = self.visit(|Preimages { columns, sources }, values| {
+        let pieces = self.visit(|Points { columns, sources }, values| {
             let total = total.fetch_add(sources.len() as u64, Relaxed);
             memory::reserve(u128::from(total) * 2 * size_of::<E>() as u128, WHAT)?;
             let pairs = keys.of(columns, sources.len()).into_iter().zip(&sources);

@@ -10,7 +10,7 @@ use crate::{
     Buffer, Dense, Descriptor, Error, Formula, Grid, Operand, Result, Role,
     cpu::Output,
     format::bits,
-    layout::{Columns, Layout, Preimages, count, grid_shape},
+    layout::{Columns, Layout, Points, count, grid_shape},
     plan::Gather,
     tensor::Parts,
 };
@@ -132,9 +132,9 @@ fn place(
         (len..out.len() * 8 / dtype.bits())
             .for_each(|spare| bits::set(out, dtype.bits(), spare, 0));
         let output = Output::new(out, dtype.bits());
-        let write = |found: Preimages, elements: &Buffer| {
-            let mut columns = to_group.images(found.columns, found.sources.len());
-            let places = in_grid.images(columns.split_off(tail), found.sources.len()).remove(0);
+        let write = |found: Points, elements: &Buffer| {
+            let mut columns = to_group.to_stored(found.columns, found.sources.len());
+            let places = in_grid.to_stored(columns.split_off(tail), found.sources.len()).remove(0);
             let mut hint = 0;
             let moves = found.sources.iter().enumerate().filter_map(|(entry, &source)| {
                 hint = blocks.find(&columns, entry, hint)?;

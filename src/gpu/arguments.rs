@@ -9,20 +9,20 @@
 use binsparse_kernels::{
     CUBE_UNITS,
     float::Format,
-    index::{InstructionLaunch, ProgramLaunch, Take, Term as KernelTerm, TermLaunch},
+    index::{KernelDigit, KernelDigitLaunch, KernelInstructionLaunch, KernelProgramLaunch, Read},
     number::{Divisor, DivisorLaunch, Number, NumberLaunch},
     output::OutputArgs,
-    scatter::{LayerLaunch, LookupLaunch, SegmentsLaunch},
-    source::{KeysLaunch, SourceLaunch, Step},
-    tile::{TileAxisLaunch, TileShape, TilesLaunch},
+    scatter::{KeyRangesLaunch, LookupLaunch, StoredBlocksLaunch},
+    source::{KeysLaunch, Motion, SourceLaunch},
+    tile::{KernelTileAxisLaunch, TileShape, TilesLaunch},
 };
 use cubecl::{prelude::*, server::Handle};
 
-use super::inputs::{Input, Inputs, Keys};
+use super::input::{BlockKeys, Input};
 use crate::{
     DType,
     format::{bits, number::Minifloat},
-    gpu::choice::{KEY, Term, TileAxis, TileSource, size},
+    gpu::choice::{KEY, TileAxis, TileDigit, TileSource, size},
     layout::{Edge, Program, count},
 };
 
@@ -80,11 +80,10 @@ pub(super) fn format(dtype: DType) -> Format {
     Format { bits, exponent, signed: dtype.is_signed_integer(), largest, has_infinity }
 }
 
-impl Inputs {
-    pub fn fill_words(&self) -> SequenceArg<Number> {
-        let pattern = bits::repeat(self.fill, self.dtype.bits());
-        (0..4).map(|word| GIVEN.number((pattern >> (32 * word)) as i64)).collect()
-    }
+/// Four words of nothing but the element `fill`. The widest element has four.
+pub(super) fn fill_words(fill: u128, dtype: DType) -> SequenceArg<Number> {
+    let pattern = bits::repeat(fill, dtype.bits());
+    (0..4).map(|word| GIVEN.number((pattern >> (32 * word)) as i64)).collect()
 }
 
 /// Whether numbers are compiled into the kernel. 0, 1 and -1 always are, since they let the compiler
@@ -118,32 +117,38 @@ impl Fixed {
     }
 
     /// Of the two sums, the first is a stored position and the second is local to a tile.
-    pub fn terms(self, terms: &[Term]) -> SequenceArg<KernelTerm> {
-        let term = |&Term { extent, adds: [stored, local] }: &Term| {
-            TermLaunch::new(
+    pub fn digits(self, digits: &[TileDigit]) -> SequenceArg<KernelDigit> {
+        let digit = |&TileDigit { extent, adds: [stored, local] }: &TileDigit| {
+            KernelDigitLaunch::new(
                 self.divisor(extent),
                 self.if_small(stored.unsigned_abs()).number(stored),
                 self.number(local),
             )
         };
-        terms.iter().map(term).collect()
+        digits.iter().map(digit).collect()
     }
 
-    pub fn program(self, program: &Program) -> ProgramLaunch {
+    pub fn program(self, program: &Program) -> KernelProgramLaunch {
         let instructions = program.instructions.iter().map(|instruction| {
-            let take = match (instruction.radix, instruction.edge) {
-                _ if instruction.list.is_some() => Take::Listed,
-                (None, _) => Take::Rest,
-                (_, None) => Take::Digit,
-                (_, Some(Edge::Last)) => Take::RisingDigit,
-                (_, Some(Edge::First)) => Take::FallingDigit,
+            let read = match (instruction.radix, instruction.edge) {
+                _ if instruction.list.is_some() => Read::Listed,
+                (None, _) => Read::Rest,
+                (_, None) => Read::Digit,
+                (_, Some(Edge::Last)) => Read::RisingDigit,
+                (_, Some(Edge::First)) => Read::FallingDigit,
             };
             let radix = instruction.radix.unwrap_or(1);
             let (radix, stride) =
                 (self.if_small(radix).divisor(radix), GIVEN.number(instruction.stride));
-            InstructionLaunch::new(radix, stride, instruction.source, instruction.target, take)
+            KernelInstructionLaunch::new(
+                radix,
+                stride,
+                instruction.source,
+                instruction.target,
+                read,
+            )
         });
-        ProgramLaunch::new(
+        KernelProgramLaunch::new(
             program.initial.iter().map(|&start| GIVEN.number(start)).collect(),
             instructions.collect(),
         )
@@ -151,11 +156,11 @@ impl Fixed {
 
     pub fn source(self, input: &Input, layout: &Program) -> SourceLaunch {
         let (step, stride) = match layout.step {
-            Some((_, 0)) => (Step::Constant, 0),
-            None | Some((KEY, _)) => (Step::Single, 0),
-            Some((_, 1)) => (Step::Forward, 1),
-            Some((_, -1)) => (Step::Backward, -1),
-            Some((_, stride)) => (Step::Strided, stride),
+            Some((_, 0)) => (Motion::Constant, 0),
+            None | Some((KEY, _)) => (Motion::Single, 0),
+            Some((_, 1)) => (Motion::Forward, 1),
+            Some((_, -1)) => (Motion::Backward, -1),
+            Some((_, stride)) => (Motion::Strided, stride),
         };
         let keys = input.keys.as_ref().map(|keys| {
             KeysLaunch::new(buffer(&keys.handle, 1), keys.count, GIVEN.number(keys.block_size))
@@ -170,13 +175,13 @@ impl Fixed {
         )
     }
 
-    pub fn segments(self, source: &TileSource) -> SegmentsLaunch {
-        let (tiles, first_key) = (GIVEN.terms(&source.tiles), GIVEN.number(source.first[0]));
-        SegmentsLaunch::new(
+    pub fn ranges(self, source: &TileSource) -> KeyRangesLaunch {
+        let (tiles, first_key) = (GIVEN.digits(&source.tiles), GIVEN.number(source.first[0]));
+        KeyRangesLaunch::new(
             tiles,
-            self.terms(&source.segments),
+            self.digits(&source.ranges),
             first_key,
-            self.number(size(&source.segments)),
+            self.number(size(&source.ranges)),
         )
     }
 
@@ -187,45 +192,49 @@ impl Fixed {
         (source, run): &(TileSource, u64),
         table: Option<&Handle>,
         units: u32,
-    ) -> LayerLaunch {
-        let lookup = |(keys, table): (&Keys, _)| {
-            LookupLaunch::new(buffer(&keys.handle, 1), buffer(table, 2), self.terms(&source.places))
+    ) -> StoredBlocksLaunch {
+        let lookup = |(keys, table): (&BlockKeys, _)| {
+            LookupLaunch::new(
+                buffer(&keys.handle, 1),
+                buffer(table, 2),
+                self.digits(&source.places),
+            )
         };
         let block_size = input.keys.as_ref().map_or(0, |keys| keys.block_size.into());
-        LayerLaunch::new(
+        StoredBlocksLaunch::new(
             buffer(&input.data, 1),
             input.keys.as_ref().zip(table).map(lookup).into(),
-            self.segments(source),
-            self.terms(&source.tail),
-            self.divisor(size(&source.tail)),
+            self.ranges(source),
+            self.digits(&source.in_block),
+            self.divisor(size(&source.in_block)),
             self.if_small(block_size).number(block_size),
             GIVEN.number(source.first[1]),
             self.number(source.first[2]),
-            self.divisor((u64::from(units) / size(&source.segments).next_power_of_two()).max(1)),
+            self.divisor((u64::from(units) / size(&source.ranges).next_power_of_two()).max(1)),
             if *run < LONG_RUN { 2 } else { 1 },
             *run as u32,
             input.bits,
         )
     }
 
-    pub fn tiles(self, axes: &[TileAxis], lead: u64, shape: TileShape) -> TilesLaunch {
+    pub fn tiles(self, axes: &[TileAxis], margin: u64, shape: TileShape) -> TilesLaunch {
         let axis = |axis: &TileAxis| {
             let [offset, extent, stride] =
                 [axis.offset, axis.extent, axis.stride].map(|size| GIVEN.number(size));
-            TileAxisLaunch::new(
+            KernelTileAxisLaunch::new(
                 GIVEN.divisor(axis.tiles),
-                self.divisor(axis.take),
+                self.divisor(axis.side),
                 offset,
                 extent,
                 stride,
             )
         };
-        let elements = self.number(count(axes.iter().map(|axis| axis.take)));
+        let elements = self.number(count(axes.iter().map(|axis| axis.side)));
         TilesLaunch::new(
             axes.iter().map(axis).collect(),
             tile_count(axes) as u32,
             elements,
-            GIVEN.number(lead),
+            GIVEN.number(margin),
             shape,
         )
     }

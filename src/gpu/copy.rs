@@ -2,10 +2,10 @@
 
 use super::{
     GpuTensor, Shard,
+    array::{DeviceArray, padded},
     formula::FormulaInput,
-    inputs::Inputs,
     launch::Launch,
-    plane::{Plane, padded},
+    upload::Inputs,
 };
 use crate::{
     Buffer, DType, Dense, Error, Formula, Operand, Result,
@@ -128,13 +128,14 @@ impl GpuTensor {
     /// The launches that write `values` as rows of `dtype`, through the `formula` if there is one.
     fn launches(
         &self,
-        values: &Plane,
-        formula: Option<&Formula<Plane>>,
+        values: &DeviceArray,
+        formula: Option<&Formula<DeviceArray>>,
         dtype: DType,
     ) -> Result<Vec<Launch>> {
         let shape = values.layout.shape();
         Launch::covering(&self.gpu, (&shape, &padded(&shape, dtype)), dtype, |region| {
-            let window = |plane: &Plane| plane.at_least_1d().then(&Step::Slice(region.to_vec()));
+            let window =
+                |array: &DeviceArray| array.at_least_1d().then(&Step::Slice(region.to_vec()));
             let Some(input) = window(values).input() else { return Ok(None) };
             let inputs = Inputs::dense(input, dtype);
             let Some(formula) = formula else { return Ok(Some(inputs)) };

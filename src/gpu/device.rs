@@ -15,7 +15,7 @@ use super::{
     fault::{explain, finish, guard},
     staging::Staging,
 };
-use crate::{Detail, Error, Result, gpu::choice::TILE_WORDS, human_size, storage::Chain};
+use crate::{Detail, Error, Result, gpu::choice::TILE_WORDS, human_size, storage::JoinedSlices};
 
 /// A device that runs the kernels. Clones share it, and so can threads.
 #[derive(Clone)]
@@ -129,17 +129,18 @@ impl Gpu {
         self.client.empty(bytes.max(1).next_multiple_of(16) as usize)
     }
 
-    pub(super) fn upload(&self, chain: &Chain) -> Result<Handle> {
+    pub(super) fn upload(&self, slices: &JoinedSlices) -> Result<Handle> {
+        /// Up to 256 KiB, the client's own copy costs less than flushing its queue for the ring.
         const SMALL: usize = 1 << 18;
-        if let Some(staging) = self.staging.as_ref().filter(|_| chain.len() > SMALL) {
-            let handle = self.allocate(chain.len() as u64);
-            return staging.write(&self.client, &handle, chain).map(|()| handle);
+        if let Some(staging) = self.staging.as_ref().filter(|_| slices.len() > SMALL) {
+            let handle = self.allocate(slices.len() as u64);
+            return staging.write(&self.client, &handle, slices).map(|()| handle);
         }
         let mut words = crate::system::memory::zeroed::<u32>(
-            chain.len().max(1).div_ceil(16) as u64 * 4,
+            slices.len().max(1).div_ceil(16) as u64 * 4,
             "an upload",
         )?;
-        chain.read_all_into(&mut bytemuck::cast_slice_mut(&mut words)[..chain.len()])?;
+        slices.read_all_into(&mut bytemuck::cast_slice_mut(&mut words)[..slices.len()])?;
         Ok(self.client.create(cubecl::bytes::Bytes::from_elems(words)))
     }
 
@@ -153,7 +154,8 @@ impl Gpu {
     }
 
     /// Starts the queued work, which the client would hold back until much more has joined it. Each
-    /// start costs as much as a small launch, so they get rarer while the device is kept busy.
+    /// start costs as much as a small launch. So only the first and the fourth job after a wait are
+    /// started: by then the device is busy, and the client's own batches keep it so.
     pub(super) fn start(&self) -> Result<()> {
         match self.queued.fetch_add(1, Relaxed) {
             0 | 3 => guard(&self.client, || self.client.flush().map_err(explain)),

@@ -13,14 +13,14 @@ use cubecl::server::Handle;
 use super::{
     Gpu,
     arguments::{Fixed, GIVEN, buffer, format},
-    inputs::{Input, fits},
-    plane::Plane,
+    array::DeviceArray,
+    input::{Input, fits},
 };
 use crate::{
     DType, Detail, Error, Formula, Result, Role,
     layout::{Layout, Program, count, extents},
     plan::Layer,
-    storage::{Chain, Piece, StoredOperand},
+    storage::{ArraySlice, JoinedSlices, StoredOperand},
 };
 
 /// What a launch needs to turn its input, which is codes, into values.
@@ -63,7 +63,11 @@ impl FormulaInput {
     }
 
     /// For operands that are on the device. `None` if a launch cannot address them.
-    pub fn resident(gpu: &Gpu, codes: DType, formula: &Formula<Plane>) -> Result<Option<Self>> {
+    pub fn resident(
+        gpu: &Gpu,
+        codes: DType,
+        formula: &Formula<DeviceArray>,
+    ) -> Result<Option<Self>> {
         let (found, limit) = (bindings(formula, false), gpu.bindings());
         if found > limit {
             let why = format!(
@@ -73,9 +77,9 @@ impl FormulaInput {
             return Err(Error::request(why)
                 .with(Detail::Limit { found: found as u128, limit: limit as u128 }));
         }
-        let operand = |_, plane: &Plane| {
-            let input = plane.input().ok_or(())?;
-            Ok::<_, ()>(OperandInput { input, dtype: plane.dtype, per_block: 0, in_block: None })
+        let operand = |_, array: &DeviceArray| {
+            let input = array.input().ok_or(())?;
+            Ok::<_, ()>(OperandInput { input, dtype: array.dtype, per_block: 0, in_block: None })
         };
         Ok(formula.try_map(operand).ok().map(|operands| Self::new(gpu, codes, operands)))
     }
@@ -182,15 +186,20 @@ impl OperandInput {
         {
             return Ok(None);
         }
-        let (per_block, pieces) = match operand.is_single() {
-            true => (0, vec![Piece::of(vec![storage.first_value()?], dtype.bits())]),
+        let (per_block, slices) = match operand.is_single() {
+            true => (0, vec![ArraySlice::of(vec![storage.first_value()?], dtype.bits())]),
             false => {
-                let read =
-                    |batch| Ok(Piece::of(storage.read(&batch)?, batch.elements() * dtype.bits()));
-                (if storage.is_sparse() { each as u64 } else { 0 }, storage.walk_selection(&codes.select().with_block(&grid[tail..]), read)?)
+                let read = |batch| {
+                    Ok(ArraySlice::of(storage.read(&batch)?, batch.elements() * dtype.bits()))
+                };
+                (
+                    if storage.is_sparse() { each as u64 } else { 0 },
+                    storage.walk_selection(&codes.select().with_block(&grid[tail..]), read)?,
+                )
             }
         };
-        let (data, layout) = (gpu.upload(&Chain::new(pieces)?)?, layout.addressed(&grid, tail, 1));
+        let (data, layout) =
+            (gpu.upload(&JoinedSlices::new(slices)?)?, layout.addressed(&grid, tail, 1));
         let input = Input { data, bits: dtype.bits() as u32, layout, keys: None };
         let in_block = storage.is_sparse().then(|| in_block.addressed(&grid[tail..], 0, 1));
         Ok(Some(Self { input, dtype, per_block, in_block }))

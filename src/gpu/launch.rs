@@ -1,4 +1,11 @@
 //! One kernel with its inputs, ready to run any number of times.
+//!
+//! Making a launch does all that needs doing only once: it chooses the kernel, compiles the layouts to
+//! programs, and finds each tile's keys. Running it only queues the kernel.
+//!
+//! A launch writes one window of a buffer, which is always a stretch of it. In a 5 x 10 result of 4-bit
+//! codes, whose rows are padded to 16, the window of rows `2..4` starts at element 32 and has a pitch
+//! of 16.
 
 use binsparse_kernels::{
     CUBE_UNITS,
@@ -6,16 +13,18 @@ use binsparse_kernels::{
     gather::{CUBE_CHUNKS, RowsLaunch, SecondArgs, gather},
     index::ListsLaunch,
     output::OutputArgs,
-    scatter::{Passes, find_segments, scatter},
-    tile::{TileShape, TilesLaunch},
-    transpose::{ColumnsLaunch, transpose},
+    scatter::{Passes, find_ranges, scatter},
+    tile::{BANKS, TileShape, TilesLaunch},
+    transpose::{SourceColumnsLaunch, transpose},
 };
 use cubecl::{CubeDim, server::Handle};
+use num_integer::gcd;
 
 use super::{
     Gpu,
-    arguments::{self, Fixed, GIVEN, buffer, cube, cubes, tile_count, units},
-    inputs::{Input, Inputs, bind},
+    arguments::{self, Fixed, GIVEN, buffer, cube, cubes, fill_words, tile_count, units},
+    input::{Input, bind},
+    upload::Inputs,
 };
 use crate::{
     DType, Result,
@@ -24,6 +33,15 @@ use crate::{
     },
     layout::{Layout, Program, Region, corner, count, extents, position, split, whole},
 };
+
+/// The words of a vector, which a unit stores at once where the output is aligned for it.
+const VECTOR_WORDS: u32 = 4;
+/// The words of a tile, or of a row of it, that one unit handles.
+const WORDS_PER_UNIT: u64 = 8;
+/// A GPU runs units in groups of 32, so a smaller cube would leave some idle.
+const LEAST_UNITS: u64 = 32;
+/// The units that write one row together fill at least a sector of 32 bytes.
+const LEAST_LANES: u64 = 8;
 
 /// Where a window lies in its buffer, in elements of at most 32 bits.
 #[derive(Clone, Copy)]
@@ -46,7 +64,7 @@ impl Placement {
 pub(super) struct Launch {
     inputs: Inputs,
     /// Launches that first write some of the inputs, each with its output.
-    feeders: Vec<(Launch, Handle)>,
+    preparations: Vec<(Launch, Handle)>,
     placement: Placement,
     bits: u64,
     pub fixed: Fixed,
@@ -55,12 +73,12 @@ pub(super) struct Launch {
 
 enum Work {
     Gather(Programs),
-    /// With each sparse layer's table of segments.
+    /// With each sparse layer's table of the blocks in every key range.
     Scatter(Scatter, Vec<Option<Handle>>),
     Transpose(Transpose),
 }
 
-/// The layouts of a gather, over an output of so many `rows`.
+/// The layouts of a gather, over an output of so many `rows`. Unless rows are padded, that is one.
 struct Programs {
     rows: u64,
     layers: Vec<Program>,
@@ -129,19 +147,24 @@ impl Launch {
     pub fn new(gpu: &Gpu, mut inputs: Inputs, placement: Placement) -> Self {
         // Dequantizing across the stored order would fetch a memory line for every code and operand.
         // All of those are small beside the values, so they are turned first.
-        let mut feeders = Vec::new();
+        let mut preparations = Vec::new();
         let codes = &mut inputs.layers[0];
         if let Some(formula) = inputs.formula.as_mut().filter(|_| codes.keys.is_none()) {
-            feeders.extend(codes.turned(gpu, formula.codes, &vec![1; codes.layout.shape().len()]));
+            preparations.extend(codes.turned(
+                gpu,
+                formula.codes,
+                &vec![1; codes.layout.shape().len()],
+            ));
             for operand in formula.operands.operands_mut() {
                 let block = operand.input.layout.grain();
-                feeders.extend(operand.input.turned(gpu, operand.dtype, &block));
+                preparations.extend(operand.input.turned(gpu, operand.dtype, &block));
             }
         }
         let job = inputs.job(gpu, placement);
-        Self::of(gpu, job.kernel(), inputs, placement, job.bits).fed_by(feeders)
+        Self::of(gpu, job.kernel(), inputs, placement, job.bits).after(preparations)
     }
 
+    /// A launch of a chosen kernel, whose output has elements of `bits`.
     pub fn of(gpu: &Gpu, kernel: Kernel, inputs: Inputs, placement: Placement, bits: u64) -> Self {
         let shape = inputs.layers[0].layout.shape();
         let work = match kernel {
@@ -155,39 +178,44 @@ impl Launch {
                     operands.map(|(_, operand)| program(&operand.input.layout)).collect();
                 let triangle = inputs.triangle.as_ref().map(program);
                 let mut all = Programs { rows, layers, triangle, operands, lists: None };
-                let programs = all.layers.iter_mut().chain(&mut all.triangle).chain(&mut all.operands);
+                let programs =
+                    all.layers.iter_mut().chain(&mut all.triangle).chain(&mut all.operands);
                 let lists = Program::join_lists(programs);
                 let upload = || gpu.client().create_from_slice(bytemuck::cast_slice(&lists));
                 Work::Gather(Programs { lists: (!lists.is_empty()).then(upload), ..all })
             }
             Kernel::Scatter(plan) => {
-                let table = |layer| segment_table(gpu, &inputs.layers[layer], &plan, layer);
+                let table = |layer| range_table(gpu, &inputs.layers[layer], &plan, layer);
                 let tables = (0..inputs.layers.len()).map(table).collect();
                 Work::Scatter(plan, tables)
             }
             Kernel::Transpose(plan) => Work::Transpose(plan),
         };
-        // A low buffer limit scales the tiles down, and what counts as large with them.
+        // A low buffer limit shrinks the tiles. What counts as a large launch shrinks far faster, so
+        // that even the small tensors of tests reach the kernels that have their numbers compiled in.
         let scale = (TILE_WORDS / gpu.tile_words().min(TILE_WORDS)).pow(4);
         let fixed = Fixed::within_tiles(count(shape) * u128::from(bits * scale));
-        Self { inputs, feeders: Vec::new(), placement, bits, fixed, work }
+        Self { inputs, preparations: Vec::new(), placement, bits, fixed, work }
     }
 
-    pub fn fed_by(self, feeders: Vec<(Self, Handle)>) -> Self {
-        Self { feeders, ..self }
+    /// The same launch, with others that write some of its inputs first.
+    pub fn after(self, preparations: Vec<(Self, Handle)>) -> Self {
+        Self { preparations, ..self }
     }
 
     pub fn dequantizes(&self) -> bool {
         self.inputs.formula.is_some()
     }
 
-    pub fn feed(&self, gpu: &Gpu, faults: Option<&Handle>) {
-        self.feeders.iter().for_each(|(feeder, output)| feeder.run(gpu, output, faults));
+    pub fn prepare(&self, gpu: &Gpu, faults: Option<&Handle>) {
+        self.preparations
+            .iter()
+            .for_each(|(preparation, output)| preparation.run(gpu, output, faults));
     }
 
     /// Queues the kernel. Only one that dequantizes needs `faults`.
     pub fn run(&self, gpu: &Gpu, output: &Handle, faults: Option<&Handle>) {
-        self.feed(gpu, faults);
+        self.prepare(gpu, faults);
         match &self.work {
             Work::Gather(programs) => self.gather(gpu, programs, output, faults),
             Work::Scatter(plan, _) => {
@@ -216,13 +244,14 @@ impl Launch {
             (Some(triangle), None) => SecondArgs::Mirror(source(0), fixed.program(triangle)),
             (None, None) => SecondArgs::Nothing,
         };
-        let (output, lead) = bind(output, self.placement.start, self.bits);
+        let (output, margin) = bind(output, self.placement.start, self.bits);
         let columns = count(inputs.layers[0].layout.shape()) as u64 / rows;
         let pitch = self.placement.pitch.filter(|_| *rows > 1);
         let total = pitch.map_or(columns, |pitch| rows * pitch);
-        let width = if output.size_in_used().is_multiple_of(16) { 4 } else { 1 };
+        let width = widest_chunk(&output);
         let pitch = pitch.map(|pitch| GIVEN.divisor(pitch)).into();
-        let rows = RowsLaunch::new(GIVEN.number(lead), total as u32, columns as u32, pitch);
+        let rows = RowsLaunch::new(GIVEN.number(margin), total as u32, columns as u32, pitch);
+        // After the margin, the window may start inside a chunk, and so touch one more.
         let chunks = (total * self.bits).div_ceil(32 * u64::from(width)) + 1;
 
         let (values, output) = (source(layers.len() - 1), arguments::output(&output, width));
@@ -237,7 +266,7 @@ impl Launch {
                 second,
                 ListsLaunch::new(lists.as_ref().map(|lists| buffer(lists, 1)).into()),
                 rows,
-                inputs.fill_words(),
+                fill_words(inputs.fill, inputs.dtype),
                 output,
                 self.bits as u32,
                 width as usize,
@@ -247,13 +276,12 @@ impl Launch {
 
     fn transpose(&self, gpu: &Gpu, plan: &Transpose, output: &Handle) {
         let swizzle = (plan.row_words * 32 / self.bits).ilog2();
-        let words = plan.axes.iter().map(|axis| axis.take).product::<u64>() * self.bits / 32;
+        let words = plan.axes.iter().map(|axis| axis.side).product::<u64>() * self.bits / 32;
         let (tiles, output) = self.tiles(&plan.axes, output, words, Some(swizzle), CUBE_UNITS);
-        let starts =
-            plan.tiles.iter().fold(plan.start | plan.stride, |all, term| all | term.adds[1]);
-        let aligned = starts % (32 / self.bits as i64) == 0;
-        let columns = ColumnsLaunch::new(
-            GIVEN.terms(&plan.tiles),
+        let starts = plan.tiles.iter().map(|digit| digit.adds[1]).chain([plan.start, plan.stride]);
+        let aligned = starts.fold(0, gcd) % (32 / self.bits as i64) == 0;
+        let columns = SourceColumnsLaunch::new(
+            GIVEN.digits(&plan.tiles),
             plan.start as u32,
             plan.stride as u32,
             aligned,
@@ -280,13 +308,13 @@ impl Launch {
     /// Queues the scatter kernel, if that is the launch's, with another codec.
     pub fn scatter(&self, gpu: &Gpu, codec: CodecArgs, passes: Passes, output: &Handle) {
         let Work::Scatter(plan, tables) = &self.work else { return };
-        let units = (plan.words / 8).clamp(32, CUBE_UNITS.into()) as u32;
+        let units = (plan.words / WORDS_PER_UNIT).clamp(LEAST_UNITS, CUBE_UNITS.into()) as u32;
 
         let layers = (self.inputs.layers.iter().zip(&plan.sources).zip(tables))
             .map(|((input, source), table)| self.fixed.layer(input, source, table.as_ref(), units));
         // Only a dense source fills whole columns of a tile, which would all meet in one bank.
-        let row_words = plan.axes[0].take * self.bits / 32;
-        let swizzle = (tables[0].is_none() && row_words >= 32).then(|| row_words.ilog2());
+        let row_words = plan.axes[0].side * self.bits / 32;
+        let swizzle = (tables[0].is_none() && row_words >= BANKS.into()).then(|| row_words.ilog2());
         let (tiles, tiled_output) = self.tiles(&plan.axes, output, plan.words, swizzle, units);
         let output = match passes {
             Passes::Measure => arguments::output(output, 1),
@@ -296,7 +324,7 @@ impl Launch {
             _ => tiled_output,
         };
         // SAFETY: the table lists only existing keys, other reads are clamped, a tile holds all that
-        // its segments list, and tiles are cut to the window, which lies in the output.
+        // its ranges list, and tiles are cut to the window, which lies in the output.
         unsafe {
             scatter::launch_unchecked(
                 gpu.client(),
@@ -305,13 +333,14 @@ impl Launch {
                 layers.collect(),
                 codec,
                 tiles,
-                self.inputs.fill_words(),
+                fill_words(self.inputs.fill, self.inputs.dtype),
                 output,
                 passes,
             );
         }
     }
 
+    /// The output side of a kernel that works in tiles of `words`, with cubes of `units`.
     fn tiles(
         &self,
         axes: &[TileAxis],
@@ -320,42 +349,60 @@ impl Launch {
         swizzle: Option<u32>,
         units: u32,
     ) -> (TilesLaunch, OutputArgs) {
-        let (output, lead) = bind(output, self.placement.start, self.bits);
-        let (row, alignment) = (axes[0], alignment(axes, lead, self.bits));
-        let width =
-            if alignment >= 128 && output.size_in_used().is_multiple_of(16) { 4 } else { 1 };
+        let (output, margin) = bind(output, self.placement.start, self.bits);
+        let (row, alignment) = (axes[0], alignment(axes, margin, self.bits));
+        let width = if alignment >= (32 * VECTOR_WORDS).into() { widest_chunk(&output) } else { 1 };
         let units = u64::from(units);
-        let lanes = (row.take * self.bits / 32 / 8).next_power_of_two().clamp(8, units);
+        let lanes = (row.side * self.bits / 32 / WORDS_PER_UNIT)
+            .next_power_of_two()
+            .clamp(LEAST_LANES, units);
         let shape = TileShape {
             units: units as u32,
-            words: words.max(4 * units) as u32,
+            words: words.max(u64::from(VECTOR_WORDS) * units) as u32,
             width,
             bits: self.bits as u32,
             ragged: (alignment < 32).then_some(lanes as u32),
             padded: self.placement.pitch.is_some(),
             swizzle,
         };
-        (self.fixed.tiles(axes, lead, shape), arguments::output(&output, width))
+        (self.fixed.tiles(axes, margin, shape), arguments::output(&output, width))
     }
 }
 
-fn segment_table(gpu: &Gpu, input: &Input, plan: &Scatter, layer: usize) -> Option<Handle> {
+/// The words that a unit can store at once. A caller's buffer need not be whole vectors.
+fn widest_chunk(output: &Handle) -> u32 {
+    if output.size_in_used().is_multiple_of((4 * VECTOR_WORDS).into()) { VECTOR_WORDS } else { 1 }
+}
+
+/// Queues the search for the blocks of each key range of each tile, if the layer is sparse.
+fn range_table(gpu: &Gpu, input: &Input, plan: &Scatter, layer: usize) -> Option<Handle> {
     let (keys, (source, _)) = (input.keys.as_ref()?, &plan.sources[layer]);
-    let entries = 2 * tile_count(&plan.axes) * size(&source.segments);
+    let entries = 2 * tile_count(&plan.axes) * size(&source.ranges);
     let table = gpu.allocate(4 * entries);
     // SAFETY: the search stays below the count of keys, and the table has room for every entry.
     unsafe {
-        find_segments::launch_unchecked(
+        find_ranges::launch_unchecked(
             gpu.client(),
             units(entries),
             cube(),
             buffer(&keys.handle, 1),
             keys.count,
-            GIVEN.segments(source),
+            GIVEN.ranges(source),
             source.span as u32,
             buffer(&table, 1),
             entries as u32,
         );
     }
     Some(table)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_example() {
+        let placement = Placement::new(&[2, 0], &[5, 10], &[5, 16], 1);
+        assert_eq!((placement.start, placement.pitch), (32, Some(16)));
+    }
 }

@@ -1,7 +1,20 @@
-//! Runs gathers on a CubeCL device, and keeps their results there.
+//! Makes views dense on a CubeCL device, and keeps the results there.
+//!
+//! A load goes through these modules in turn:
+//!
+//! | Module | Job |
+//! | --- | --- |
+//! | `resident` | Cuts the result into shards that each fit in a buffer |
+//! | `launch` | Halves each shard into windows, until one launch can take a window |
+//! | `upload` | Reads and checks what a window needs, and sends it to the device |
+//! | `choice` | Picks the window's kernel and its tiles |
+//! | `arguments` | Turns that choice into the kernel's arguments |
+//! | `tensor` | Holds the result |
 
 #[cfg(feature = "gpu")]
 mod arguments;
+#[cfg(feature = "gpu")]
+mod array;
 // Without a device, a kernel is still chosen and printed, but nothing reads its details.
 #[cfg_attr(not(feature = "gpu"), expect(dead_code, unused_imports))]
 pub(crate) mod choice;
@@ -14,13 +27,11 @@ pub(crate) mod fault;
 #[cfg(feature = "gpu")]
 mod formula;
 #[cfg(feature = "gpu")]
-mod inputs;
+mod input;
 #[cfg(feature = "gpu")]
 mod launch;
 #[cfg(feature = "gpu")]
 mod operands;
-#[cfg(feature = "gpu")]
-mod plane;
 #[cfg(feature = "gpu")]
 mod quantize;
 #[cfg(feature = "gpu")]
@@ -33,6 +44,8 @@ mod stream;
 mod tensor;
 #[cfg(all(test, feature = "gpu"))]
 mod tests;
+#[cfg(feature = "gpu")]
+mod upload;
 #[cfg(feature = "gpu")]
 mod wrap;
 

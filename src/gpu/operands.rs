@@ -1,6 +1,6 @@
 //! The operands of a quantized tensor on the device, as tensors of their own.
 
-use super::{GpuTensor, Shard, plane::Plane};
+use super::{GpuTensor, Shard, array::DeviceArray};
 use crate::{
     Detail, Error, Formula, Operand, Quantization, Result, Role,
     layout::{Step, grid_shape},
@@ -12,7 +12,7 @@ impl GpuTensor {
     /// within which all codes share one of its elements.
     pub fn formula(&self) -> Option<Quantization> {
         match &self.shards[..] {
-            [only] => only.formula.as_ref().map(|formula| formula.map(|_, plane| plane.declared())),
+            [only] => only.formula.as_ref().map(|formula| formula.map(|_, array| array.declared())),
             _ => self.formula_across_shards.clone(),
         }
     }
@@ -65,13 +65,13 @@ impl GpuTensor {
             let region =
                 shard.shape().into_iter().enumerate().map(starts).collect::<Option<_>>()?;
             let (formula, cut) = (shard.formula.as_ref()?, Step::Slice(region));
-            let sample = |plane: &Plane| {
-                let part = plane.then(&cut);
-                Plane { layout: part.layout.sampled(block), ..part }
+            let sample = |array: &DeviceArray| {
+                let part = array.then(&cut);
+                DeviceArray { layout: part.layout.sampled(block), ..part }
             };
             let nested = formula.nested(role).filter(|_| with_formula);
-            let nested: Option<Formula<Plane>> =
-                nested.map(|nested| nested.map(|_, plane| sample(plane)));
+            let nested: Option<Formula<DeviceArray>> =
+                nested.map(|nested| nested.map(|_, array| sample(array)));
             Some(Shard { corner, values: sample(formula.get(role)?), formula: nested })
         };
         let in_grid = |_, operand: &&Operand| Operand {

@@ -18,9 +18,9 @@ use cubecl::server::Handle;
 use super::{
     Gpu,
     arguments::{GIVEN, buffer, cube, format, units},
-    inputs::Inputs,
+    array::{DeviceArray, padded},
     launch::{Launch, Placement},
-    plane::{Plane, padded},
+    upload::Inputs,
 };
 use crate::{
     DType, Formula, Result,
@@ -82,24 +82,24 @@ impl BlockGrid {
                     job.layers.iter().map(Layout::single_stage).collect();
                 job.scatter(&stages?, Some(block | phase))
             };
-            let (feeders, kernel, inputs) = match plan(&inputs).filter(|_| direct) {
+            let (preparations, kernel, inputs) = match plan(&inputs).filter(|_| direct) {
                 Some(kernel) => (Vec::new(), kernel, inputs),
                 None if window.count() > scratch_elements.into() => return Ok(false),
                 None => {
                     let allocate =
                         || gpu.allocate(4 * shard.count().min(scratch_elements.into()) as u64);
-                    let floats = Plane::rows(
+                    let floats = DeviceArray::rows(
                         scratch.get_or_insert_with(allocate).clone(),
                         DType::F32,
                         &extents,
                     );
-                    let feeder =
+                    let preparation =
                         (Launch::new(gpu, inputs, Placement::START), floats.handle.clone());
                     let floats = Inputs::dense(
                         floats.input().expect("the scratch buffer is small"),
                         DType::F32,
                     );
-                    (vec![feeder], plan(&floats).expect("a row-major array has tiles"), floats)
+                    (vec![preparation], plan(&floats).expect("a row-major array has tiles"), floats)
                 }
             };
             let nests = self.has_whole_blocks(&corner, &extents) && self.can_nest(gpu, &inputs);
@@ -107,7 +107,7 @@ impl BlockGrid {
             let launch =
                 Launch::of(gpu, Kernel::Scatter(kernel), inputs, placement, dtype.bits() as u64);
             encodings.push(Encoding {
-                launch: launch.fed_by(feeders),
+                launch: launch.after(preparations),
                 corner,
                 shape: extents,
                 nesting,
@@ -151,7 +151,7 @@ impl BlockGrid {
         gpu: &Gpu,
         shards: &[(&[Encoding], &Handle)],
         faults: &Handle,
-    ) -> Formula<Plane> {
+    ) -> Formula<DeviceArray> {
         let (blocks, rule) = (count(&self.shape) as u64, &self.rule);
         let fitted = gpu.allocate(4 * blocks * rule.recipe.fit.keys() as u64);
         let in_place = rule.scales.dtype == DType::F32 && rule.offsets.is_none();
@@ -171,11 +171,11 @@ impl BlockGrid {
         rule.formula(
             |index, dtype| {
                 let handle = if in_place { &run.fitted } else { &run.operands[index] };
-                Plane::grid(handle.clone(), dtype, &self.extents, &self.block)
+                DeviceArray::grid(handle.clone(), dtype, &self.extents, &self.block)
             },
             |outer| {
                 let handle = gpu.client().create_from_slice(&outer.to_le_bytes());
-                Plane::grid(handle, DType::F32, &self.extents, &all)
+                DeviceArray::grid(handle, DType::F32, &self.extents, &all)
             },
         )
     }
@@ -217,13 +217,13 @@ impl Quantizing<'_> {
             let (launch, blocks) = (&encoding.launch, nesting.blocks as u32);
             let nested = NestedLaunch::new(
                 grid.arguments(encoding),
-                launch.fixed.terms(&nesting.to_block),
-                launch.fixed.terms(&nesting.to_corner),
+                launch.fixed.digits(&nesting.to_block),
+                launch.fixed.digits(&nesting.to_corner),
                 buffer(fitted, 1),
                 self.fitter(),
                 blocks,
             );
-            launch.feed(gpu, Some(faults));
+            launch.prepare(gpu, Some(faults));
             launch.scatter(gpu, CodecArgs::QuantizeNested(nested), Passes::Both { blocks }, output);
         }
         if grid.rule.scales.dtype != DType::F32 {
@@ -247,7 +247,7 @@ impl Quantizing<'_> {
             )
         };
         for (encoding @ Encoding { launch, .. }, _) in &self.windows {
-            launch.feed(gpu, Some(faults));
+            launch.prepare(gpu, Some(faults));
             launch.scatter(
                 gpu,
                 CodecArgs::Measure(grid.arguments(encoding)),
@@ -259,7 +259,7 @@ impl Quantizing<'_> {
         let scratch_is_reused = self.windows.len() > 1;
         for (encoding @ Encoding { launch, .. }, output) in &self.windows {
             if scratch_is_reused {
-                launch.feed(gpu, Some(faults));
+                launch.prepare(gpu, Some(faults));
             }
             let encoder = EncoderLaunch::new(grid.arguments(encoding), buffer(fitted, 1));
             launch.scatter(gpu, CodecArgs::Quantize(encoder), Passes::Place, output);

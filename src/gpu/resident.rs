@@ -1,13 +1,16 @@
 //! A tensor's checked data on the device, from which it is made dense any number of times.
+//!
+//! The upload prepares the launches of every shard. Each later materialization only queues them, and
+//! sends nothing more to the device.
 
 use std::ops::Range;
 
 use super::{
     Gpu, GpuTensor, Shard,
-    inputs::Inputs,
+    array::{DeviceArray, padded},
     launch::Launch,
-    plane::{Plane, padded},
     quantize::{BlockGrid, Encoding},
+    upload::Inputs,
 };
 use crate::{
     DType, Formula, Operand, Quantization, Result,
@@ -24,13 +27,13 @@ pub struct Resident {
     dtype: DType,
     /// Where each shard lies, in order.
     regions: Vec<Region>,
-    parts: Vec<Work>,
+    parts: Vec<ShardWork>,
     formula: Option<Quantization>,
 }
 
-enum Work {
+enum ShardWork {
     /// One shard, with the operands of its codes if it has codes.
-    Moved(Vec<Launch>, Option<Formula<Plane>>),
+    Moved(Vec<Launch>, Option<Formula<DeviceArray>>),
     /// Shards that share a grid of scales, each with its region in that grid's part of the tensor.
     Quantized(BlockGrid, Vec<(Region, Vec<Encoding>)>),
 }
@@ -73,8 +76,8 @@ impl Gpu {
         if bytes(&extents(&bounds), dtype) > self.limit.into() {
             return Ok(None);
         }
-        let values = Plane::new(
-            self.upload(&gather.layers()[0].chain()?)?,
+        let values = DeviceArray::new(
+            self.upload(&gather.layers()[0].slices()?)?,
             dtype,
             gather.layout.positions_in_bounds(),
         );
@@ -102,7 +105,7 @@ impl Gpu {
             let operands = formula.map(|formula| formula.try_map(operand)).transpose()?;
             let launches =
                 self.launches(&elements.window(region), &padded(&extents(region), dtype))?;
-            Ok(Work::Moved(launches, operands))
+            Ok(ShardWork::Moved(launches, operands))
         };
         let parts = regions.iter().map(part).collect::<Result<_>>()?;
         let formula = formula.map(|formula| formula.map(|_, operand| operand.as_operand()));
@@ -110,12 +113,12 @@ impl Gpu {
     }
 
     /// An operand in a buffer of its own, where its elements lie flat.
-    fn dense_operand(&self, operand: &Gather) -> Result<Plane> {
+    fn dense_operand(&self, operand: &Gather) -> Result<DeviceArray> {
         let (compact, layout) = compact(operand);
         let handle = self.allocate(bytes(&compact.shape(), compact.dtype()) as u64);
         let launches = self.launches(&compact, &compact.shape())?;
         launches.iter().for_each(|launch| launch.run(self, &handle, None));
-        Ok(Plane::new(handle, compact.declared(), layout.positions_in(&compact.shape())))
+        Ok(DeviceArray::new(handle, compact.declared(), layout.positions_in(&compact.shape())))
     }
 
     /// Uploads `float32` values, to be quantized by `rule` each time that they are made dense.
@@ -165,7 +168,7 @@ impl Gpu {
                 let encodings = grid.encodings(self, &part.window(&shard), &origin)?;
                 shards.push((shard, encodings));
             }
-            parts.push(Work::Quantized(grid, shards));
+            parts.push(ShardWork::Quantized(grid, shards));
         }
         Ok(Resident { gpu: self.clone(), shape, dtype, regions, parts, formula: Some(formula) })
     }
@@ -213,12 +216,12 @@ impl Resident {
         let mut next = 0;
         for part in &self.parts {
             match part {
-                Work::Moved(launches, formula) => {
+                ShardWork::Moved(launches, formula) => {
                     target.run(&outputs[next], launches);
                     target.shards[next].formula = formula.clone();
                     next += 1;
                 }
-                Work::Quantized(grid, encodings) => {
+                ShardWork::Quantized(grid, encodings) => {
                     let faults = target.faults();
                     let shards: &mut [Shard] = &mut target.shards[next..][..encodings.len()];
                     let work: Vec<_> = encodings

@@ -1,4 +1,8 @@
 //! Uploads through a ring of mapped buffers, which many threads fill at once.
+//!
+//! CubeCL's own upload copies on one thread, and would decide the time of a load. Here each thread
+//! reads a part of the data, copies it into a free buffer of the ring, and queues a copy from there to
+//! the target. When the device has made that copy, the buffer is mapped again and returns to the ring.
 
 use std::{
     cell::RefCell,
@@ -10,10 +14,15 @@ use cubecl_wgpu::{AutoCompiler, WgpuServer, wgpu};
 use rayon::prelude::*;
 
 use super::fault::{explain, failed, guard, out_of_memory};
-use crate::{Result, storage::Chain};
+use crate::{Result, storage::JoinedSlices};
 
+/// The bytes of one buffer: enough to be worth a submission, and few enough to stay in the cache.
 const SLOT_BYTES: usize = 2 << 20;
+/// Each thread may fill one buffer while another is copied, up to 64 MiB in all.
 const MOST_SLOTS: usize = 32;
+
+/// How long a thread waits before it looks for a free buffer again: less than copying one takes.
+const PAUSE: std::time::Duration = std::time::Duration::from_micros(20);
 
 pub(super) struct Staging {
     device: wgpu::Device,
@@ -23,7 +32,9 @@ pub(super) struct Staging {
 
 #[derive(Default)]
 struct Ring {
+    /// The buffers that are free to be filled.
     mapped: Vec<wgpu::Buffer>,
+    /// How many buffers there are, with those in use.
     slots: usize,
 }
 
@@ -36,22 +47,22 @@ impl Staging {
         Self { device, queue, ring: Arc::default() }
     }
 
-    /// Queues the chain's bytes for `handle`, ahead of any later launch.
-    pub fn write(&self, client: &Client, handle: &Handle, chain: &Chain) -> Result<()> {
+    /// Queues the bytes of the slices for `handle`, ahead of any later launch.
+    pub fn write(&self, client: &Client, handle: &Handle, slices: &JoinedSlices) -> Result<()> {
         let target = guard(client, || {
             // Launches that the client still holds back may use this memory under its last owner.
             client.flush().map_err(explain)?;
             client.get_resource::<WgpuServer<AutoCompiler>>(handle.clone()).map_err(explain)
         })?;
         let (buffer, start) = (&target.resource().buffer, target.resource().offset);
-        (0..chain.len().div_ceil(SLOT_BYTES)).into_par_iter().with_max_len(1).try_for_each(
+        (0..slices.len().div_ceil(SLOT_BYTES)).into_par_iter().with_max_len(1).try_for_each(
             |index| {
                 // Mapped memory is slow to read, and inflating reads what it writes.
                 thread_local!(static SCRATCH: RefCell<Vec<u8>> = RefCell::default());
                 let (offset, mut scratch) = (index * SLOT_BYTES, SCRATCH.take());
-                let len = (chain.len() - offset).min(SLOT_BYTES);
+                let len = (slices.len() - offset).min(SLOT_BYTES);
                 scratch.resize(SLOT_BYTES, 0);
-                chain.read_into(offset, &mut scratch[..len])?;
+                slices.read_into(offset, &mut scratch[..len])?;
                 let send = || {
                     self.send(&scratch[..len.next_multiple_of(4)], buffer, start + offset as u64)
                 };
@@ -98,7 +109,7 @@ impl Staging {
                 }));
             }
             drop(ring);
-            std::thread::sleep(std::time::Duration::from_micros(20));
+            std::thread::sleep(PAUSE);
         }
     }
 

@@ -1,6 +1,6 @@
 //! Results that are made on the device and wanted on the host, a band at a time.
 
-use super::{Gpu, GpuTensor, plane::Plane};
+use super::{Gpu, GpuTensor, array::DeviceArray};
 use crate::{
     Buffer, Result,
     format::bits,
@@ -24,11 +24,11 @@ impl Gpu {
         {
             watch::checkpoint()?;
             let flat = [count(extents(&region)) as u64];
-            let plane = Plane::allocate(self, dtype, &flat);
-            let mut band = GpuTensor::single(self, plane.clone(), None);
-            band.run(&plane.handle, &self.launches(&gather.window(&region), &extents(&region))?);
+            let array = DeviceArray::allocate(self, dtype, &flat);
+            let mut band = GpuTensor::single(self, array.clone(), None);
+            band.run(&array.handle, &self.launches(&gather.window(&region), &extents(&region))?);
             band.wait()?;
-            sink(&self.download(&plane.handle)?, flat[0] as usize)?;
+            sink(&self.download(&array.handle)?, flat[0] as usize)?;
         }
         Ok(())
     }

@@ -8,7 +8,7 @@ use std::sync::{
 use binsparse_kernels::output::FAULT_NOT_FINITE;
 use cubecl::server::Handle;
 
-use super::{Gpu, launch::Launch, plane::Plane};
+use super::{Gpu, array::DeviceArray, launch::Launch};
 use crate::{
     DType, Detail, Error, Formula, Packing, Quantization, Result, Role, Strided, Unit, ViewOp,
     layout::{self, Region, Step, extents, view_methods},
@@ -41,8 +41,8 @@ pub(super) struct Faults {
 #[derive(Clone, Debug)]
 pub struct Shard {
     pub(super) corner: Vec<u64>,
-    pub(super) values: Plane,
-    pub(super) formula: Option<Formula<Plane>>,
+    pub(super) values: DeviceArray,
+    pub(super) formula: Option<Formula<DeviceArray>>,
 }
 
 impl Shard {
@@ -77,8 +77,8 @@ impl Shard {
     }
 
     /// The elements and their formula after a view operation.
-    pub(super) fn then(&self, step: &Step) -> (Plane, Option<Formula<Plane>>) {
-        let view = |formula: &Formula<Plane>| formula.map(|_, operand| operand.then(step));
+    pub(super) fn then(&self, step: &Step) -> (DeviceArray, Option<Formula<DeviceArray>>) {
+        let view = |formula: &Formula<DeviceArray>| formula.map(|_, operand| operand.then(step));
         (self.values.then(step), self.formula.as_ref().map(view))
     }
 
@@ -88,7 +88,11 @@ impl Shard {
 }
 
 impl GpuTensor {
-    pub(super) fn single(gpu: &Gpu, values: Plane, formula: Option<Formula<Plane>>) -> Self {
+    pub(super) fn single(
+        gpu: &Gpu,
+        values: DeviceArray,
+        formula: Option<Formula<DeviceArray>>,
+    ) -> Self {
         let shape = values.layout.shape();
         Self {
             gpu: gpu.clone(),
@@ -106,7 +110,7 @@ impl GpuTensor {
         regions: &[Region],
     ) -> Result<Self> {
         let shard = |region: &Region| {
-            let values = Plane::allocate(gpu, dtype, &extents(region));
+            let values = DeviceArray::allocate(gpu, dtype, &extents(region));
             gpu.check(&values.handle)?;
             Ok(Shard { corner: layout::corner(region), values, formula: None })
         };
@@ -229,9 +233,9 @@ impl GpuTensor {
     pub fn wait(&self) -> Result<()> {
         let operands =
             self.shards.iter().flat_map(|shard| &shard.formula).flat_map(Formula::operands);
-        let planes =
-            self.shards.iter().map(|shard| &shard.values).chain(operands.map(|(_, plane)| plane));
-        self.gpu.wait(planes.map(|plane| &plane.handle))?;
+        let arrays =
+            self.shards.iter().map(|shard| &shard.values).chain(operands.map(|(_, array)| array));
+        self.gpu.wait(arrays.map(|array| &array.handle))?;
         let Some(faults) = &self.faults else { return Ok(()) };
         let found = u32::from(self.gpu.download(&faults.word)?[0]);
         faults.reported.store(found != 0, Relaxed);

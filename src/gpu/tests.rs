@@ -1,14 +1,14 @@
 //! The worked examples of the kernels, run on a device, and the strategy that `inspect` prints.
 
-use binsparse_kernels::scatter::find_segments;
+use binsparse_kernels::scatter::find_ranges;
 
 use super::{
     Gpu,
     arguments::{GIVEN, buffer, cube, units},
+    array::padded,
     choice::{TileSource, tile_axes},
-    inputs::Inputs,
     launch::Placement,
-    plane::padded,
+    upload::Inputs,
 };
 use crate::{
     Codes, DType, Device, Format, Plan, Result, Scheme, Strategy, Tensor, ViewOp,
@@ -21,14 +21,14 @@ use crate::{
 #[test]
 fn the_example_of_key_ranges() -> Result<()> {
     let (gpu, csr) = (Gpu::new()?, Layout::identity(&[8, 8]).addressed(&[0..8, 0..8], 2, 1));
-    let ranges = GIVEN.segments(&TileSource::new(&csr.stages()[0], &[2, 4]).unwrap());
+    let ranges = GIVEN.ranges(&TileSource::new(&csr.stages()[0], &[2, 4]).unwrap());
     let keys = gpu.client().create_from_slice(bytemuck::cast_slice(&[3_u32, 20, 22, 29, 40]));
     // Each of 8 tiles has 2 ranges, and each range 2 entries.
     let table = gpu.allocate(4 * 32);
     let (keys, entries) = (buffer(&keys, 1), buffer(&table, 1));
     // SAFETY: there are 5 keys, and the table has room for 32 entries.
     unsafe {
-        find_segments::launch_unchecked(
+        find_ranges::launch_unchecked(
             gpu.client(),
             units(32),
             cube(),
@@ -112,5 +112,17 @@ fn the_planned_strategy_is_that_of_the_upload() -> Result<()> {
         }
     }
     assert_eq!(seen.len(), 4);
+    Ok(())
+}
+
+#[test]
+fn the_example_of_keys() -> Result<()> {
+    let (gpu, coordinates) = (Gpu::new()?, [vec![3_u8, 10, 11], vec![5, 5, 4]]);
+    let matrix = Tensor::from_coo(&[20, 20], coordinates, vec![1.0_f32; 3], None)?;
+    let csr = matrix.encode(&Format::Named("CSR").into())?;
+    let window = csr.slice([10..12, 4..8])?.values(&Device::Cpu)?;
+    let keys = Inputs::upload(&gpu, &window)?.unwrap().layers.remove(0).keys.unwrap();
+    let found: Vec<u32> = bytemuck::pod_collect_to_vec(&gpu.download(&keys.handle)?);
+    assert_eq!(found[..keys.count as usize], [1, 4]);
     Ok(())
 }

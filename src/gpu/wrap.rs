@@ -4,7 +4,7 @@ use cubecl::server::Handle;
 
 use super::{
     Gpu, GpuTensor,
-    plane::{Plane, padded},
+    array::{DeviceArray, padded},
 };
 use crate::{
     DType, Error, Formula, Grid, Integer, Packing, Result, Strided, Unit,
@@ -37,7 +37,10 @@ impl GpuTensor {
         gpu.check(&handle)?;
         Ok(Self::single(
             gpu,
-            Plane { is_whole: true, ..Plane::rows(handle.offset_end(spare as u64), dtype, shape) },
+            DeviceArray {
+                is_whole: true,
+                ..DeviceArray::rows(handle.offset_end(spare as u64), dtype, shape)
+            },
             None,
         ))
     }
@@ -63,7 +66,7 @@ impl GpuTensor {
         // With one byte standing for each element, a packing counts elements.
         let bytes = Packing::new(DType::U8, Unit::U8, at.shape.clone());
         let layout = Packing { offset: at.offset, ..bytes.with_strides(at.strides.clone()) };
-        Ok(Self::single(gpu, Plane::new(handle, dtype, layout.layout(held)?), None))
+        Ok(Self::single(gpu, DeviceArray::new(handle, dtype, layout.layout(held)?), None))
     }
 
     /// Wraps the caller's packed buffer without a copy, and so the operands if it holds the codes of
@@ -77,14 +80,14 @@ impl GpuTensor {
         let words = |handle: &Handle| gpu.check(handle).map(|()| handle.size_in_used() / 4 * 4);
         let layout = packing.layout(words(&handle)?)?;
         let shape = layout.shape();
-        let plane = |_, Grid { block, dtype, data, .. }: &Grid<Handle>| {
+        let array = |_, Grid { block, dtype, data, .. }: &Grid<Handle>| {
             // This refuses the widths that no kernel reads as they lie.
             Packing::padded_rows(*dtype, Unit::U32, &[0])?;
-            Ok::<_, Error>(Plane::grid(data.clone(), *dtype, &shape, block))
+            Ok::<_, Error>(DeviceArray::grid(data.clone(), *dtype, &shape, block))
         };
-        let planes = formula.map(|formula| {
-            formula.check(packing.dtype, &shape, words).and_then(|()| formula.try_map(plane))
+        let arrays = formula.map(|formula| {
+            formula.check(packing.dtype, &shape, words).and_then(|()| formula.try_map(array))
         });
-        Ok(Self::single(gpu, Plane::new(handle, packing.dtype, layout), planes.transpose()?))
+        Ok(Self::single(gpu, DeviceArray::new(handle, packing.dtype, layout), arrays.transpose()?))
     }
 }

@@ -28,13 +28,13 @@ pub(crate) type Columns = Vec<Vec<u64>>;
 
 /// Coordinates on their way from the storage up to a view.
 #[derive(Clone)]
-pub(crate) struct Preimages {
+pub(crate) struct Points {
     pub columns: Columns,
     /// For each coordinate, the number of the stored element that it came from.
     pub sources: Vec<usize>,
 }
 
-impl Preimages {
+impl Points {
     pub fn retain(&mut self, keep: &[bool]) {
         if keep.iter().fold(false, |any, &keep| any | !keep) {
             self.columns.iter_mut().for_each(|column| retain(column, keep));
@@ -103,7 +103,7 @@ fn take_digit(values: &mut [u64], radix: u64) -> impl Iterator<Item = u64> {
 
 impl Layout {
     /// The stored coordinates of `len` elements.
-    pub fn images(&self, mut columns: Columns, len: usize) -> Columns {
+    pub fn to_stored(&self, mut columns: Columns, len: usize) -> Columns {
         for stage in self.stages.iter().rev() {
             let mut below: Vec<Option<Vec<u64>>> = vec![None; stage.base.len()];
             let mut add = |dim: usize, mut digits: Vec<u64>, stride: i64| match &mut below[dim] {
@@ -137,11 +137,11 @@ impl Layout {
 
     /// Calls `visit` with the places in the view at which `stored` shows, for as long as it returns
     /// true, and returns whether it always did. It takes several calls if elements are repeated.
-    pub fn preimages(&self, stored: Preimages, visit: &mut dyn FnMut(Preimages) -> bool) -> bool {
+    pub fn locate(&self, stored: Points, visit: &mut dyn FnMut(Points) -> bool) -> bool {
         self.is_empty() || climb(&self.stages, stored, visit)
     }
 
-    /// How many places [`Self::preimages`] tries for each stored coordinate, on average. It tries
+    /// How many places [`Self::locate`] tries for each stored coordinate, on average. It tries
     /// every value of a broadcast digit, so a cut axis can make this far more than it finds.
     pub fn repeats(&self) -> u128 {
         let digits = self.stages.iter().flat_map(Stage::digits);
@@ -173,7 +173,7 @@ fn transform(column: &mut [u64], factor: u64, addend: u64) {
 }
 
 /// Takes coordinates up through `stages`, the lowest first.
-fn climb(stages: &[Stage], stored: Preimages, visit: &mut dyn FnMut(Preimages) -> bool) -> bool {
+fn climb(stages: &[Stage], stored: Points, visit: &mut dyn FnMut(Points) -> bool) -> bool {
     let Some((stage, above)) = stages.split_first() else {
         return visit(stored);
     };
@@ -185,8 +185,8 @@ fn climb(stages: &[Stage], stored: Preimages, visit: &mut dyn FnMut(Preimages) -
 /// Replaces each index by every place that it has in its list.
 fn undo_lists(
     lists: &[(usize, IndexList)],
-    stored: Preimages,
-    visit: &mut dyn FnMut(Preimages) -> bool,
+    stored: Points,
+    visit: &mut dyn FnMut(Points) -> bool,
 ) -> bool {
     let Some(((dim, list), others)) = lists.split_first() else {
         return visit(stored);
@@ -214,7 +214,7 @@ fn undo_lists(
         };
         let columns = stored.columns.iter().enumerate().map(column).collect();
         let sources = kept.iter().map(|&k| stored.sources[k]).collect();
-        if !kept.is_empty() && !undo_lists(others, Preimages { columns, sources }, visit) {
+        if !kept.is_empty() && !undo_lists(others, Points { columns, sources }, visit) {
             return false;
         }
     }
@@ -223,10 +223,10 @@ fn undo_lists(
 
 /// Finds the coordinates whose digits sum to `stored`: one for each value of the broadcast digits,
 /// less those that a cut hides.
-fn undo_digits(stage: &Stage, stored: Preimages, visit: &mut dyn FnMut(Preimages) -> bool) -> bool {
+fn undo_digits(stage: &Stage, stored: Points, visit: &mut dyn FnMut(Points) -> bool) -> bool {
     let broadcasts: Vec<_> =
         stage.placed_digits().filter(|(_, digit, _)| digit.stride == 0).collect();
-    let mut found = stage.uncut_preimages(stored);
+    let mut found = stage.locate_uncut(stored);
     let len = found.sources.len();
     let repeats = count(broadcasts.iter().map(|(_, digit, _)| digit.extent));
     let (repeats, together) =
@@ -234,10 +234,10 @@ fn undo_digits(stage: &Stage, stored: Preimages, visit: &mut dyn FnMut(Preimages
     (0..repeats).step_by(together).take_while(|_| len > 0).all(|first| {
         let times = (repeats - first).min(together as u64) as usize;
         let mut batch = match repeats {
-            1 => Preimages { columns: take(&mut found.columns), sources: take(&mut found.sources) },
+            1 => Points { columns: take(&mut found.columns), sources: take(&mut found.sources) },
             _ => {
                 let columns = found.columns.iter().map(|column| column.repeat(times)).collect();
-                Preimages { columns, sources: found.sources.repeat(times) }
+                Points { columns, sources: found.sources.repeat(times) }
             }
         };
         let mut rest: Vec<u64> = (first..).take(times).collect();
@@ -264,9 +264,9 @@ impl Stage {
     ///
     /// Unlike a visit to each element, this is quick for a vast block or broadcast. The stage must
     /// have no flip and no list.
-    pub fn corner_preimages(&self, stored: Preimages, last: &[bool]) -> Preimages {
+    pub fn locate_corners(&self, stored: Points, last: &[bool]) -> Points {
         let given = stored.columns.len();
-        let mut found = self.uncut_preimages(stored);
+        let mut found = self.locate_uncut(stored);
         let mut keep = vec![true; found.sources.len()];
         for ((axis, column), &last) in self.axes.iter().zip(&mut found.columns).zip(last) {
             let free = axis.weighted().filter(|(digit, _)| digit.stride == 0 || digit.dim >= given);
@@ -298,8 +298,8 @@ impl Stage {
     ///
     /// The digits along one dimension never overlap, so dividing by their strides, the largest
     /// first, finds the only solution.
-    pub fn uncut_preimages(&self, stored: Preimages) -> Preimages {
-        let Preimages { columns, sources } = stored;
+    pub fn locate_uncut(&self, stored: Points) -> Points {
+        let Points { columns, sources } = stored;
         let mut keep = vec![true; sources.len()];
         let mut axes: Vec<Option<Vec<u64>>> = vec![None; self.axes.len()];
         for (dim, (mut rest, bounds)) in columns.into_iter().zip(self.bounds()).enumerate() {
@@ -337,7 +337,7 @@ impl Stage {
         }
         let columns =
             axes.into_iter().map(|axis| axis.unwrap_or_else(|| vec![0; sources.len()])).collect();
-        let mut found = Preimages { columns, sources };
+        let mut found = Points { columns, sources };
         found.retain(&keep);
         found
     }
@@ -351,14 +351,13 @@ mod tests {
     #[test]
     fn the_example() {
         let layout = viewed(&[3, 4], &[take(0, &[2, 0, 2])]);
-        let stored =
-            Preimages { columns: vec![vec![0, 1, 2], vec![1, 1, 3]], sources: vec![0, 1, 2] };
+        let stored = Points { columns: vec![vec![0, 1, 2], vec![1, 1, 3]], sources: vec![0, 1, 2] };
         let mut shown = Vec::new();
-        layout.preimages(stored, &mut |found| {
+        layout.locate(stored, &mut |found| {
             shown.push((found.columns, found.sources));
             true
         });
         assert_eq!(shown, [(vec![vec![1, 0, 2], vec![1, 3, 3]], vec![0, 2, 2])]);
-        assert_eq!(layout.images(shown.remove(0).0, 3), [[0, 2, 2], [1, 3, 3]]);
+        assert_eq!(layout.to_stored(shown.remove(0).0, 3), [[0, 2, 2], [1, 3, 3]]);
     }
 }

@@ -33,7 +33,7 @@ mod view;
 use std::ops::Range;
 
 pub(crate) use axis::{Axis, Digit};
-pub(crate) use columns::{Columns, Preimages};
+pub(crate) use columns::{Columns, Points};
 pub(crate) use footprint::{Ranges, close_gaps};
 pub(crate) use list::IndexList;
 #[cfg(feature = "gpu")]
@@ -445,9 +445,9 @@ pub(crate) mod tests {
     fn the_example() {
         let matrix = blocked_matrix();
         assert_eq!(matrix.stages().len(), 1);
-        assert_eq!(matrix.images(vec![vec![3], vec![5]], 1), [[1], [1], [1], [2]]);
+        assert_eq!(matrix.to_stored(vec![vec![3], vec![5]], 1), [[1], [1], [1], [2]]);
         let flat = matrix.window(&[0..4, 0..5]).then(&Step::Reshape(vec![20]));
         assert_eq!(flat.stages().len(), 2);
-        assert_eq!(flat.images(vec![vec![19]], 1), [[1], [1], [1], [1]]);
+        assert_eq!(flat.to_stored(vec![vec![19]], 1), [[1], [1], [1], [1]]);
     }
 }

@@ -10,7 +10,7 @@ use std::{ops::Range, sync::Arc};
 
 use crate::{
     Buffer, DType, Error, Result,
-    layout::{Layout, Preimages, Step, corner, count, extents, split_at},
+    layout::{Layout, Points, Step, corner, count, extents, split_at},
     storage::{Batch, Selection, Storage},
     system::watch,
 };
@@ -178,7 +178,7 @@ impl Gather {
     /// stored order, mirrors first.
     pub fn entries<T: Send>(
         &self,
-        visit: impl Fn(Preimages, &Buffer) -> Result<T> + Sync,
+        visit: impl Fn(Points, &Buffer) -> Result<T> + Sync,
     ) -> Result<Vec<T>> {
         self.entries_with(|layer, batch| layer.values(batch), visit)
     }
@@ -203,7 +203,7 @@ impl Gather {
     pub fn entries_with<T: Send>(
         &self,
         read: impl Fn(&Layer, &Batch) -> Result<Buffer> + Sync,
-        visit: impl Fn(Preimages, &Buffer) -> Result<T> + Sync,
+        visit: impl Fn(Points, &Buffer) -> Result<T> + Sync,
     ) -> Result<Vec<T>> {
         let mut all = Vec::new();
         self.for_each_invertible(MOST_WINDOWS, |Window { corner, gather }| {
@@ -251,7 +251,7 @@ impl Layer<'_> {
         batch: &Batch,
         selection: &Selection,
         whole_dims: usize,
-        visit: &mut dyn FnMut(Preimages) -> bool,
+        visit: &mut dyn FnMut(Points) -> bool,
     ) {
         match (selection.shown(batch, whole_dims), batch.run(whole_dims)) {
             (Some(shown), _) => self.locate(batch, shown.into_iter(), visit),
@@ -265,7 +265,7 @@ impl Layer<'_> {
         &self,
         batch: &Batch,
         mut elements: impl Iterator<Item = usize>,
-        visit: &mut dyn FnMut(Preimages) -> bool,
+        visit: &mut dyn FnMut(Points) -> bool,
     ) {
         let structure = self.gather.storage.structure.as_ref().map(|(structure, _)| structure);
         let triangle = self.gather.mirror.as_ref().zip(structure);
@@ -273,12 +273,12 @@ impl Layer<'_> {
         loop {
             let some: Vec<usize> = elements.by_ref().take(LOCATED_AT_ONCE).collect();
             let more = !some.is_empty()
-                && self.layout.preimages(
-                    Preimages::of_blocks(&batch.columns, &batch.tail, some),
+                && self.layout.locate(
+                    Points::of_blocks(&batch.columns, &batch.tail, some),
                     &mut |mut found| {
                         if let Some((mirror, structure)) = triangle {
                             let matrix =
-                                mirror.matrix.images(found.columns.clone(), found.sources.len());
+                                mirror.matrix.to_stored(found.columns.clone(), found.sources.len());
                             let pairs = matrix[0].iter().zip(&matrix[1]);
                             found.retain(
                                 &pairs

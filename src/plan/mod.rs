@@ -1,4 +1,8 @@
-//! Lowering: from a view to strides or to one gather. No device is involved.
+//! From a view to the way in which it becomes dense. No device is involved.
+//!
+//! If strides over the stored values describe the view, nothing is copied. The transpose of a dense
+//! 2 x 3 matrix is the strides `[1, 3]`. Flatten that, and the elements lie at 0, 3, 1, 4, 2 and 5,
+//! which no stride gives. Such a view is a [`Gather`]: one pass that writes every element.
 
 mod band;
 mod gather;
@@ -7,8 +11,6 @@ mod values;
 use std::fmt;
 
 pub(crate) use gather::{Gather, Layer, Mirror, Window};
-
-
 
 /// How a tensor becomes dense.
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
@@ -31,7 +33,7 @@ pub enum Plan {
     },
 }
 
-/// The kernel that a plan's structure selects.
+/// The kind of kernel that runs first on a GPU whose buffers hold the result.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
@@ -47,6 +49,7 @@ pub enum Strategy {
 }
 
 impl Gather {
+    /// The plan of the view. It reads no data.
     pub fn lower(&self) -> Plan {
         let reason = match () {
             () if self.storage.is_sparse() => "the storage is sparse",
@@ -65,8 +68,7 @@ impl Gather {
         };
         Plan::Gather { reason, strategy: self.strategy() }
     }
-
-    }
+}
 
 impl fmt::Display for Plan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -84,5 +86,21 @@ impl fmt::Display for Plan {
                 write!(f, "one gather ({strategy}), because {reason}")
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_example() -> crate::Result<()> {
+        let matrix = crate::Tensor::from_ndarray(ndarray::arr2(&[[0, 1, 2], [3, 4, 5]]))?;
+        let turned = matrix.permute([1, 0])?;
+        assert_eq!(turned.plan(), Plan::View { offset: 0, strides: vec![1, 3] });
+        let flat = turned.reshape([6])?;
+        assert!(matches!(flat.plan(), Plan::Gather { .. }));
+        assert_eq!(flat.to_ndarray::<i32>()?.as_slice(), Some(&[0, 3, 1, 4, 2, 5][..]));
+        Ok(())
     }
 }

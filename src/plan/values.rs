@@ -7,8 +7,8 @@ use super::{Gather, Layer, gather::MOST_WINDOWS};
 use crate::{
     Buffer, DType, Detail, Diagnostic, Error, Number, Operand, Result, Symmetry,
     format::bits,
-    layout::{Layout, Preimages, count},
-    storage::{Batch, Chain, Piece, Storage},
+    layout::{Layout, Points, count},
+    storage::{ArraySlice, Batch, JoinedSlices, Storage},
     system::memory,
     values::{
         cast::{cast, map_by_table},
@@ -84,18 +84,19 @@ impl Layer<'_> {
     }
 
     /// The batch's values, left in their array if they need no work.
-    pub fn piece(&self, batch: &Batch) -> Result<Piece> {
-        match self.gather.storage.piece(batch).filter(|_| !self.converts()) {
-            Some(piece) => Ok(piece),
-            None => {
-                Ok(Piece::of(self.values(batch)?, batch.elements() * self.gather.dtype().bits()))
-            }
+    pub fn array_slice(&self, batch: &Batch) -> Result<ArraySlice> {
+        match self.gather.storage.array_slice(batch).filter(|_| !self.converts()) {
+            Some(slice) => Ok(slice),
+            None => Ok(ArraySlice::of(
+                self.values(batch)?,
+                batch.elements() * self.gather.dtype().bits(),
+            )),
         }
     }
 
     /// All values within the bounds of the layout.
-    pub fn chain(&self) -> Result<Chain> {
-        Chain::new(self.walk(|batch| self.piece(&batch))?)
+    pub fn slices(&self) -> Result<JoinedSlices> {
+        JoinedSlices::new(self.walk(|batch| self.array_slice(&batch))?)
     }
 
     /// The values of a dense storage, and where the view's are among them. Those in memory stay
@@ -107,7 +108,7 @@ impl Layer<'_> {
                 let block = Layout::strided(&[count(shape) as u64], &[1], *first as i64);
                 Ok((values.clone(), self.layout.positions_in(shape).over(&block)))
             }
-            None => Ok((self.chain()?.read()?, self.layout.positions_in_bounds())),
+            None => Ok((self.slices()?.read()?, self.layout.positions_in_bounds())),
         }
     }
 
@@ -175,9 +176,9 @@ impl Layer<'_> {
             self.layout.single_stage(),
         ) && mirror.matrix == Layout::identity(&self.layout.shape())
         {
-            let stored = Preimages::of_blocks(&batch.columns, &batch.tail, elements);
-            let Preimages { columns, sources } =
-                stage.corner_preimages(stored, &structure.deepest().map(|last| !last));
+            let stored = Points::of_blocks(&batch.columns, &batch.tail, elements);
+            let Points { columns, sources } =
+                stage.locate_corners(stored, &structure.deepest().map(|last| !last));
             let mirrored = |&k: &usize| !structure.stores(columns[0][k], columns[1][k]);
             return Ok((0..sources.len()).find(mirrored).map(|k| sources[k]));
         }

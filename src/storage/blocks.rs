@@ -53,7 +53,7 @@ impl Storage {
     }
 
     /// The batch's values as they lie in the array, if they lie together from a byte's start.
-    pub fn piece(&self, batch: &Batch) -> Option<Piece> {
+    pub fn slice(&self, batch: &Batch) -> Option<Piece> {
         let mut ranges = self.ranges(batch);
         let only = ranges.next().filter(|_| ranges.next().is_none() && !self.iso)?;
         let start = only.start * self.dtype.bits() as u64;
@@ -67,8 +67,8 @@ impl Storage {
 
     /// The batch's values: block after block, and row-major within the wanted part of each.
     pub fn read(&self, batch: &Batch) -> Result<Buffer> {
-        if let Some(piece) = self.piece(batch) {
-            return piece.read();
+        if let Some(slice) = self.slice(batch) {
+            return slice.read();
         }
         let width = self.dtype.bits();
         Buffer::build(self.dtype.bytes(batch.elements()) as u64, "a batch of values", |out| {
@@ -118,5 +118,20 @@ impl Storage {
             reads => drop(gather_faults((0..reads).into_par_iter().map(read).collect())?),
         }
         self.operands().try_for_each(|operand| operand.storage.check_readable())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::{Format, Tensor};
+
+    #[test]
+    fn the_example() -> crate::Result<()> {
+        let ones = Tensor::from_ndarray(ndarray::Array2::<f32>::ones((2, 24)))?;
+        let storage = ones.encode(&Format::Bsr([2, 4]).into())?.stored().storage.clone();
+        let ranges = storage
+            .walk(&[0..1, 5..6, 0..2, 1..3], |batch| Ok(Vec::from_iter(storage.ranges(&batch))))?;
+        assert_eq!(ranges, [[41..43, 45..47]]);
+        Ok(())
     }
 }

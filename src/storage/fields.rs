@@ -45,7 +45,7 @@ impl<'a> Field<'a> {
         let (shape, strides): (Vec<u64>, Vec<i64>) = self.steps.iter().copied().unzip();
         let layout = Layout::strided(&shape, &strides, self.start as i64).flattened(1);
         let len = self.len() as usize;
-        layout.images(vec![vec![0; len], (0..len as u64).collect()], len).remove(0)
+        layout.to_stored(vec![vec![0; len], (0..len as u64).collect()], len).remove(0)
     }
 }
 

@@ -1,22 +1,22 @@
 //! The stored side of a tensor: its levels and arrays, checked as they are read.
 
 mod blocks;
-mod chain;
 pub(crate) mod fields;
 pub(crate) mod import;
 pub(crate) mod indices;
 pub(crate) mod keys;
 mod operands;
 mod select;
+mod slices;
 pub(crate) mod sort;
 mod triangle;
 mod walk;
 
 use std::{ops::Range, sync::Arc};
 
-pub(crate) use chain::{Chain, Piece};
 pub(crate) use operands::StoredOperand;
 pub(crate) use select::Selection;
+pub(crate) use slices::{ArraySlice, JoinedSlices};
 pub(crate) use walk::{Batch, gather_faults};
 
 use indices::IndexArray;

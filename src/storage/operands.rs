@@ -95,6 +95,6 @@ mod tests {
         let declared = Operand { dtype: DType::F32, block: Some(vec![1, 4]) };
         let scales = MemoryArray::shared(DType::F32, vec![1_f32; 2]);
         let layout = StoredOperand::new(&codes, &declared, scales).layout();
-        assert_eq!(layout.images(vec![vec![0; 6], (0..6).collect()], 6)[1], [0, 0, 0, 0, 1, 1]);
+        assert_eq!(layout.to_stored(vec![vec![0; 6], (0..6).collect()], 6)[1], [0, 0, 0, 0, 1, 1]);
     }
 }

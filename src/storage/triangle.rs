@@ -1,7 +1,7 @@
 //! The rule that a matrix with a structure stores only one triangle.
 
 use super::{SparseLevel, Storage, StoredLevel};
-use crate::{Diagnostic, Result, layout::Preimages};
+use crate::{Diagnostic, Result, layout::Points};
 
 impl Storage {
     /// Checks that no block lies wholly in the other triangle. The first is at position `start`.
@@ -15,8 +15,8 @@ impl Storage {
             return Ok(());
         }
         let stage = matrix.single_stage().expect("a descriptor's keys need one stage");
-        let all = Preimages { columns: blocks.to_vec(), sources: (0..blocks[0].len()).collect() };
-        let Preimages { columns, sources } = stage.corner_preimages(all, &structure.deepest());
+        let all = Points { columns: blocks.to_vec(), sources: (0..blocks[0].len()).collect() };
+        let Points { columns, sources } = stage.locate_corners(all, &structure.deepest());
         let stray = (0..sources.len()).find(|&k| !structure.stores(columns[0][k], columns[1][k]));
         let Some(block) = stray.map(|k| sources[k]) else {
             return Ok(());

@@ -94,7 +94,7 @@ struct Frontier {
     columns: Columns,
 }
 
-struct Walk<'a, T> {
+struct Descent<'a, T> {
     storage: &'a Storage,
     region: &'a [Range<u64>],
     /// `None` only checks, and builds no batches.
@@ -113,7 +113,7 @@ impl Storage {
             return Ok(Vec::new());
         }
         if self.is_sparse() {
-            return Walk { storage: self, region, visit: Some(&visit) }.start();
+            return Descent { storage: self, region, visit: Some(&visit) }.start();
         }
         let parts: Vec<_> =
             bands(&extents(region), BATCH_VALUE_BITS / self.dtype.bits() as u64, &[]).collect();
@@ -133,26 +133,26 @@ impl Storage {
         selection: &Selection,
         visit: impl Fn(Batch) -> Result<T> + Sync,
     ) -> Result<Vec<T>> {
-        enum Found<T> {
+        enum Outcome<T> {
             Visited(T),
             Small(Batch),
         }
         let joins = self.is_sparse() && selection.skips();
         let visit_large = |batch: Batch| match joins && batch.elements() < SMALL_BATCH {
-            true => Ok(Found::Small(batch)),
-            false => visit(batch).map(Found::Visited),
+            true => Ok(Outcome::Small(batch)),
+            false => visit(batch).map(Outcome::Visited),
         };
         let shares = SHARES_PER_THREAD * rayon::current_num_threads() as u64;
         in_chunks(0..selection.boxes(), selection.boxes().div_ceil(shares), |numbers| {
             let (mut results, mut pending) = (Vec::new(), Pending::default());
             for number in numbers {
                 for found in self.walk(&selection.region(number), visit_large)? {
-                    if !matches!(&found, Found::Small(next) if pending.has_room_for(next)) {
+                    if !matches!(&found, Outcome::Small(next) if pending.has_room_for(next)) {
                         results.extend(pending.take().map(&visit).transpose()?);
                     }
                     match found {
-                        Found::Visited(result) => results.push(result),
-                        Found::Small(next) => pending.push(next),
+                        Outcome::Visited(result) => results.push(result),
+                        Outcome::Small(next) => pending.push(next),
                     }
                 }
             }
@@ -186,11 +186,11 @@ impl Storage {
             _ => Ok(Vec::new()),
         });
         gather_faults(pointer_checks.collect())?;
-        Walk::<()> { storage: self, region: &whole(&self.shape), visit: None }.start().map(drop)
+        Descent::<()> { storage: self, region: &whole(&self.shape), visit: None }.start().map(drop)
     }
 }
 
-impl<T: Send> Walk<'_, T> {
+impl<T: Send> Descent<'_, T> {
     fn start(&self) -> Result<Vec<T>> {
         self.descend(0, Frontier { positions: 0..1, columns: Vec::new() })
     }

@@ -86,7 +86,7 @@ impl Tensor {
                 (values.clone(), Strided { shape: self.shape.clone(), strides, offset })
             }
             (Plan::View { .. }, None) if let Some(strided) = in_bounds() => {
-                (layer.chain()?.read()?, strided)
+                (layer.slices()?.read()?, strided)
             }
             _ => {
                 let compact =

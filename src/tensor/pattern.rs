@@ -166,7 +166,7 @@ impl Pattern {
         gather.entries(|found, values| {
             let len = found.sources.len();
             let triangle = triangle.map(|((structure, _), mirror)| {
-                (structure, mirror.matrix.images(found.columns.clone(), len))
+                (structure, mirror.matrix.to_stored(found.columns.clone(), len))
             });
             for (k, &source) in found.sources.iter().enumerate() {
                 let at = |axis: usize| found.columns[axis][k] + padded.shown[axis].start;
@@ -203,7 +203,7 @@ impl Pattern {
         for (row, cells) in self.cells.chunks_mut(across.cells).enumerate() {
             let leading = down.corner(shape, row).into_iter().map(|x| vec![x; cells.len()]);
             let corners: Columns = leading.chain(last.clone()).collect();
-            let stored = padded.layout.images(corners.clone(), cells.len());
+            let stored = padded.layout.to_stored(corners.clone(), cells.len());
             for (k, cell) in cells.iter_mut().enumerate() {
                 cell.is_padding =
                     corners.iter().zip(&padded.shown).any(|(x, shown)| !shown.contains(&x[k]));

@@ -13,7 +13,8 @@
 use num_integer::gcd;
 
 use super::tiling::{
-    KEY, Term, TileAxis, TileSource, alignment, choose_tile, join_rows, size, tile_axes, tile_terms,
+    KEY, TileAxis, TileDigit, TileSource, alignment, choose_tile, join_rows, size, tile_axes,
+    tile_digits,
 };
 use crate::layout::{Layout, Stage, count, extents, row_major};
 use crate::plan::{Gather, Layer, Mirror};
@@ -94,9 +95,9 @@ pub(crate) struct Scatter {
 pub(crate) struct Nesting {
     pub blocks: u64,
     /// From a local index to the number of its block, which is the second sum.
-    pub to_block: Vec<Term>,
+    pub to_block: Vec<TileDigit>,
     /// From the number of a block to its first local index, likewise.
-    pub to_corner: Vec<Term>,
+    pub to_corner: Vec<TileDigit>,
 }
 
 impl Scatter {
@@ -105,21 +106,21 @@ impl Scatter {
     pub fn nesting(&self, block: &[u64]) -> Option<Nesting> {
         let (mut to_block, mut to_corner, mut blocks, mut local) = (Vec::new(), Vec::new(), 1, 1);
         for (axis, &block) in self.axes.iter().zip(block.iter().rev()) {
-            let block = if block >= axis.extent && axis.tiles == 1 { axis.take } else { block };
-            if !axis.take.is_multiple_of(block) || !axis.offset.is_multiple_of(block) {
+            let block = if block >= axis.extent && axis.tiles == 1 { axis.side } else { block };
+            if !axis.side.is_multiple_of(block) || !axis.offset.is_multiple_of(block) {
                 return None;
             }
-            let along = axis.take / block;
+            let along = axis.side / block;
             to_block.extend([
-                Term { extent: block, adds: [0, 0] },
-                Term { extent: along, adds: [0, blocks as i64] },
+                TileDigit { extent: block, adds: [0, 0] },
+                TileDigit { extent: along, adds: [0, blocks as i64] },
             ]);
-            to_corner.push(Term { extent: along, adds: [0, (local * block) as i64] });
-            (blocks, local) = (blocks * along, local * axis.take);
+            to_corner.push(TileDigit { extent: along, adds: [0, (local * block) as i64] });
+            (blocks, local) = (blocks * along, local * axis.side);
         }
         [&mut to_block, &mut to_corner]
             .into_iter()
-            .for_each(|terms| terms.retain(|term| term.extent > 1));
+            .for_each(|digits| digits.retain(|digit| digit.extent > 1));
         (blocks <= self.words.max(FEW_SCALES) && self.words + blocks <= super::TILE_WORDS)
             .then_some(Nesting { blocks, to_block, to_corner })
     }
@@ -128,7 +129,7 @@ impl Scatter {
 pub(crate) struct Transpose {
     pub axes: Vec<TileAxis>,
     /// From the number of a tile to its position in the source, counted from `start`.
-    pub tiles: Vec<Term>,
+    pub tiles: Vec<TileDigit>,
     pub start: i64,
     /// The elements of the source from one column to the next.
     pub stride: i64,
@@ -240,7 +241,7 @@ impl Job {
     fn keeps_lines_whole(&self, tiles: &Scatter) -> bool {
         let mut rows = tiles.axes.clone();
         join_rows(&mut rows);
-        rows[0].take * self.bits > 2 * LINE_BITS || alignment(&rows, 0, self.bits) >= LINE_BITS
+        rows[0].side * self.bits > 2 * LINE_BITS || alignment(&rows, 0, self.bits) >= LINE_BITS
     }
 
     /// Tiles of `words`, if they suit the stages and each key range serves `range_bits` of the output.
@@ -269,13 +270,13 @@ impl Job {
             return None;
         }
         // A run must not cross a boundary, wherever in the output its tile starts.
-        let within = boundary.map_or(0, |step| gcd(step, gcd(axes[0].take, axes[0].offset)));
+        let within = boundary.map_or(0, |step| gcd(step, gcd(axes[0].side, axes[0].offset)));
         let source = |stage: &&Stage| {
             let mut source = TileSource::new(stage, &tile)?;
             let run = source.group_runs(longest_run(self.bits), within);
-            let segments = size(&source.segments);
-            (segments <= FEW_RANGES
-                || u128::from(segments * range_bits) <= count(&tile) * u128::from(self.bits))
+            let ranges = size(&source.ranges);
+            (ranges <= FEW_RANGES
+                || u128::from(ranges * range_bits) <= count(&tile) * u128::from(self.bits))
             .then_some((source, run))
         };
         Some(Scatter {
@@ -303,7 +304,7 @@ impl Job {
         (tile[down], tile[last]) = (self.tile_words / row_words, row_words * side);
         let axes = tile_axes(stage, &tile, &self.output_strides(stage));
         let start = stage.base[1] - if flipped { tile[down] as i64 - 1 } else { 0 };
-        let tiles = tile_terms(stage, &tile)?;
+        let tiles = tile_digits(stage, &tile)?;
         (tile[down] >= side && overhang_little(&axes, SPARE_TRANSPOSE_TILES * count(&tile)))
             .then_some(Transpose {
                 axes,
@@ -319,7 +320,7 @@ impl Job {
 
 /// Whether the tiles cover not much more than the output, beyond some `spare` elements.
 fn overhang_little(axes: &[TileAxis], spare: u128) -> bool {
-    let covered = count(axes.iter().map(|axis| axis.tiles * axis.take));
+    let covered = count(axes.iter().map(|axis| axis.tiles * axis.side));
     covered <= MOST_OVERHANG * count(axes.iter().map(|axis| axis.extent)) + spare
 }
 

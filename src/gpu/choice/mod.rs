@@ -8,7 +8,7 @@ pub(crate) use kernel::{Job, Kernel, LAUNCH_LIMIT, Nesting, Scatter, Transpose};
 pub(crate) use route::Route;
 #[cfg(all(test, feature = "gpu"))]
 pub(crate) use tiling::tile_axes;
-pub(crate) use tiling::{KEY, Term, TileAxis, TileSource, alignment, size};
+pub(crate) use tiling::{KEY, TileAxis, TileDigit, TileSource, alignment, size};
 
 /// The shared memory of a tile, in words. Every device has this much.
 pub(crate) const TILE_WORDS: u64 = 4096;

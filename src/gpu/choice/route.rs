@@ -112,8 +112,8 @@ impl Job {
             Kernel::Scatter(_) if !self.sparse => Strategy::TransposingTiles,
             Kernel::Scatter(Scatter { sources, .. }) => {
                 let (source, run) = &sources[sources.len() - 1];
-                let goes_down = |key: &super::Term| key.adds[1].unsigned_abs() > words;
-                if size(&source.tail) * run > words {
+                let goes_down = |key: &super::TileDigit| key.adds[1].unsigned_abs() > words;
+                if size(&source.in_block) * run > words {
                     Strategy::ContiguousRuns
                 } else if source.places.first().is_some_and(goes_down) {
                     Strategy::TransposingTiles

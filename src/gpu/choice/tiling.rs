@@ -33,16 +33,16 @@ const SHORT_ROW: u64 = 3;
 
 /// One digit of an index, and what each of its values adds to two sums.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Term {
+pub(crate) struct TileDigit {
     pub extent: u64,
     pub adds: [i64; 2],
 }
 
-/// How the output is cut along one axis. Tile `t` starts at coordinate `t * take - offset`.
+/// How the output is cut along one axis. Tile `t` starts at coordinate `t * side - offset`.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct TileAxis {
     /// The extent of a tile.
-    pub take: u64,
+    pub side: u64,
     pub tiles: u64,
     /// How far the first tile hangs over the output's edge.
     pub offset: u64,
@@ -58,20 +58,20 @@ pub(crate) struct TileSource {
     /// The lowest key and offset of the first tile, and the local index of the element there.
     pub first: [i64; 3],
     /// From the number of a tile to a key and an offset.
-    pub tiles: Vec<Term>,
+    pub tiles: Vec<TileDigit>,
     /// From the number of a key range in its tile to a key and a local index.
-    pub segments: Vec<Term>,
+    pub ranges: Vec<TileDigit>,
     /// The keys in each range.
     pub span: u64,
     /// From a key's place in its range to a local index, which is the second sum.
-    pub places: Vec<Term>,
+    pub places: Vec<TileDigit>,
     /// From the number of an element, in a block's part of the tile, to an offset and a local index.
-    pub tail: Vec<Term>,
+    pub in_block: Vec<TileDigit>,
 }
 
 /// How many indices the digits can spell.
-pub(crate) fn size(terms: &[Term]) -> u64 {
-    count(terms.iter().map(|term| term.extent)) as u64
+pub(crate) fn size(digits: &[TileDigit]) -> u64 {
+    count(digits.iter().map(|digit| digit.extent)) as u64
 }
 
 /// The largest tile extent up to `wanted` that is a box of the axis's digits: some inner digits
@@ -91,7 +91,7 @@ fn fit(axis: &Axis, wanted: u64) -> u64 {
                     let tiles = digit.extent.div_ceil(room - room % step);
                     digit.extent.div_ceil(tiles).next_multiple_of(step)
                 }
-                false => (1..=room).rfind(|&take| digit.extent.is_multiple_of(take)).unwrap_or(1),
+                false => (1..=room).rfind(|&side| digit.extent.is_multiple_of(side)).unwrap_or(1),
             };
     }
     axis.uncut() as u64
@@ -132,38 +132,42 @@ pub(crate) fn choose_tile(stages: &[&Stage], row: u64, capacity: u64) -> Vec<u64
 /// is not a box of the digits.
 fn digits_in_tile(stage: &Stage, tile: &[u64]) -> Option<Vec<(Digit, u64, i64)>> {
     let (mut digits, mut local) = (Vec::new(), 1);
-    for (axis, &take) in stage.axes.iter().zip(tile).rev() {
-        let mut left = take;
+    for (axis, &side) in stage.axes.iter().zip(tile).rev() {
+        let mut left = side;
         for (place, &digit) in axis.digits.iter().enumerate().rev() {
-            let take = if place == 0 { left } else { left.min(digit.extent) };
-            if !left.is_multiple_of(take) || place > 0 && !digit.extent.is_multiple_of(take) {
+            let side = if place == 0 { left } else { left.min(digit.extent) };
+            if !left.is_multiple_of(side) || place > 0 && !digit.extent.is_multiple_of(side) {
                 return None;
             }
-            digits.push((digit, take, local));
-            (left, local) = (left / take, local * take as i64);
+            digits.push((digit, side, local));
+            (left, local) = (left / side, local * side as i64);
         }
     }
     Some(digits)
 }
 
 /// From a tile to the key and offset of its first element.
-pub(crate) fn tile_terms(stage: &Stage, tile: &[u64]) -> Option<Vec<Term>> {
-    let term = |(digit, take, _): (Digit, u64, i64)| {
+pub(crate) fn tile_digits(stage: &Stage, tile: &[u64]) -> Option<Vec<TileDigit>> {
+    let digit = |(digit, side, _): (Digit, u64, i64)| {
         let mut adds = [0; 2];
-        adds[digit.dim] = digit.stride * take as i64;
-        Term { extent: digit.extent.div_ceil(take), adds }
+        adds[digit.dim] = digit.stride * side as i64;
+        TileDigit { extent: digit.extent.div_ceil(side), adds }
     };
     Some(
-        digits_in_tile(stage, tile)?.into_iter().map(term).filter(|term| term.extent > 1).collect(),
+        digits_in_tile(stage, tile)?
+            .into_iter()
+            .map(digit)
+            .filter(|digit| digit.extent > 1)
+            .collect(),
     )
 }
 
 impl TileSource {
     pub fn new(stage: &Stage, tile: &[u64]) -> Option<Self> {
         let mut first = [stage.base[0], stage.base[1], 0];
-        let (mut keys, mut tail) = (Vec::new(), Vec::new());
+        let (mut keys, mut in_block) = (Vec::new(), Vec::new());
         for (digit, extent, local) in
-            digits_in_tile(stage, tile)?.into_iter().filter(|&(_, take, _)| take > 1)
+            digits_in_tile(stage, tile)?.into_iter().filter(|&(_, side, _)| side > 1)
         {
             // The storage is read forward, so a flipped digit runs backward in the tile.
             let backward = digit.stride < 0;
@@ -171,41 +175,44 @@ impl TileSource {
                 first[digit.dim] += digit.stride * (extent - 1) as i64;
                 first[2] += local * (extent - 1) as i64;
             }
-            let term =
-                Term { extent, adds: [digit.stride.abs(), if backward { -local } else { local }] };
-            if digit.dim == KEY && digit.stride != 0 { &mut keys } else { &mut tail }.push(term);
+            let digit = TileDigit {
+                extent,
+                adds: [digit.stride.abs(), if backward { -local } else { local }],
+            };
+            if digit.dim == KEY && digit.stride != 0 { &mut keys } else { &mut in_block }
+                .push(digit);
         }
-        keys.sort_by_key(|term| term.adds[0]);
-        tail.sort_by_key(|term| (term.adds[0] == 0, term.adds[0]));
+        keys.sort_by_key(|digit| digit.adds[0]);
+        in_block.sort_by_key(|digit| (digit.adds[0] == 0, digit.adds[0]));
         // The finest digits of the key make one range, as long as each goes on where the last ends.
         // The other digits tell the ranges apart.
         let (mut places, mut span) = (Vec::new(), 1);
-        while keys.first().is_some_and(|term| term.adds[0] == span as i64) {
+        while keys.first().is_some_and(|digit| digit.adds[0] == span as i64) {
             span *= keys[0].extent;
             places.push(keys.remove(0));
         }
-        Some(Self { first, tiles: tile_terms(stage, tile)?, segments: keys, span, places, tail })
+        Some(Self { first, tiles: tile_digits(stage, tile)?, ranges: keys, span, places, in_block })
     }
 
     /// Groups the elements of a block into runs that lie side by side both in the block and in the
     /// tile, and gives their length. That is the greatest divisor of `most`, a power of two, that
     /// fits the block and divides `within`.
     pub fn group_runs(&mut self, most: u64, within: u64) -> u64 {
-        let Some(inner) = self.tail.first_mut().filter(|term| term.adds == [1, 1]) else {
+        let Some(inner) = self.in_block.first_mut().filter(|digit| digit.adds == [1, 1]) else {
             return 1;
         };
         let run = gcd(most, gcd(inner.extent, within));
-        *inner = Term { extent: inner.extent / run, adds: [run as i64; 2] };
-        self.tail.retain(|term| term.extent > 1);
+        *inner = TileDigit { extent: inner.extent / run, adds: [run as i64; 2] };
+        self.in_block.retain(|digit| digit.extent > 1);
         run
     }
 }
 
 /// The output side of the tiles, innermost axis first.
 pub(crate) fn tile_axes(stage: &Stage, tile: &[u64], strides: &[u64]) -> Vec<TileAxis> {
-    let axis = |((axis, &take), &stride): ((&Axis, &u64), &u64)| {
-        let tiles = (axis.uncut() as u64).div_ceil(take);
-        TileAxis { take, tiles, offset: axis.offset, extent: axis.extent, stride }
+    let axis = |((axis, &side), &stride): ((&Axis, &u64), &u64)| {
+        let tiles = (axis.uncut() as u64).div_ceil(side);
+        TileAxis { side, tiles, offset: axis.offset, extent: axis.extent, stride }
     };
     stage.axes.iter().zip(tile).zip(strides).map(axis).rev().collect()
 }
@@ -213,22 +220,22 @@ pub(crate) fn tile_axes(stage: &Stage, tile: &[u64], strides: &[u64]) -> Vec<Til
 /// Joins each axis that a tile spans to the one around it, which makes rows longer.
 pub(crate) fn join_rows(axes: &mut Vec<TileAxis>) {
     axes.dedup_by(|outer, inner| {
-        let spans = inner.take == inner.extent && inner.tiles == 1 && inner.offset == 0;
+        let spans = inner.side == inner.extent && inner.tiles == 1 && inner.offset == 0;
         let joins = spans && outer.stride == inner.stride * inner.extent;
         if joins {
             let times = inner.extent;
-            let (take, offset, extent) =
-                (outer.take * times, outer.offset * times, outer.extent * times);
-            *inner = TileAxis { take, tiles: outer.tiles, offset, extent, stride: inner.stride };
+            let (side, offset, extent) =
+                (outer.side * times, outer.offset * times, outer.extent * times);
+            *inner = TileAxis { side, tiles: outer.tiles, offset, extent, stride: inner.stride };
         }
         joins
     });
 }
 
 /// The greatest power of two that divides the first and the end bit of every row of every tile.
-pub(crate) fn alignment(axes: &[TileAxis], lead: u64, bits: u64) -> u64 {
+pub(crate) fn alignment(axes: &[TileAxis], margin: u64, bits: u64) -> u64 {
     let strides = axes[1..].iter().filter(|axis| axis.extent > 1).map(|axis| axis.stride);
-    let edges = strides.chain([lead, axes[0].take, axes[0].offset, axes[0].extent]);
+    let edges = strides.chain([margin, axes[0].side, axes[0].offset, axes[0].extent]);
     bits << edges.fold(0, gcd).trailing_zeros()
 }
 
@@ -242,20 +249,20 @@ mod tests {
     }
 
     /// What the kernels compute from a list of digits.
-    fn sums(terms: &[Term], mut index: u64) -> [i64; 2] {
-        terms.iter().fold([0, 0], |[first, second], term| {
-            let digit = (index % term.extent) as i64;
-            index /= term.extent;
-            [first + digit * term.adds[0], second + digit * term.adds[1]]
+    fn sums(digits: &[TileDigit], mut index: u64) -> [i64; 2] {
+        digits.iter().fold([0, 0], |[first, second], digit| {
+            let digit = (index % digit.extent) as i64;
+            index /= digit.extent;
+            [first + digit * digit.adds[0], second + digit * digit.adds[1]]
         })
     }
 
     #[test]
     fn the_example() {
         let source = TileSource::new(&csr().stages()[0], &[2, 4]).unwrap();
-        assert_eq!((size(&source.segments), source.span), (2, 4));
+        assert_eq!((size(&source.ranges), source.span), (2, 4));
         let ([tile_key, _], [range_key, range_local]) =
-            (sums(&source.tiles, 3), sums(&source.segments, 1));
+            (sums(&source.tiles, 3), sums(&source.ranges, 1));
         assert_eq!((tile_key, range_key), (20, 8));
         assert_eq!(range_local + sums(&source.places, 29 - 28)[1], 5);
     }

@@ -11,9 +11,9 @@ use crate::{
     layout::tests::{slice, take, viewed},
 };
 
-struct Counted(Arc<dyn Array>, Arc<AtomicU64>);
+struct Metered(Arc<dyn Array>, Arc<AtomicU64>);
 
-impl Array for Counted {
+impl Array for Metered {
     fn dtype(&self) -> DType {
         self.0.dtype()
     }
@@ -38,7 +38,7 @@ fn matrix(shape: [usize; 2]) -> Tensor {
 fn assert_reads_little(tensor: &Tensor, ops: &[ViewOp], share: u64) {
     let (contents, read) = (&tensor.stored().contents, Arc::new(AtomicU64::new(0)));
     let arrays = contents.arrays.iter().map(|(name, array)| {
-        (name.clone(), Arc::new(Counted(array.clone(), read.clone())) as Arc<dyn Array>)
+        (name.clone(), Arc::new(Metered(array.clone(), read.clone())) as Arc<dyn Array>)
     });
     let counted = Tensor::from_arrays(contents.descriptor.clone(), arrays.collect()).unwrap();
     let all = contents.arrays.values().map(|array| array.dtype().bytes(array.len() as usize));

@@ -7,7 +7,7 @@ use cubecl::server::Handle;
 
 use super::{
     Gpu,
-    inputs::{Input, bind},
+    input::{Input, bind},
 };
 use crate::{
     DType, Operand,
@@ -19,7 +19,7 @@ use crate::{
 const MOST_INPUT_ELEMENTS: u64 = (1 << 32) - (1 << 20);
 
 #[derive(Clone, Debug)]
-pub(super) struct Plane {
+pub(super) struct DeviceArray {
     pub handle: Handle,
     /// The type of the elements in the buffer: the lane of the `declared` one.
     pub dtype: DType,
@@ -40,7 +40,7 @@ pub(super) fn padded(shape: &[u64], dtype: DType) -> Vec<u64> {
     padded
 }
 
-impl Plane {
+impl DeviceArray {
     pub fn new(handle: Handle, dtype: DType, layout: Layout) -> Self {
         Self { handle, dtype: dtype.lane(), declared: dtype, layout, is_whole: false }
     }
@@ -62,7 +62,7 @@ impl Plane {
         Self::new(handle, dtype, layout)
     }
 
-    /// The plane as an operand, with the block within which its element does not change.
+    /// The array as an operand, with the block within which its element does not change.
     pub fn declared(&self) -> Operand {
         Operand { dtype: self.declared, block: Some(self.layout.grain()) }
     }
@@ -92,8 +92,8 @@ impl Plane {
     /// than a launch can address.
     pub fn input(&self) -> Option<Input> {
         let (reach, words) = (self.layout.bounds().remove(0), self.dtype.words());
-        let (data, lead) = bind(&self.handle, reach.start, self.dtype.bits() as u64);
-        let bound = reach.start - lead..reach.end;
+        let (data, margin) = bind(&self.handle, reach.start, self.dtype.bits() as u64);
+        let bound = reach.start - margin..reach.end;
         let fits =
             (bound.end - bound.start) * words < MOST_INPUT_ELEMENTS && self.layout.fits_launch();
         let layout = fits.then(|| self.layout.addressed(std::slice::from_ref(&bound), 0, words))?;

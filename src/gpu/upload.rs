@@ -1,43 +1,33 @@
-//! What one launch reads: checked data, uploaded and addressed in 32 bits.
+//! Reads, checks and uploads what one launch needs.
+//!
+//! Kernels know no levels. Whatever the format, they get the stored blocks and one *key* for each: its
+//! row-major number in the box of blocks around the window. Say that the window is rows `10..12` and
+//! columns `4..8` of a CSR matrix, where `(10, 5)` and `(11, 4)` are stored. The box is 2 x 4, so the
+//! keys are 1 and 4. Counted within the box, keys fit in 32 bits even if the tensor's size does not.
 
 use std::ops::Range;
 
-use cubecl::server::Handle;
 use rayon::prelude::*;
 
 use super::{
     Gpu,
     formula::{FormulaInput, bindings},
+    input::{BlockKeys, Input, fits},
 };
 use crate::{
     Buffer, DType, Result, cpu,
     format::bits,
-    gpu::choice::{LAUNCH_LIMIT, Route},
+    gpu::choice::Route,
     layout::{Layout, count, extents, row_major},
     plan::{Gather, Layer},
-    storage::{Batch, Chain, Piece},
+    storage::{ArraySlice, Batch, JoinedSlices},
 };
 
-/// Elements of at most 32 bits, and the layout from the output to a key and an offset among them.
-#[derive(Clone)]
-pub(super) struct Input {
-    pub data: Handle,
-    pub bits: u32,
-    pub layout: Layout,
-    pub keys: Option<Keys>,
-}
-
-#[derive(Clone)]
-pub(super) struct Keys {
-    pub handle: Handle,
-    pub count: u32,
-    pub block_size: u32,
-}
-
+/// All that one launch reads.
 pub(super) struct Inputs {
-    /// The mirror first.
+    /// The stored elements, after their mirror if they have one.
     pub layers: Vec<Input>,
-    /// Its offset is negative where the mirror applies.
+    /// A layout whose offset is negative where the mirror applies.
     pub triangle: Option<Layout>,
     pub tests_triangle: bool,
     /// What gives the output, if the elements are codes.
@@ -45,13 +35,6 @@ pub(super) struct Inputs {
     /// The type of the output.
     pub dtype: DType,
     pub fill: u128,
-}
-
-/// The part of a buffer from an aligned byte before element `first`, and the elements up to `first`.
-pub(super) fn bind(handle: &Handle, first: u64, bits: u64) -> (Handle, u64) {
-    const ALIGNMENT_BITS: u64 = 8 * 512;
-    let lead = first % (ALIGNMENT_BITS / bits);
-    (handle.clone().offset_start((first - lead) * bits / 8), lead)
 }
 
 impl Inputs {
@@ -77,8 +60,7 @@ impl Inputs {
         }
         // A formula with more operands than the device can bind is applied on the host.
         let fused = storage.formula.as_ref().filter(|formula| {
-            gather.kernels_dequantize()
-                && bindings(formula, storage.is_sparse()) <= gpu.bindings()
+            gather.kernels_dequantize() && bindings(formula, storage.is_sparse()) <= gpu.bindings()
         });
         let moved = if fused.is_some() {
             &Gather { dequantizes: false, casts: Vec::new(), ..gather.clone() }
@@ -89,6 +71,7 @@ impl Inputs {
         for layer in moved.layers() {
             let region = layer.layout.bounds();
             let first = moved.layers()[0];
+            // A mirror that has the same blocks, with the same values, shares their upload.
             let input = match layers
                 .first()
                 .filter(|_| !first.converts() && first.select() == layer.select())
@@ -126,8 +109,10 @@ impl Inputs {
         if !fits(gpu, gather.count(), dtype) {
             return Ok(None);
         }
-        let values = Piece::of(cpu::to_buffer(gather)?, gather.count() as usize * dtype.bits());
-        let (data, bits) = (gpu.upload(&Chain::new(vec![values])?)?, dtype.bits().min(32) as u32);
+        let values =
+            ArraySlice::of(cpu::to_buffer(gather)?, gather.count() as usize * dtype.bits());
+        let (data, bits) =
+            (gpu.upload(&JoinedSlices::new(vec![values])?)?, dtype.bits().min(32) as u32);
         Ok(Some(Self::dense(Input { data, bits, layout, keys: None }, dtype)))
     }
 
@@ -155,9 +140,9 @@ impl Inputs {
             })?;
         let keys: Vec<u32> = entries.iter().map(|&(key, _)| key).collect();
         let upload = |bytes: Buffer| {
-            gpu.upload(&Chain::new(vec![Piece::of(bytes.clone(), bytes.len() * 8)])?)
+            gpu.upload(&JoinedSlices::new(vec![ArraySlice::of(bytes.clone(), bytes.len() * 8)])?)
         };
-        let keys = Keys {
+        let keys = BlockKeys {
             count: keys.len() as u32,
             handle: upload(keys.into())?,
             block_size: gather.words() as u32,
@@ -173,13 +158,8 @@ impl Inputs {
     }
 }
 
-/// Whether one buffer holds so many elements, and one launch can number them.
-pub(super) fn fits(gpu: &Gpu, elements: u128, dtype: DType) -> bool {
-    let bits = elements.saturating_mul(dtype.bits() as u128);
-    bits <= u128::from(gpu.limit) * 8 && bits / dtype.bits().min(32) as u128 <= LAUNCH_LIMIT.into()
-}
-
-fn keys_of(batch: &Batch, region: &[Range<u64>]) -> Piece {
+/// The row-major numbers of a batch's blocks in `region`.
+fn keys_of(batch: &Batch, region: &[Range<u64>]) -> ArraySlice {
     let mut keys = vec![0_u32; if region.is_empty() { 0 } else { batch.blocks() }];
     for ((column, range), stride) in
         batch.columns.iter().zip(region).zip(row_major(&extents(region)))
@@ -189,7 +169,7 @@ fn keys_of(batch: &Batch, region: &[Range<u64>]) -> Piece {
             .for_each(|(key, x)| *key += (x - range.start) as u32 * stride as u32);
     }
     let bits = keys.len() * 32;
-    Piece::of(keys, bits)
+    ArraySlice::of(keys, bits)
 }
 
 fn upload_layer(gpu: &Gpu, layer: Layer, region: &[Range<u64>]) -> Result<Option<Input>> {
@@ -198,21 +178,23 @@ fn upload_layer(gpu: &Gpu, layer: Layer, region: &[Range<u64>]) -> Result<Option
     if !fits(gpu, block, gather.dtype()) {
         return Ok(None);
     }
-    let batches =
-        gather.storage.walk_selection(&layer.select(), |batch| Ok((keys_of(&batch, &region[..tail]), layer.piece(&batch)?)))?;
+    let batches = gather.storage.walk_selection(&layer.select(), |batch| {
+        Ok((keys_of(&batch, &region[..tail]), layer.array_slice(&batch)?))
+    })?;
     let (keys, values): (Vec<_>, Vec<_>) = batches.into_iter().unzip();
-    let keys = Chain::new(keys)?;
+    let keys = JoinedSlices::new(keys)?;
     let blocks = keys.len() as u128 / 4;
     if !fits(gpu, blocks * block, gather.dtype()) || !fits(gpu, blocks, DType::U32) {
         return Ok(None);
     }
     let block_size = block as u32 * gather.words() as u32;
-    let keys = (tail > 0).then(|| gpu.upload(&keys)).transpose()?.map(|handle| Keys {
+    let keys = (tail > 0).then(|| gpu.upload(&keys)).transpose()?.map(|handle| BlockKeys {
         handle,
         count: blocks as u32,
         block_size,
     });
-    let (data, bits) = (gpu.upload(&Chain::new(values)?)?, gather.dtype().bits().min(32) as u32);
+    let (data, bits) =
+        (gpu.upload(&JoinedSlices::new(values)?)?, gather.dtype().bits().min(32) as u32);
     Ok(Some(Input {
         data,
         bits,

@@ -17,13 +17,13 @@ use crate::{
 };
 
 /// Some bits of an array, from byte `start` on.
-pub(crate) struct Piece {
+pub(crate) struct ArraySlice {
     pub array: Arc<dyn Array>,
     pub start: u64,
     pub bits: u64,
 }
 
-impl Piece {
+impl ArraySlice {
     pub fn of(bytes: impl Into<Buffer>, bits: usize) -> Self {
         Self { array: MemoryArray::shared(DType::U8, bytes), start: 0, bits: bits as u64 }
     }
@@ -35,41 +35,41 @@ impl Piece {
 }
 
 /// Parts of arrays, one after the other.
-pub(crate) struct Chain {
+pub(crate) struct JoinedSlices {
     /// Each part, with the byte of the whole at which it starts.
-    pieces: Vec<(usize, Piece)>,
+    slices: Vec<(usize, ArraySlice)>,
     bits: u64,
 }
 
-impl Chain {
+impl JoinedSlices {
     /// Parts that follow each other in one array become one read. If a part ends inside a byte, the
     /// ones after it need shifting, so all are read and joined at once.
-    pub fn new(mut pieces: Vec<Piece>) -> Result<Self> {
-        pieces.dedup_by(|next, last| {
+    pub fn new(mut slices: Vec<ArraySlice>) -> Result<Self> {
+        slices.dedup_by(|next, last| {
             let follows = Arc::ptr_eq(&last.array, &next.array)
                 && last.start * 8 + last.bits == next.start * 8;
             last.bits += if follows { next.bits } else { 0 };
             follows
         });
-        let bits: u64 = pieces.iter().map(|piece| piece.bits).sum();
-        if pieces.iter().rev().skip(1).any(|piece| piece.bits % 8 != 0) {
+        let bits: u64 = slices.iter().map(|slice| slice.bits).sum();
+        if slices.iter().rev().skip(1).any(|slice| slice.bits % 8 != 0) {
             let joined = Buffer::build(bits.div_ceil(8), "the packed values", |out| {
-                pieces
+                slices
                     .iter()
-                    .try_fold(0, |done, piece| {
-                        let pairs = piece.bits as usize / 2;
-                        bits::copy(&piece.read()?, 0, out, done, pairs, 2);
+                    .try_fold(0, |done, slice| {
+                        let pairs = slice.bits as usize / 2;
+                        bits::copy(&slice.read()?, 0, out, done, pairs, 2);
                         Ok(done + pairs)
                     })
                     .map(drop)
             })?;
-            pieces = vec![Piece::of(joined, bits as usize)];
+            slices = vec![ArraySlice::of(joined, bits as usize)];
         }
-        let place = |next: &mut usize, piece: Piece| {
-            let start = std::mem::replace(next, *next + piece.bits as usize / 8);
-            Some((start, piece))
+        let place = |next: &mut usize, slice: ArraySlice| {
+            let start = std::mem::replace(next, *next + slice.bits as usize / 8);
+            Some((start, slice))
         };
-        Ok(Self { pieces: pieces.into_iter().scan(0, place).collect(), bits })
+        Ok(Self { slices: slices.into_iter().scan(0, place).collect(), bits })
     }
 
     /// The length in bytes.
@@ -79,15 +79,15 @@ impl Chain {
 
     /// Fills `out` from byte `offset` on. The range must start and end between elements.
     pub fn read_into(&self, mut offset: usize, mut out: &mut [u8]) -> Result<()> {
-        let first = self.pieces.partition_point(|&(start, _)| start <= offset).saturating_sub(1);
-        for (start, piece) in &self.pieces[first..] {
+        let first = self.slices.partition_point(|&(start, _)| start <= offset).saturating_sub(1);
+        for (start, slice) in &self.slices[first..] {
             if out.is_empty() {
                 break;
             }
-            let len = (start + piece.bits.div_ceil(8) as usize - offset).min(out.len());
+            let len = (start + slice.bits.div_ceil(8) as usize - offset).min(out.len());
             let (part, rest) = out.split_at_mut(len);
-            let byte = piece.start + (offset - start) as u64;
-            piece.array.read_into(byte / piece.array.dtype().bytes(1) as u64, part)?;
+            let byte = slice.start + (offset - start) as u64;
+            slice.array.read_into(byte / slice.array.dtype().bytes(1) as u64, part)?;
             (offset, out) = (offset + len, rest);
         }
         Ok(())
@@ -107,8 +107,8 @@ impl Chain {
 
     /// All the bytes, without a copy if they lie together in memory.
     pub fn read(&self) -> Result<Buffer> {
-        match &self.pieces[..] {
-            [(_, piece)] if piece.array.in_memory().is_some() => piece.read(),
+        match &self.slices[..] {
+            [(_, slice)] if slice.array.in_memory().is_some() => slice.read(),
             _ => Buffer::build(self.len() as u64, "the values", |out| self.read_all_into(out)),
         }
     }
