@@ -24,7 +24,7 @@ mod system;
 mod tensor;
 mod values;
 
-#[cfg(feature = "gpu")]
+#[cfg(feature = "cubecl")]
 pub use cubecl;
 pub use encode::{EncodeOptions, Format};
 pub use format::{
@@ -38,7 +38,9 @@ pub use format::{
     number::Number,
     symmetry::Symmetry,
 };
-#[cfg(feature = "gpu")]
+#[cfg(feature = "cuda")]
+pub use gpu::CudaLoan;
+#[cfg(feature = "cubecl")]
 pub use gpu::{Gpu, GpuTensor, Resident, Shard};
 pub use half;
 pub use io::saved::Library;
@@ -56,8 +58,8 @@ pub use system::{
     watch::{Progress, Watcher},
 };
 pub use tensor::{
-    ArrayInspection, Device, HostView, Inspection, OperandInspection, ShapeStep, StoredArray,
-    Tensor,
+    ArrayInspection, Device, DeviceName, HostView, Inspection, OperandInspection, ShapeStep,
+    StoredArray, Tensor,
     open::{OpenOptions, Validation, open, open_group, validate},
     pattern::{Pattern, PatternCell},
     save::{SaveOptions, Stamp, write_file},
@@ -70,7 +72,7 @@ pub use values::{
 };
 
 /// Runs the examples of the manual.
-#[cfg(all(doctest, feature = "gpu"))]
+#[cfg(all(doctest, feature = "cubecl"))]
 #[doc = concat!(
     include_str!("../README.md"),
     include_str!("../docs/library.md"),

@@ -13,7 +13,7 @@ use wait_timeout::ChildExt;
 
 use crate::{
     Status,
-    options::{DeviceChoice, device_name},
+    options::{DEVICE_HELP, device_name, parse_device},
     terminal,
 };
 
@@ -31,9 +31,9 @@ Examples:
 pub struct Conformance {
     /// A folder of cases, directly or in valid/ and invalid/ [default: the built-in ones]
     dir: Option<PathBuf>,
-    /// Where the work is done
-    #[arg(long, value_enum, default_value_t, conflicts_with = "exec")]
-    device: DeviceChoice,
+    #[arg(long, default_value = "auto", value_parser = parse_device, help = DEVICE_HELP)]
+    #[arg(conflicts_with = "exec")]
+    device: binsparse::DeviceName,
     /// Test this command
     #[arg(long, value_name = "COMMAND")]
     exec: Option<String>,

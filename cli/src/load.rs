@@ -3,7 +3,7 @@ use std::path::{Path, PathBuf};
 use binsparse::{Dense, Formula, Result, SaveOptions, Tensor, human_size};
 
 use crate::{
-    options::{DeviceChoice, Input, Views, device_name, of_output},
+    options::{DEVICE_HELP, Input, Views, device_name, of_output, parse_device},
     signals, terminal,
     values::Values,
 };
@@ -24,9 +24,8 @@ pub struct Load {
     /// The group of an HDF5 or Zarr output; other groups are kept, and / is the root
     #[arg(long, value_name = "NAME", requires = "output")]
     out_group: Option<String>,
-    /// Where the work is done
-    #[arg(long, value_enum, default_value_t)]
-    device: DeviceChoice,
+    #[arg(long, default_value = "auto", value_parser = parse_device, help = DEVICE_HELP)]
+    device: binsparse::DeviceName,
     #[command(flatten)]
     views: Views,
     #[command(flatten)]

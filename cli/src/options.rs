@@ -5,8 +5,8 @@ use std::{
     str::FromStr,
 };
 
-use binsparse::{Detail, Device, Error, OpenOptions, Result, Tensor, ViewOp};
-use clap::{Arg, ArgAction, ArgMatches, Args, FromArgMatches, ValueEnum};
+use binsparse::{Detail, Device, DeviceName, Error, OpenOptions, Result, Tensor, ViewOp};
+use clap::{Arg, ArgAction, ArgMatches, Args, FromArgMatches};
 
 /// Where a file has its tensor.
 #[derive(Args)]
@@ -123,34 +123,17 @@ impl Views {
     }
 }
 
-#[derive(Clone, Copy, Default, ValueEnum)]
-pub enum DeviceChoice {
-    /// The fastest for the job: the CPU, since the result is wanted on the host
-    #[default]
-    Auto,
-    /// All cores
-    Cpu,
-    /// Any adapter, a software one too; never the CPU path
-    Gpu,
-}
+pub const DEVICE_HELP: &str = "Where the work is done: cpu, cuda, cuda:N, wgpu (any adapter, a \
+    software one too), or gpu for the best of those. auto is the CPU, which is the fastest way to a \
+    result on the host";
 
-impl DeviceChoice {
-    pub fn start(self) -> Result<Device> {
-        match self {
-            Self::Auto | Self::Cpu => Ok(Device::Cpu),
-            #[cfg(feature = "gpu")]
-            Self::Gpu => binsparse::Gpu::new().map(Device::Gpu),
-            #[cfg(not(feature = "gpu"))]
-            Self::Gpu => {
-                Err(Error::device("this build has no GPU support; build with the `gpu` feature"))
-            }
-        }
-    }
+pub fn parse_device(name: &str) -> Result<DeviceName> {
+    if name == "auto" { Ok(DeviceName::Cpu) } else { name.parse() }
 }
 
 pub fn device_name(device: &Device) -> &str {
     match device {
-        #[cfg(feature = "gpu")]
+        #[cfg(feature = "cubecl")]
         Device::Gpu(gpu) => gpu.name(),
         _ => "the CPU",
     }

@@ -83,8 +83,12 @@ pub(crate) fn widen(element: u32, #[comptime] format: Format) -> u32 {
         ))
     } else if comptime!(format.exponent == format.bits) {
         select(element == 255, NAN, (element << 23).max(LEAST_POWER))
+    } else if comptime!(format.bits == 32) {
+        element
     } else if comptime!(format.exponent == 8) {
-        element << unused
+        // Every NaN of a narrow type becomes the same one, as on the host.
+        let wide = element << unused;
+        select((wide & MAGNITUDE) > INFINITY, (wide & SIGN) | NAN, wide)
     } else {
         let magnitude = element & comptime!((1u32 << (format.bits - 1)) - 1);
         let normal = (magnitude << comptime!(23 - format.mantissa())) + comptime!(format.rebias());

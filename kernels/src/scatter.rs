@@ -131,7 +131,11 @@ pub enum Passes {
     Place,
     /// Writes the fill straight to the output's words, and then the elements over it while it is
     /// still in the cache. The stores wait for no load, which pays if the elements are few.
-    Overwrite,
+    Overwrite {
+        /// Whether the fill needs a fence to stay before the elements. In CUDA the cube's barrier
+        /// orders them, and a fence would wait for the whole device to see the fill.
+        fences: bool,
+    },
     /// Finds the largest magnitude in each block of a quantization. The output has a word for each.
     Measure,
     /// Measures blocks that lie wholly in the tile, and then places their codes.
@@ -145,7 +149,7 @@ impl Passes {
     fn shared_words(self, shape: TileShape) -> u32 {
         match self {
             Self::Place => shape.words,
-            Self::Measure | Self::Overwrite => 1,
+            Self::Measure | Self::Overwrite { .. } => 1,
             Self::Both { blocks } => shape.words + blocks.next_multiple_of(shape.units),
         }
     }
@@ -239,12 +243,14 @@ fn prepare(
                 .store(fill_word(fill, word));
         }
     }
-    if comptime!(pass.passes == Passes::Overwrite) {
+    if comptime!(matches!(pass.passes, Passes::Overwrite { .. })) {
         #[unroll]
         for round in 0..comptime!(if pass.covers { 0 } else { shape.words / shape.units }) {
             let local = unit(shape) + comptime!(round * shape.units);
             tiles.store_word(corner, local, fill_word(fill, unit(shape)), output);
         }
+    }
+    if comptime!(pass.passes == Passes::Overwrite { fences: true }) {
         sync_storage();
     } else if comptime!(pass.passes != Passes::Measure) {
         sync_cube();
@@ -303,7 +309,7 @@ fn deliver(
 ) {
     if comptime!(pass.measures) {
         codec.measure(run, tiles, corner, tile, output);
-    } else if comptime!(pass.passes == Passes::Overwrite) {
+    } else if comptime!(matches!(pass.passes, Passes::Overwrite { .. })) {
         #[unroll]
         for word in 0..comptime!(run.len) {
             tiles.store_word(corner, run.local + comptime!(word as u32), run.values[word], output);

@@ -8,7 +8,7 @@ use num_integer::gcd;
 use super::{Encoded, format, is_uniform, single};
 use crate::{
     Buffer, Dense, Descriptor, Error, Formula, Grid, Operand, Result, Role,
-    cpu::Output,
+    cpu::SharedOutput,
     format::bits,
     layout::{Columns, Layout, Points, count, grid_shape},
     plan::Gather,
@@ -131,7 +131,7 @@ fn place(
         bits::fill(out, part.storage.fill, dtype.bits());
         (len..out.len() * 8 / dtype.bits())
             .for_each(|spare| bits::set(out, dtype.bits(), spare, 0));
-        let output = Output::new(out, dtype.bits());
+        let output = SharedOutput::new(out, dtype.bits());
         let write = |found: Points, elements: &Buffer| {
             let mut columns = to_group.to_stored(found.columns, found.sources.len());
             let places = in_grid.to_stored(columns.split_off(tail), found.sources.len()).remove(0);

@@ -74,6 +74,8 @@ pub enum Detail {
     Option { name: &'static str },
     /// No GPU can be used.
     NoDevice,
+    /// There is a CUDA device, but not the NVRTC of this major version of `cuda`.
+    NoCompiler { cuda: u32 },
     /// The GPU is out of memory. It works again once there is some.
     DeviceFull,
     /// The GPU was lost, until the program ends.

@@ -135,7 +135,7 @@ impl<T> Formula<T> {
         self.operands.iter().map(|(&role, operand)| (role, operand))
     }
 
-    #[cfg(feature = "gpu")]
+    #[cfg(feature = "cubecl")]
     pub(crate) fn operands_mut(&mut self) -> impl Iterator<Item = &mut T> {
         self.operands.values_mut()
     }
@@ -194,7 +194,7 @@ impl<T> Formula<T> {
     }
 
     /// The formula in which the scales or the offsets are the codes, if they are quantized.
-    #[cfg(feature = "gpu")]
+    #[cfg(feature = "cubecl")]
     pub(crate) fn nested(&self, role: Role) -> Option<Formula<&T>> {
         let pairs = role.operands()?.into_iter().zip(Role::Codes.operands()?);
         let operands: BTreeMap<_, _> =

@@ -38,13 +38,10 @@ const LONG_RUN: u64 = 4;
 
 /// The whole of a buffer, as elements of `words` words.
 pub(super) fn buffer(handle: &Handle, words: u32) -> BufferArg {
-    // SAFETY: the length is the handle's own.
-    unsafe {
-        BufferArg::from_raw_parts(
-            handle.clone(),
-            (handle.size_in_used() / 4) as usize / words as usize * words as usize,
-        )
-    }
+    // A kernel counts in `u32`. A buffer with more words is bound near those that a launch reaches.
+    let len = (handle.size_in_used() / 4).min(u32::MAX.into()) as usize;
+    // SAFETY: the length is within the handle's own.
+    unsafe { BufferArg::from_raw_parts(handle.clone(), len / words as usize * words as usize) }
 }
 
 pub(super) fn output(handle: &Handle, width: u32) -> OutputArgs {

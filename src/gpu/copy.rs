@@ -25,8 +25,13 @@ impl GpuTensor {
         if self.is_contiguous() && !self.may_have_dirty_padding() {
             Ok(self.clone())
         } else {
-            self.copied(self.element_type(), false)
+            self.copy()
         }
+    }
+
+    /// The tensor with contiguous elements in a new buffer. Operands are shared.
+    pub fn copy(&self) -> Result<Self> {
+        self.copied(self.element_type(), false)
     }
 
     /// A slice can leave other codes where a row's padding must be zero.

@@ -3,66 +3,45 @@
 use std::{
     fmt,
     sync::{
-        Arc, OnceLock,
+        Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
 };
 
-use cubecl::{Device, client::Client, server::Handle};
-use cubecl_wgpu::{AutoGraphicsApi, RuntimeOptions, WgpuDevice, WgpuInitError, wgpu};
+use cubecl::{client::Client, server::Handle};
 
 use super::{
-    fault::{explain, finish, guard},
-    staging::Staging,
+    fault::{check_not_forked, explain, finish, guard},
+    runtime::{Runtime, write_by_client},
 };
 use crate::{Detail, Error, Result, gpu::choice::TILE_WORDS, human_size, storage::JoinedSlices};
 
 /// A device that runs the kernels. Clones share it, and so can threads.
 #[derive(Clone)]
 pub struct Gpu {
-    client: Client,
-    staging: Option<Arc<Staging>>,
-    software: bool,
+    pub(super) client: Client,
+    pub(super) runtime: Runtime,
+    pub(super) software: bool,
     /// The device's own memory, if it has any and says how much.
-    memory: Option<u64>,
+    pub(super) memory: Option<u64>,
     /// The jobs that were queued since the last wait.
-    queued: Arc<AtomicU64>,
+    pub(super) queued: Arc<AtomicU64>,
     /// The bytes of the largest buffer, a multiple of 16.
     pub(super) limit: u64,
 }
 
 impl Gpu {
-    /// The machine's default wgpu adapter, which may be a software one. It is started once, and is
-    /// the same device as CubeCL's and Burn's default.
-    pub fn new() -> Result<Self> {
-        static DEFAULT: OnceLock<Result<Gpu, String>> = OnceLock::new();
-        let start = || {
-            let device = WgpuDevice::default();
-            let options = RuntimeOptions::try_default().map_err(|error| error.to_string())?;
-            let gpu = || Self::from_client(Device::Wgpu(device.clone()).client());
-            match cubecl_wgpu::try_init_setup::<AutoGraphicsApi>(&device, options) {
-                Ok(setup) => Ok(Self {
-                    memory: vulkan_memory(&setup.adapter).or(gpu().memory),
-                    software: setup.adapter.get_info().device_type == wgpu::DeviceType::Cpu,
-                    staging: Some(Arc::new(Staging::new(setup.device, setup.queue))),
-                    ..gpu()
-                }),
-                // The program has started this device itself.
-                Err(WgpuInitError::Registration { .. }) => Ok(gpu()),
-                Err(error) => Err(format!("no GPU can be used: {error}")),
-            }
-        };
-        DEFAULT.get_or_init(start).clone().map_err(|why| Error::device(why).with(Detail::NoDevice))
-    }
-
-    /// The caller's client, of any runtime. Uploads then go through the client's own, slower, path.
+    /// The caller's client, of any runtime. Unless that is CUDA, uploads then go through the client's
+    /// own, slower, path.
     pub fn from_client(client: Client) -> Self {
-        let limit = client.properties().memory.max_page_size.min(1 << 32);
         let memory = client.properties().memory.max_memory();
+        // A shader counts a buffer's bytes in 32 bits.
+        let addressable = if client.name() == "cuda" { u64::MAX } else { 1 << 32 };
+        let limit = client.properties().memory.max_page_size.min(addressable);
         Self {
+            runtime: Runtime::of(&client),
             client,
             memory,
-            staging: None,
             software: false,
             queued: Arc::default(),
             limit: limit - limit % 256,
@@ -94,6 +73,11 @@ impl Gpu {
         self.software
     }
 
+    /// Whether the kernels run as CUDA, whose costs differ from those of a shader.
+    pub(super) fn is_cuda(&self) -> bool {
+        self.client.name() == "cuda"
+    }
+
     /// The words of a tile. A low buffer limit shrinks it, so that small tensors have many tiles too.
     pub(super) fn tile_words(&self) -> u64 {
         TILE_WORDS.min(1 << (self.limit / 16).max(32).ilog2())
@@ -109,6 +93,7 @@ impl Gpu {
 
     /// Refuses a result that the device cannot hold, before any work is done.
     pub(super) fn reserve(&self, bytes: u128) -> Result<()> {
+        check_not_forked()?;
         match self.memory {
             // Integrated and software adapters use the host's memory, and Metal and DX12 back even
             // a card's own with it.
@@ -126,22 +111,29 @@ impl Gpu {
 
     /// A buffer of whole vectors. If there is no memory for it, waiting for it fails.
     pub(super) fn allocate(&self, bytes: u64) -> Handle {
-        self.client.empty(bytes.max(1).next_multiple_of(16) as usize)
+        self.runtime.allocate(&self.client, bytes.max(1).next_multiple_of(16))
     }
 
     pub(super) fn upload(&self, slices: &JoinedSlices) -> Result<Handle> {
-        /// Up to 256 KiB, the client's own copy costs less than flushing its queue for the ring.
+        self.upload_all([slices]).map(|[handle]| handle)
+    }
+
+    /// A buffer for each of `all`, which are read and sent side by side.
+    pub(super) fn upload_all<const N: usize>(
+        &self,
+        all: [&JoinedSlices; N],
+    ) -> Result<[Handle; N]> {
+        /// Up to 256 KiB, the client's own copy costs less than the wait for its queue that ours needs.
         const SMALL: usize = 1 << 18;
-        if let Some(staging) = self.staging.as_ref().filter(|_| slices.len() > SMALL) {
-            let handle = self.allocate(slices.len() as u64);
-            return staging.write(&self.client, &handle, slices).map(|()| handle);
+        check_not_forked()?;
+        let handles = all.map(|slices| self.allocate(slices.len() as u64));
+        let (small, large): (Vec<_>, Vec<_>) =
+            handles.iter().cloned().zip(all).partition(|(_, slices)| slices.len() <= SMALL);
+        if !large.is_empty() {
+            self.runtime.write(&self.client, &large)?;
         }
-        let mut words = crate::system::memory::zeroed::<u32>(
-            slices.len().max(1).div_ceil(16) as u64 * 4,
-            "an upload",
-        )?;
-        slices.read_all_into(&mut bytemuck::cast_slice_mut(&mut words)[..slices.len()])?;
-        Ok(self.client.create(cubecl::bytes::Bytes::from_elems(words)))
+        small.iter().try_for_each(|(to, slices)| write_by_client(&self.client, to, slices))?;
+        Ok(handles)
     }
 
     pub(super) fn download(&self, handle: &Handle) -> Result<cubecl::bytes::Bytes> {
@@ -168,32 +160,6 @@ impl Gpu {
         self.queued.store(0, Relaxed);
         finish(&self.client, || self.client.sync_buffers(handles))
     }
-}
-
-/// The largest heap that belongs to the device. CubeCL asks for it only when it compiles to SPIR-V.
-#[cfg(any(target_os = "linux", windows))]
-fn vulkan_memory(adapter: &wgpu::Adapter) -> Option<u64> {
-    const DEVICE_LOCAL: u32 = 1;
-    // SAFETY: the handles are only read, while `adapter` keeps them alive.
-    let memory = unsafe {
-        let vulkan = adapter.as_hal::<wgpu::hal::api::Vulkan>()?;
-        vulkan
-            .shared_instance()
-            .raw_instance()
-            .get_physical_device_memory_properties(vulkan.raw_physical_device())
-    };
-    let heaps = memory.memory_heaps_as_slice().iter();
-    // An integrated or a software adapter may show a small heap, and then use the host's memory.
-    let discrete = adapter.get_info().device_type == wgpu::DeviceType::DiscreteGpu;
-    heaps
-        .filter(|heap| discrete && heap.flags.as_raw() & DEVICE_LOCAL != 0)
-        .map(|heap| heap.size)
-        .max()
-}
-
-#[cfg(not(any(target_os = "linux", windows)))]
-fn vulkan_memory(_: &wgpu::Adapter) -> Option<u64> {
-    None
 }
 
 impl fmt::Debug for Gpu {

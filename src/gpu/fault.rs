@@ -1,6 +1,7 @@
-//! A device that runs out of memory, or is lost, gives an error.
+//! A device that runs out of memory, is lost, or is used after a `fork`, gives an error.
 //!
-//! wgpu and CubeCL panic over both, on the caller's thread or on one of their own.
+//! wgpu and CubeCL panic over the first two, on the caller's thread or on one of their own. The third
+//! would wait forever for a thread that the child does not have.
 
 use std::{
     fmt,
@@ -8,7 +9,7 @@ use std::{
     pin::pin,
     sync::{
         Arc,
-        atomic::{AtomicUsize, Ordering::Relaxed},
+        atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed},
     },
     task::{Context, Poll, Wake, Waker},
     thread::{self, Thread},
@@ -20,10 +21,28 @@ use cubecl::{
     server::{IoError, LaunchError, ServerError},
 };
 
-use crate::{Error, Result, system::panics};
+use crate::{Detail, Error, Result, system::panics};
 
 pub(super) fn out_of_memory() -> Error {
-    Error::device("the GPU is out of memory")
+    Error::device("the GPU is out of memory; free some, or load a slice or a narrower type")
+        .with(Detail::DeviceFull)
+}
+
+pub(super) fn forked() -> Error {
+    Error::device(
+        "a GPU cannot be used in a process that was forked from one that had used it; \
+         spawn the process instead",
+    )
+}
+
+/// Fails unless this is the process that first asked for a GPU.
+pub(super) fn check_not_forked() -> Result<()> {
+    static FIRST: AtomicU32 = AtomicU32::new(0);
+    let this = std::process::id();
+    match FIRST.compare_exchange(0, this, Relaxed, Relaxed) {
+        Err(first) if first != this => Err(forked()),
+        _ => Ok(()),
+    }
 }
 
 /// A panic carries only text.
@@ -35,11 +54,10 @@ const LOST: &str = "device is lost";
 static GUARDS: AtomicUsize = AtomicUsize::new(0);
 
 pub(crate) fn is_expected(panic: &PanicHookInfo) -> bool {
+    let is_in = |name| panic.location().is_some_and(|place| place.file().contains(name));
+    let says = |words| panic.payload_as_str().is_some_and(|text| text.contains(words));
     GUARDS.load(Relaxed) > 0
-        && panic.location().is_some_and(|place| place.file().contains("wgpu"))
-        && panic
-            .payload_as_str()
-            .is_some_and(|text| text.contains(OUT_OF_MEMORY) || text.contains(LOST))
+        && (is_in("wgpu") && (says(OUT_OF_MEMORY) || says(LOST)) || says("CUDA_ERROR_"))
 }
 
 fn is_lost(client: &Client) -> bool {
@@ -51,13 +69,16 @@ fn is_lost(client: &Client) -> bool {
 
 /// Makes calls to the device. Meanwhile the panics that end in our errors are expected.
 pub(super) fn guard<T>(client: &Client, calls: impl FnOnce() -> Result<T>) -> Result<T> {
+    check_not_forked()?;
     GUARDS.fetch_add(1, Relaxed);
     let outcome = panics::catch(calls).unwrap_or_else(|message| {
         Err(if message.contains(OUT_OF_MEMORY) { out_of_memory() } else { failed(message) })
     });
     // A loss shows as any kind of error in the calls that follow it.
     if outcome.is_err() && is_lost(client) {
-        return Err(Error::device("the GPU was lost, as after a reset or a timeout of its driver"));
+        let why = "the GPU was lost, as after a reset, a timeout or a kernel's fault; \
+                   start the program again";
+        return Err(Error::device(why).with(Detail::DeviceLost));
     }
     GUARDS.fetch_sub(1, Relaxed);
     outcome

@@ -219,7 +219,8 @@ impl Launch {
         match &self.work {
             Work::Gather(programs) => self.gather(gpu, programs, output, faults),
             Work::Scatter(plan, _) => {
-                let passes = if plan.overwrites { Passes::Overwrite } else { Passes::Place };
+                let overwrite = Passes::Overwrite { fences: !gpu.is_cuda() };
+                let passes = if plan.overwrites { overwrite } else { Passes::Place };
                 let codec = self.inputs.formula.as_ref().zip(faults).map(|(formula, faults)| {
                     CodecArgs::Dequantize(formula.for_scatter(
                         self.fixed,
@@ -308,7 +309,8 @@ impl Launch {
     /// Queues the scatter kernel, if that is the launch's, with another codec.
     pub fn scatter(&self, gpu: &Gpu, codec: CodecArgs, passes: Passes, output: &Handle) {
         let Work::Scatter(plan, tables) = &self.work else { return };
-        let units = (plan.words / WORDS_PER_UNIT).clamp(LEAST_UNITS, CUBE_UNITS.into()) as u32;
+        let units = (plan.words / super::tune("WPU", WORDS_PER_UNIT))
+            .clamp(LEAST_UNITS, CUBE_UNITS.into()) as u32;
 
         let layers = (self.inputs.layers.iter().zip(&plan.sources).zip(tables))
             .map(|((input, source), table)| self.fixed.layer(input, source, table.as_ref(), units));
@@ -318,7 +320,7 @@ impl Launch {
         let (tiles, tiled_output) = self.tiles(&plan.axes, output, plan.words, swizzle, units);
         let output = match passes {
             Passes::Measure => arguments::output(output, 1),
-            Passes::Overwrite => {
+            Passes::Overwrite { .. } => {
                 arguments::output(&bind(output, self.placement.start, self.bits).0, 1)
             }
             _ => tiled_output,

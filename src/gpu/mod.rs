@@ -10,48 +10,62 @@
 //! | `choice` | Picks the window's kernel and its tiles |
 //! | `arguments` | Turns that choice into the kernel's arguments |
 //! | `tensor` | Holds the result |
+//!
+//! Only `runtime` knows wgpu from CUDA.
 
-#[cfg(feature = "gpu")]
+#[cfg(feature = "cubecl")]
 mod arguments;
-#[cfg(feature = "gpu")]
+#[cfg(feature = "cubecl")]
 mod array;
 // Without a device, a kernel is still chosen and printed, but nothing reads its details.
-#[cfg_attr(not(feature = "gpu"), expect(dead_code, unused_imports))]
+#[cfg_attr(not(feature = "cubecl"), expect(dead_code, unused_imports))]
 pub(crate) mod choice;
-#[cfg(feature = "gpu")]
+#[cfg(feature = "cubecl")]
 mod copy;
-#[cfg(feature = "gpu")]
+#[cfg(feature = "cubecl")]
 mod device;
-#[cfg(feature = "gpu")]
+#[cfg(feature = "cubecl")]
 pub(crate) mod fault;
-#[cfg(feature = "gpu")]
+#[cfg(feature = "cubecl")]
 mod formula;
-#[cfg(feature = "gpu")]
+#[cfg(feature = "cubecl")]
 mod input;
-#[cfg(feature = "gpu")]
+#[cfg(feature = "cubecl")]
 mod launch;
-#[cfg(feature = "gpu")]
+#[cfg(feature = "cubecl")]
 mod operands;
-#[cfg(feature = "gpu")]
+#[cfg(feature = "cubecl")]
 mod quantize;
-#[cfg(feature = "gpu")]
+#[cfg(feature = "cubecl")]
 mod resident;
-#[cfg(feature = "gpu")]
-mod staging;
-#[cfg(feature = "gpu")]
-mod stream;
-#[cfg(feature = "gpu")]
+#[cfg(feature = "cubecl")]
+mod runtime;
+#[cfg(feature = "cubecl")]
+pub(crate) mod stream;
+#[cfg(feature = "cubecl")]
 mod tensor;
-#[cfg(all(test, feature = "gpu"))]
+#[cfg(all(test, feature = "cubecl"))]
 mod tests;
-#[cfg(feature = "gpu")]
+#[cfg(feature = "cubecl")]
 mod upload;
-#[cfg(feature = "gpu")]
+#[cfg(feature = "cubecl")]
 mod wrap;
 
-#[cfg(feature = "gpu")]
+pub(crate) fn tune(name: &str, default: u64) -> u64 {
+    static ALL: std::sync::LazyLock<std::collections::HashMap<String, u64>> =
+        std::sync::LazyLock::new(|| {
+            std::env::vars()
+                .filter_map(|(k, v)| Some((k.strip_prefix("BSP_")?.to_string(), v.parse().ok()?)))
+                .collect()
+        });
+    ALL.get(name).copied().unwrap_or(default)
+}
+
+#[cfg(feature = "cubecl")]
 pub use device::Gpu;
-#[cfg(feature = "gpu")]
+#[cfg(feature = "cubecl")]
 pub use resident::Resident;
-#[cfg(feature = "gpu")]
+#[cfg(feature = "cuda")]
+pub use runtime::cuda::CudaLoan;
+#[cfg(feature = "cubecl")]
 pub use tensor::{GpuTensor, Shard};

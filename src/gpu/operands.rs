@@ -18,7 +18,13 @@ impl GpuTensor {
     }
 
     /// A view of one operand's elements, on the grid of its block in the [`formula`](Self::formula).
+    /// [`Role::Codes`] gives the tensor's own, without their formula.
     pub fn operand(&self, role: Role) -> Result<Self> {
+        if role == Role::Codes {
+            let plain = |shard: &Shard| Shard { formula: None, ..shard.clone() };
+            let shards = self.shards.iter().map(plain).collect();
+            return Ok(Self { shards, formula_across_shards: None, ..self.clone() });
+        }
         let block = self.formula().and_then(|formula| formula.get(role)?.block.clone());
         let missing = || Error::request(format!("the tensor has no {}", role.name()));
         Ok(self.sampled(role, &block.ok_or_else(missing)?, false))

@@ -122,7 +122,7 @@ impl BlockGrid {
         // A tile neither measures what is not stored, nor gives it any other code than 0.
         let skips_zeros = self.rule.recipe.fit != Fit::Span && self.rule.code_of_zero() == 0;
         window.layers().iter().all(|layer| layer.layout.single_stage().is_some())
-            && !window.dequantizes
+            && !(window.dequantizes || window.kernels_convert())
             && !window.tests_triangle()
             && window.storage.fill == 0
             && (skips_zeros || !window.storage.is_sparse())

@@ -2,12 +2,20 @@
 
 use super::{Gpu, GpuTensor, array::DeviceArray};
 use crate::{
-    Buffer, Result,
+    Buffer, Error, Result, cpu,
     format::bits,
     layout::{bands, bytes, count, extents},
     plan::Gather,
     system::{memory, watch},
 };
+
+/// A kernel can only tell that some value is out of range. The host finds out which.
+pub(crate) fn name_the_value(gather: &Gather, error: Error) -> Error {
+    match error {
+        Error::Request(_) => cpu::stream(gather, &mut |_, _| Ok(())).err().unwrap_or(error),
+        _ => error,
+    }
+}
 
 impl Gpu {
     /// Gives `sink` the view's bytes and their number of elements, a band at a time.
@@ -27,7 +35,7 @@ impl Gpu {
             let array = DeviceArray::allocate(self, dtype, &flat);
             let mut band = GpuTensor::single(self, array.clone(), None);
             band.run(&array.handle, &self.launches(&gather.window(&region), &extents(&region))?);
-            band.wait()?;
+            band.wait().map_err(|error| name_the_value(&gather.window(&region), error))?;
             sink(&self.download(&array.handle)?, flat[0] as usize)?;
         }
         Ok(())

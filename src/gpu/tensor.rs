@@ -191,6 +191,7 @@ impl GpuTensor {
         shape: &[u64],
         regions: &[Region],
     ) -> Result<Vec<Handle>> {
+        super::fault::check_not_forked()?;
         self.faults.take_if(|faults| faults.reported.load(Relaxed));
         let same_shards = self.shards.iter().map(Shard::region).eq(regions.iter().cloned());
         if (self.element_type().lane(), self.shape()) == (dtype.lane(), shape) && same_shards {

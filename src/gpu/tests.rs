@@ -80,7 +80,7 @@ fn the_planned_strategy_is_that_of_the_upload() -> Result<()> {
     let value = |(row, column)| f32::from(u8::from((row * 7 + column) % 97 == 0));
     let dense = Tensor::from_ndarray(ndarray::Array2::from_shape_fn((300, 250), value))?;
     let codes = dense.quantize(Scheme::new(Codes::Q4S).with_block([32]))?.to_dense(&Device::Cpu)?;
-    let vast = Tensor::from_coo(&[1 << 40, 250], [vec![0_u8], vec![3]], vec![1.0_f32], None)?;
+    let vast = Tensor::from_coo([1_u64 << 40, 250], [vec![0_u8], vec![3]], vec![1.0_f32], None)?;
     let mut tensors = vec![
         Tensor::from_dense(codes)?,
         vast.slice([crate::Span::from(..).with_step(1_u64 << 32)])?,

@@ -15,7 +15,7 @@ use super::{
     input::{BlockKeys, Input, fits},
 };
 use crate::{
-    Buffer, DType, Result, cpu,
+    Buffer, DType, Error, Formula, Result, cpu,
     format::bits,
     gpu::choice::Route,
     layout::{Layout, count, extents, row_major},
@@ -59,8 +59,9 @@ impl Inputs {
             None => return Ok(None),
         }
         // A formula with more operands than the device can bind is applied on the host.
-        let fused = storage.formula.as_ref().filter(|formula| {
-            gather.kernels_dequantize() && bindings(formula, storage.is_sparse()) <= gpu.bindings()
+        let only_casts = Formula::new();
+        let fused = Some(storage.formula.as_ref().unwrap_or(&only_casts)).filter(|formula| {
+            gather.kernels_convert() && bindings(formula, storage.is_sparse()) <= gpu.bindings()
         });
         let moved = if fused.is_some() {
             &Gather { dequantizes: false, casts: Vec::new(), ..gather.clone() }
@@ -178,26 +179,37 @@ fn upload_layer(gpu: &Gpu, layer: Layer, region: &[Range<u64>]) -> Result<Option
     if !fits(gpu, block, gather.dtype()) {
         return Ok(None);
     }
-    let batches = gather.storage.walk_selection(&layer.select(), |batch| {
-        Ok((keys_of(&batch, &region[..tail]), layer.array_slice(&batch)?))
-    })?;
-    let (keys, values): (Vec<_>, Vec<_>) = batches.into_iter().unzip();
+    // The layout counts within `region`, so no less of a block may be read, though less may show.
+    let selection = layer.select().with_block(&region[tail..]);
+    let is_as_stored = !layer.converts() && !selection.skips();
+    let parts = match is_as_stored.then(|| gather.storage.stretch(region)).transpose()?.flatten() {
+        Some(stretch) => vec![(stretch.keys, stretch.values)],
+        None => gather.storage.walk_selection(&selection, |batch| {
+            Ok((keys_of(&batch, &region[..tail]), layer.array_slice(&batch)?))
+        })?,
+    };
+    let (keys, values): (Vec<_>, Vec<_>) = parts.into_iter().unzip();
     let keys = JoinedSlices::new(keys)?;
     let blocks = keys.len() as u128 / 4;
     if !fits(gpu, blocks * block, gather.dtype()) || !fits(gpu, blocks, DType::U32) {
         return Ok(None);
     }
-    let block_size = block as u32 * gather.words() as u32;
-    let keys = (tail > 0).then(|| gpu.upload(&keys)).transpose()?.map(|handle| BlockKeys {
-        handle,
-        count: blocks as u32,
-        block_size,
-    });
-    let (data, bits) =
-        (gpu.upload(&JoinedSlices::new(values)?)?, gather.dtype().bits().min(32) as u32);
+    let values = JoinedSlices::new(values)?;
+    // An upload stops at whichever fault a thread meets first. The walk always gives the same report.
+    let in_full = |error| match error {
+        Error::Invalid(_) => gather.storage.walk(region, |_| Ok(())).err().unwrap_or(error),
+        _ => error,
+    };
+    let (keys, data) = if tail > 0 {
+        let [handle, data] = gpu.upload_all([&keys, &values]).map_err(in_full)?;
+        let block_size = block as u32 * gather.words() as u32;
+        (Some(BlockKeys { handle, count: blocks as u32, block_size }), data)
+    } else {
+        (None, gpu.upload(&values)?)
+    };
     Ok(Some(Input {
         data,
-        bits,
+        bits: gather.dtype().bits().min(32) as u32,
         layout: layer.layout.addressed(region, tail, gather.words()),
         keys,
     }))

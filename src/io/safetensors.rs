@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, io::Write, path::Path};
 
 use ::safetensors::{Dtype, tensor::TensorInfo};
 use serde::de::IgnoredAny;
-use serde_json::{Map, json};
+use serde_json::{Map, json, value::RawValue};
 
 use super::{Outgoing, fault::at, members, replace_file, source::Source};
 use crate::{DType, Error, Result, Role};
@@ -41,10 +41,14 @@ fn file_type(dtype: DType) -> Result<Dtype> {
 /// The tensors that we do not write, if `old` is a `.safetensors` file.
 fn others(old: Source) -> Option<Vec<String>> {
     let size = u64::from_le_bytes(old.bytes(0, 8).ok()?.try_into().ok()?);
-    let header: BTreeMap<String, IgnoredAny> =
-        serde_json::from_slice(&old.bytes(8, size).ok()?).ok()?;
-    let is_ours = |name: &str| name == METADATA || Role::ALL.iter().any(|role| role.name() == name);
-    Some(header.into_keys().filter(|name| !is_ours(name)).collect())
+    let text = old.bytes(8, size).ok()?;
+    let header: BTreeMap<String, &RawValue> = serde_json::from_slice(&text).ok()?;
+    // Another program may call a tensor `zeros` too, but it does not write our keys beside it.
+    let keys = header.get(METADATA).and_then(|keys| serde_json::from_str(keys.get()).ok());
+    let keys: BTreeMap<String, IgnoredAny> = keys.unwrap_or_default();
+    let has_our_keys = keys.contains_key("shape") && keys.contains_key("dtype");
+    let is_ours = |name: &str| has_our_keys && Role::ALL.iter().any(|role| role.name() == name);
+    Some(header.into_keys().filter(|name| name != METADATA && !is_ours(name)).collect())
 }
 
 /// Writes tensors with the given shapes, in order. A packed one is `U8`, and its shape counts bytes.

@@ -39,7 +39,7 @@ impl Layout {
     }
 
     /// The number of blocks of its grain.
-    #[cfg(feature = "gpu")]
+    #[cfg(feature = "cubecl")]
     pub fn grid_size(&self) -> u128 {
         super::count(
             self.shape().iter().zip(self.grain()).map(|(extent, block)| extent.div_ceil(block)),

@@ -36,10 +36,10 @@ pub(crate) use axis::{Axis, Digit};
 pub(crate) use columns::{Columns, Points};
 pub(crate) use footprint::{Ranges, close_gaps};
 pub(crate) use list::IndexList;
-#[cfg(feature = "gpu")]
+#[cfg(feature = "cubecl")]
 pub(crate) use program::Edge;
 pub(crate) use program::Program;
-#[cfg(feature = "gpu")]
+#[cfg(feature = "cubecl")]
 pub(crate) use region::split;
 pub(crate) use region::{
     Cut, Region, bands, bytes, corner, count, extents, grid_shape, inverse, position, row_major,
@@ -392,7 +392,7 @@ impl Layout {
     /// has the sign of the number. The base may be far too large for 32 bits, but beyond the
     /// digits' reach it no longer changes any sign, so it is clamped. An element of several `words`
     /// becomes an innermost axis, along which nothing changes.
-    #[cfg(feature = "gpu")]
+    #[cfg(feature = "cubecl")]
     pub fn as_sign(&self, words: u64) -> Self {
         let mut sign = if words > 1 { self.clone().with_inner_axis(words) } else { self.clone() };
         let bottom = &mut sign.stages[0];

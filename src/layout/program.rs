@@ -114,7 +114,7 @@ impl Layout {
 impl Program {
     /// Puts the lists of these programs into one, with each list that they share only once. Their
     /// instructions then count places from the start of that, so only a kernel can run them.
-    #[cfg(feature = "gpu")]
+    #[cfg(feature = "cubecl")]
     pub fn join_lists<'a>(programs: impl Iterator<Item = &'a mut Self>) -> Vec<u32> {
         let (mut joined, mut starts) = (Vec::new(), Vec::<(IndexList, usize)>::new());
         for Self { initial, instructions, lists, .. } in programs {

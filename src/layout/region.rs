@@ -58,7 +58,7 @@ pub(crate) fn grid_shape(shape: &[u64], block: &[u64]) -> Vec<u64> {
 
 /// Offers all of `shape` to `take`, and then the halves of whatever it declines, in row-major order.
 /// It must take a single element.
-#[cfg(feature = "gpu")]
+#[cfg(feature = "cubecl")]
 pub(crate) fn split(
     shape: &[u64],
     take: &mut dyn FnMut(&Region) -> crate::Result<bool>,

@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
-use super::{Batch, Piece, Storage, walk::gather_faults};
+use super::{ArraySlice, Batch, Storage, walk::gather_faults};
 use crate::{
     Buffer, Result,
     format::bits,
@@ -53,12 +53,12 @@ impl Storage {
     }
 
     /// The batch's values as they lie in the array, if they lie together from a byte's start.
-    pub fn slice(&self, batch: &Batch) -> Option<Piece> {
+    pub fn array_slice(&self, batch: &Batch) -> Option<ArraySlice> {
         let mut ranges = self.ranges(batch);
         let only = ranges.next().filter(|_| ranges.next().is_none() && !self.iso)?;
         let start = only.start * self.dtype.bits() as u64;
         let len = (only.end - only.start) * self.dtype.bits() as u64;
-        start.is_multiple_of(8).then(|| Piece {
+        start.is_multiple_of(8).then(|| ArraySlice {
             array: self.values.clone(),
             start: start / 8,
             bits: len,
@@ -67,7 +67,7 @@ impl Storage {
 
     /// The batch's values: block after block, and row-major within the wanted part of each.
     pub fn read(&self, batch: &Batch) -> Result<Buffer> {
-        if let Some(slice) = self.slice(batch) {
+        if let Some(slice) = self.array_slice(batch) {
             return slice.read();
         }
         let width = self.dtype.bits();
@@ -92,7 +92,7 @@ impl Storage {
                     together.push(next);
                 }
                 let (array, width_bits) = (self.values.clone(), width as u64);
-                let hull = Piece {
+                let hull = ArraySlice {
                     array,
                     start: start * width_bits / 8,
                     bits: (end - start) * width_bits,

@@ -123,6 +123,25 @@ impl Column<'_> {
         as_unsigned!(&self.bytes[..], self.bits(), |indices| widen(&indices[skip..]))
     }
 
+    /// Adds `stride` times each index after the first `skip` to its key, which is a `u32`.
+    #[cfg(feature = "cubecl")]
+    pub fn add_to(&self, keys: &mut [[u8; 4]], skip: usize, stride: u32) {
+        fn add<T: Copy + Into<u64>>(
+            keys: &mut [[u8; 4]],
+            indices: &[T],
+            term: impl Fn(u32) -> u32,
+        ) {
+            for (key, &index) in keys.iter_mut().zip(indices) {
+                *key = (u32::from_ne_bytes(*key) + term(index.into() as u32)).to_ne_bytes();
+            }
+        }
+        // Most levels have one column, and their loop is twice as fast without the product.
+        as_unsigned!(&self.bytes[..], self.bits(), |indices| match stride {
+            1 => add(keys, &indices[skip..], |index| index),
+            _ => add(keys, &indices[skip..], |index| index * stride),
+        })
+    }
+
     fn number(&self, k: usize) -> Number {
         Number::decode(self.of.array.dtype(), bits::get(&self.bytes, self.bits(), k))
     }

@@ -9,6 +9,8 @@ mod operands;
 mod select;
 mod slices;
 pub(crate) mod sort;
+#[cfg(feature = "cubecl")]
+mod stretch;
 mod triangle;
 mod walk;
 

@@ -105,8 +105,8 @@ impl Selection {
         self.boxes() > 1
     }
 
-    /// The same blocks of a storage with the same levels, such as an operand, with this part of each.
-    #[cfg(feature = "gpu")]
+    /// The same blocks, of this storage or of one with the same levels, with this part of each.
+    #[cfg(feature = "cubecl")]
     pub fn with_block(mut self, part: &[Range<u64>]) -> Self {
         self.read.truncate(self.read.len() - part.len());
         self.read.extend(part.iter().map(|range| vec![range.clone()]));

@@ -22,9 +22,9 @@ thread_local! {
 ///     }
 /// }));
 /// ```
-#[cfg_attr(not(feature = "gpu"), expect(unused_variables))]
+#[cfg_attr(not(feature = "cubecl"), expect(unused_variables))]
 pub fn catches_panic(panic: &PanicHookInfo) -> bool {
-    #[cfg(feature = "gpu")]
+    #[cfg(feature = "cubecl")]
     if crate::gpu::fault::is_expected(panic) {
         return true;
     }

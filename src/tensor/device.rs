@@ -1,6 +1,8 @@
 //! The choice between the CPU and a GPU, for a result that is wanted on the host.
 
-use crate::{Buffer, Dense, Formula, Grid, Result, cpu, plan::Gather};
+use std::str::FromStr;
+
+use crate::{Buffer, Dense, Error, Formula, Grid, Result, cpu, plan::Gather};
 
 /// Where a tensor is made dense.
 #[derive(Clone, Debug, Default)]
@@ -10,8 +12,60 @@ pub enum Device {
     #[default]
     Cpu,
     /// A GPU, from which the result is read back.
-    #[cfg(feature = "gpu")]
+    #[cfg(feature = "cubecl")]
     Gpu(crate::Gpu),
+}
+
+/// A device that has not been started, as people name it: `cpu`, `gpu`, `wgpu`, `cuda` or `cuda:1`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum DeviceName {
+    /// All cores.
+    Cpu,
+    /// The best GPU that is built and present.
+    Gpu,
+    /// The default wgpu adapter.
+    Wgpu,
+    /// The CUDA device with this index.
+    Cuda(usize),
+}
+
+impl FromStr for DeviceName {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        match name {
+            "cpu" => Ok(Self::Cpu),
+            "gpu" => Ok(Self::Gpu),
+            "wgpu" => Ok(Self::Wgpu),
+            "cuda" => Ok(Self::Cuda(0)),
+            _ => (name.strip_prefix("cuda:").and_then(|index| index.parse().ok()).map(Self::Cuda))
+                .ok_or_else(|| {
+                    Error::unknown_name("device", name, ["cpu", "gpu", "wgpu", "cuda", "cuda:N"])
+                }),
+        }
+    }
+}
+
+impl DeviceName {
+    /// Starts the device, unless it is running.
+    pub fn start(self) -> Result<Device> {
+        match self {
+            Self::Cpu => Ok(Device::Cpu),
+            #[cfg(feature = "cubecl")]
+            Self::Gpu => crate::Gpu::new().map(Device::Gpu),
+            #[cfg(feature = "gpu")]
+            Self::Wgpu => crate::Gpu::wgpu().map(Device::Gpu),
+            #[cfg(feature = "cuda")]
+            Self::Cuda(index) => crate::Gpu::cuda(index).map(Device::Gpu),
+            #[cfg(not(all(feature = "gpu", feature = "cuda")))]
+            _ => {
+                let feature = if matches!(self, Self::Cuda(_)) { "cuda" } else { "gpu" };
+                let why = format!("this build lacks that GPU; build with the `{feature}` feature");
+                Err(Error::device(why).with(crate::Detail::NoDevice))
+            }
+        }
+    }
 }
 
 impl Device {
@@ -23,7 +77,7 @@ impl Device {
     ) -> Result<()> {
         match self {
             Self::Cpu => cpu::stream(gather, sink),
-            #[cfg(feature = "gpu")]
+            #[cfg(feature = "cubecl")]
             Self::Gpu(gpu) => gpu.stream(gather, sink),
         }
     }
@@ -32,7 +86,7 @@ impl Device {
     pub(crate) fn to_dense(&self, gather: &Gather) -> Result<Dense> {
         let lanes = match self {
             Self::Cpu => cpu::to_buffer(gather)?,
-            #[cfg(feature = "gpu")]
+            #[cfg(feature = "cubecl")]
             Self::Gpu(gpu) => gpu.to_buffer(gather)?,
         };
         Dense::from_lanes(gather.shape(), gather.declared(), lanes)

@@ -1,7 +1,7 @@
 //! Dense results that stay on the GPU.
 
 use super::{Device, Origin, Tensor};
-use crate::{DType, Gpu, GpuTensor, Plan, Resident, Result};
+use crate::{DType, Gpu, GpuTensor, Plan, Resident, Result, gpu::stream::name_the_value};
 
 impl Tensor {
     /// Makes the tensor dense on the GPU, where it stays. A plan that is a view gives strides over
@@ -26,7 +26,10 @@ impl Tensor {
         {
             return Ok(view);
         }
-        self.upload(gpu)?.materialize()
+        self.upload(gpu)?.materialize().or_else(|error| match self.casts.is_empty() {
+            true => Err(error),
+            false => Err(name_the_value(&self.values(&Device::Cpu)?, error)),
+        })
     }
 
     /// Reads and checks the stored data that the view needs, and uploads it as it is, still sparse.

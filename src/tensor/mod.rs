@@ -5,7 +5,7 @@ mod build;
 mod dense;
 mod device;
 mod gathers;
-#[cfg(feature = "gpu")]
+#[cfg(feature = "cubecl")]
 mod gpu;
 mod inspect;
 mod into;
@@ -20,7 +20,7 @@ use std::sync::Arc;
 pub use arrays::StoredArray;
 
 pub use dense::HostView;
-pub use device::Device;
+pub use device::{Device, DeviceName};
 pub(crate) use gathers::Parts;
 pub use inspect::{ArrayInspection, Inspection, OperandInspection, ShapeStep};
 pub(crate) use quantizer::Quantizer;

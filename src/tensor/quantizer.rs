@@ -85,7 +85,7 @@ impl Quantizer {
         let gather = self.input.values(device)?.window(region);
         let codes = match device {
             Device::Cpu => cpu::quantize(&gather, rule, &self.block)?,
-            #[cfg(feature = "gpu")]
+            #[cfg(feature = "cubecl")]
             Device::Gpu(gpu) => {
                 gpu.upload_quantized(&gather, rule, &self.block)?.materialize()?.to_dense()?
             }
@@ -94,7 +94,7 @@ impl Quantizer {
     }
 
     /// The input on the device, from which codes are made there any number of times.
-    #[cfg(feature = "gpu")]
+    #[cfg(feature = "cubecl")]
     pub fn upload(&self, gpu: &crate::Gpu) -> Result<crate::Resident> {
         let gather = self.input.values(&Device::Gpu(gpu.clone()))?;
         let resident = gpu.upload_quantized(&gather, self.rule()?, &self.block)?;

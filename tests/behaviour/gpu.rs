@@ -114,13 +114,18 @@ fn each_strategy_at_full_tile_size() -> Result<()> {
             dense.quantize(Scheme::new(Codes::Q4S).with_block([32]))?.to_dense(&Device::Cpu)?,
         )?;
         let turned = |tensor: &Tensor| tensor.permute([1, 0]);
+        // One row that ends inside a word cannot be taken for many shorter ones.
+        let flat = match (shape[0] * shape[1]).is_multiple_of(8) {
+            true => Strategy::TransposingTiles,
+            false => Strategy::General,
+        };
         let cases = [
             (entries.clone(), Strategy::SparseFibres),
             (turned(&entries)?, Strategy::TransposingTiles),
             (turned(&entries)?.astype(DType::I8)?, Strategy::TransposingTiles),
             (blocks.astype(DType::F16)?, Strategy::ContiguousRuns),
             (turned(&dense)?.astype(DType::F64)?, Strategy::TransposingTiles),
-            (turned(&codes)?.flip([0])?.reshape([-1])?, Strategy::TransposingTiles),
+            (turned(&codes)?.flip([0])?.reshape([-1])?, flat),
             (turned(&codes)?.astype(DType::F16)?, Strategy::TransposingTiles),
             (
                 turned(&entries)?

@@ -5,7 +5,7 @@ use binsparse::{DType, Descriptor, Level, Number, Part, Tensor};
 #[test]
 fn a_few_wide_elements_far_apart_have_a_plan() -> binsparse::Result<()> {
     for bits in 30..62 {
-        let vector = Tensor::from_coo([2 << bits], [vec![1_i64 << bits]], vec![1.5_f64], None)?;
+        let vector = Tensor::from_coo([2_u64 << bits], [vec![1_i64 << bits]], vec![1.5_f64], None)?;
         let view = vector.reshape([2, -1])?.slice([0..2, 0..4])?.astype(DType::C128)?;
         assert!(view.plan().to_string().starts_with("one gather"));
         for device in crate::devices() {

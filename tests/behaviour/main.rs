@@ -5,7 +5,7 @@ mod damage;
 mod dialects;
 mod formulas;
 mod frozen;
-#[cfg(feature = "gpu")]
+#[cfg(feature = "cubecl")]
 mod gpu;
 mod limits;
 mod oracle;
@@ -25,13 +25,13 @@ use binsparse::Device;
 
 /// The CPU and the GPU. A machine without an adapter fails here; it does not skip.
 fn devices() -> Vec<Device> {
-    #[cfg(feature = "gpu")]
+    #[cfg(feature = "cubecl")]
     return vec![Device::Cpu, Device::Gpu(gpu())];
-    #[cfg(not(feature = "gpu"))]
+    #[cfg(not(feature = "cubecl"))]
     vec![Device::Cpu]
 }
 
-#[cfg(feature = "gpu")]
+#[cfg(feature = "cubecl")]
 fn gpu() -> binsparse::Gpu {
     binsparse::Gpu::new().expect("the tests need an adapter; scripts/test installs Mesa's")
 }

@@ -23,12 +23,12 @@ fn counting(shape: &[u64]) -> Tensor {
 fn results(tensor: &Tensor, ops: &[ViewOp]) -> Vec<Dense> {
     let view = ops.iter().fold(tensor.clone(), |view, op| view.view(op).unwrap());
     let results = devices().into_iter().map(|device| view.to_dense(&device).unwrap());
-    #[cfg(feature = "gpu")]
+    #[cfg(feature = "cubecl")]
     let results = results.chain([resident(tensor, ops).to_dense().unwrap()]);
     results.collect()
 }
 
-#[cfg(feature = "gpu")]
+#[cfg(feature = "cubecl")]
 fn resident(tensor: &Tensor, ops: &[ViewOp]) -> binsparse::GpuTensor {
     ops.iter().fold(tensor.to_gpu(&crate::gpu()).unwrap(), |view, op| view.view(op).unwrap())
 }
@@ -107,7 +107,7 @@ fn scales_follow_their_codes() {
     assert_scaled(&ones, &[ViewOp::Reshape(vec![6, 8])], &all, &[2, 8], &[1.0, 2.0, 4.0]);
 }
 
-#[cfg(feature = "gpu")]
+#[cfg(feature = "cubecl")]
 #[test]
 fn rows_on_the_device_are_padded_with_zeros() {
     let words = |view: binsparse::GpuTensor, len: usize| {
@@ -131,7 +131,7 @@ fn rows_on_the_device_are_padded_with_zeros() {
     assert_eq!(words(resident(&counting(&[2, 3]), &[transpose()]), 3), [0x30, 0x41, 0x52]);
 }
 
-#[cfg(feature = "gpu")]
+#[cfg(feature = "cubecl")]
 #[test]
 fn views_on_the_device_share_their_buffers() {
     let tensor = resident(
@@ -273,7 +273,7 @@ fn values_that_are_not_finite_are_refused() -> Result<()> {
 fn wrapped(words: &[u32], packing: &Packing) -> Result<Vec<u8>> {
     let host = Tensor::from_packed(words.to_vec(), packing, None)
         .and_then(|tensor| tensor.to_ndarray::<u8>());
-    #[cfg(feature = "gpu")]
+    #[cfg(feature = "cubecl")]
     {
         let handle = crate::gpu().client().create_from_slice(bytemuck::cast_slice(words));
         let device = binsparse::GpuTensor::from_packed(&crate::gpu(), handle, packing, None);

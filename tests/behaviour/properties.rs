@@ -29,7 +29,7 @@ fn cpu(_: &mut Rng, tensor: &Tensor, ops: &[ViewOp], dequantized: Option<DType>)
 }
 
 /// Through shards, as a stream, or with the last operations done on the device.
-#[cfg(feature = "gpu")]
+#[cfg(feature = "cubecl")]
 fn gpu(
     rng: &mut Rng,
     tensor: &Tensor,
@@ -180,7 +180,7 @@ fn quantizing_on_the_cpu() {
     quantizing_follows_the_rule(500, cpu, 0.0);
 }
 
-#[cfg(feature = "gpu")]
+#[cfg(feature = "cubecl")]
 mod on_the_gpu {
     #[test]
     fn plain_values() {

@@ -148,7 +148,7 @@ fn the_meter_reads_the_error_on_every_road() -> Result<()> {
     for device in devices() {
         assert_reads(&|tensor| tensor.to_dense(&device).map(drop));
     }
-    #[cfg(feature = "gpu")]
+    #[cfg(feature = "cubecl")]
     assert_reads(&|tensor| tensor.to_gpu(&crate::gpu()).map(drop));
     Ok(())
 }
@@ -223,7 +223,7 @@ fn dtype_means_the_same_everywhere() -> Result<()> {
     let dense = quantized.to_dense(&Device::Cpu)?;
     assert_eq!((quantized.dtype(), quantized.element_type()), (DType::F32, DType::I4));
     assert_eq!((dense.dtype(), dense.element_type), (DType::F32, DType::I4));
-    #[cfg(feature = "gpu")]
+    #[cfg(feature = "cubecl")]
     assert_eq!(
         quantized.to_gpu(&crate::gpu()).map(|own| (own.dtype(), own.element_type()))?,
         (DType::F32, DType::I4)
@@ -232,7 +232,7 @@ fn dtype_means_the_same_everywhere() -> Result<()> {
 }
 
 /// A low buffer limit also holds a kernel to the 8 buffers that WebGPU promises.
-#[cfg(feature = "gpu")]
+#[cfg(feature = "cubecl")]
 #[test]
 fn a_modest_device_quantizes_a_symmetric_matrix() -> Result<()> {
     let text = r#"{"binsparse": {"version": "0.1.0", "format": "COO", "shape": [32, 32], "number_of_stored_values": 2,

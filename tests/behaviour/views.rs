@@ -16,7 +16,7 @@ fn tensor(shape: &[usize]) -> Tensor {
 /// The strides of the axes that are longer than 1, on the host and on the device.
 fn strides(view: &Tensor) -> Vec<i64> {
     let Plan::View { strides, .. } = view.plan() else { panic!("{} for {view:?}", view.plan()) };
-    #[cfg(feature = "gpu")]
+    #[cfg(feature = "cubecl")]
     assert!(view.to_gpu(&crate::gpu()).unwrap().shards()[0].strided().is_some());
     strides
         .into_iter()

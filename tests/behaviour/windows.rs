@@ -125,7 +125,7 @@ fn windows_of_flattened_broadcasts() {
 fn a_tensor_of_more_than_2_to_the_64_elements() -> Result<()> {
     let far = (1_u64 << 40) + 5;
     let tensor = Tensor::from_coo(
-        [1 << 41; 3],
+        [1_u64 << 41; 3],
         [vec![5, far], vec![5, far], vec![5, far]],
         vec![1, 2],
         None,
@@ -242,7 +242,7 @@ fn one_scale_covers_every_band_of_a_file() -> Result<()> {
         let (path, options) =
             (folder.path().join("codes.h5"), binsparse::SaveOptions::new().with_device(device));
         vector
-            .quantize(binsparse::Scheme::new(binsparse::Codes::Q4S))?
+            .quantize(binsparse::Scheme::new(binsparse::Codes::Q4S).with_one_scale())?
             .save_dense(&path, &options)?;
         let dense = binsparse::open(&path)?.to_dense(&Default::default())?;
         assert_eq!((dense.values[0], dense.values[last as usize / 2]), (1, 9));

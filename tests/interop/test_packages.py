@@ -175,6 +175,8 @@ def test_other_tensors_of_a_safetensors_file_are_not_dropped(cli):
     safetensors.numpy.save_file({"bias": np.ones(3)}, "model.safetensors")
     assert '"bias"' in cli("load", "matrix.npy", "-o", "model.safetensors", status=1)
     assert list(safetensors.numpy.load_file("model.safetensors")) == ["bias"]
+    safetensors.numpy.save_file({"zeros": np.ones(3)}, "model.safetensors")
+    assert '"zeros"' in cli("load", "matrix.npy", "-o", "model.safetensors", status=1)
 
 
 @pytest.mark.parametrize("options", [[], ["--group", "b"]])

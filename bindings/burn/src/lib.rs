@@ -12,10 +12,14 @@ use binsparse::{Error, Gpu, GpuTensor, Result, cubecl::Device as CubeDevice};
 use burn_dispatch::DispatchDevice;
 use burn_tensor::{Bool, DType, Device, Float, Int, Tensor, kind::Basic};
 
-/// Burn's default wgpu device, started with the fast path for uploads. Call this before Burn first
-/// uses the device: one that Burn has started works too, but uploads more slowly.
+/// Burn's first CUDA device, if the feature `cuda` is on and there is one, or else its default wgpu
+/// device. Call this before Burn first uses wgpu, which otherwise uploads more slowly.
 pub fn device() -> Result<Device> {
-    Gpu::new().map(|_| Device::new(DispatchDevice::Cube(default_wgpu())))
+    #[cfg(feature = "cuda")]
+    if Gpu::cuda(0).is_ok() {
+        return Ok(Device::new(DispatchDevice::Cube(CubeDevice::Cuda(Default::default()))));
+    }
+    Gpu::wgpu().map(|_| Device::new(DispatchDevice::Cube(default_wgpu())))
 }
 
 /// The GPU behind a device of Burn's.
@@ -125,7 +129,7 @@ fn cube_device(device: &Device) -> Result<CubeDevice> {
 }
 
 fn gpu_of(device: &CubeDevice) -> Result<Gpu> {
-    if *device == default_wgpu() { Gpu::new() } else { Ok(Gpu::from_client(device.client())) }
+    if *device == default_wgpu() { Gpu::wgpu() } else { Ok(Gpu::from_client(device.client())) }
 }
 
 fn refuse(why: impl Into<String>) -> Error {

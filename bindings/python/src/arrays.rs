@@ -93,6 +93,8 @@ impl AsRef<[u8]> for Shared {
 pub struct Flat {
     /// The type of its elements.
     pub dtype: DType,
+    /// How many there are.
+    pub len: u64,
     part: Part,
 }
 
@@ -102,8 +104,9 @@ impl<'py> FromPyObject<'_, 'py> for Flat {
     fn extract(object: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
         let (name, array): (String, PyReadonlyArray1<'py, u8>) = object.extract()?;
         let shared = Shared { bytes: array.as_slice()?, _array: (*array).clone().unbind() };
-        let dtype = name.parse().map_err(raise)?;
-        Ok(Self { dtype, part: Part::new(dtype, Buffer::from_owner(shared)).map_err(raise)? })
+        let dtype: DType = name.parse().map_err(raise)?;
+        let len = (shared.bytes.len() * 8 / dtype.bits()) as u64;
+        Ok(Self { dtype, len, part: Part::new(dtype, Buffer::from_owner(shared)).map_err(raise)? })
     }
 }
 

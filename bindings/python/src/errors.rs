@@ -11,6 +11,7 @@ use pyo3::{
 use serde_json::json;
 
 import_exception!(binsparse_rs._errors, ChangedError);
+import_exception!(binsparse_rs._errors, DeviceError);
 import_exception!(binsparse_rs._errors, InvalidError);
 import_exception!(binsparse_rs._errors, RequestError);
 import_exception!(binsparse_rs._errors, TooLargeError);
@@ -27,6 +28,7 @@ fn exception(py: Python<'_>, error: Error) -> PyResult<PyErr> {
     Ok(match error {
         Error::Invalid(faults) => InvalidError::new_err((message, json!(*faults).to_string())),
         Error::TooLarge(_) => TooLargeError::new_err((message, details)),
+        Error::Device(_) => DeviceError::new_err((message, details)),
         Error::Changed { .. } => ChangedError::new_err((message, details)),
         Error::Io { path, source } => match source.raw_os_error() {
             // From the number, Python picks the subclass, such as `FileNotFoundError`.
@@ -63,6 +65,10 @@ fn details<'py>(py: Python<'py>, error: &Error) -> PyResult<Bound<'py, PyDict>> 
         Some(Detail::Shape { shape }) => set!(shape = shape),
         Some(Detail::Name { given, known }) => set!(given = given, known = known),
         Some(Detail::Option { name }) => set!(option = name),
+        Some(Detail::NoDevice) => set!(cause = "absent"),
+        Some(Detail::NoCompiler { cuda }) => set!(cause = "nvrtc", cuda = cuda),
+        Some(Detail::DeviceFull) => set!(cause = "memory"),
+        Some(Detail::DeviceLost) => set!(cause = "lost"),
         _ => {}
     }
     Ok(details)

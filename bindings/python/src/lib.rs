@@ -1,19 +1,23 @@
 //! The native half of `binsparse_rs`: the core's calls, on NumPy's arrays and JSON text.
 
 mod arrays;
+mod device;
+mod dlpack;
 mod errors;
 mod options;
+mod packed;
 mod quantizing;
 mod runtime;
 
 use std::path::PathBuf;
 
-use binsparse::{Descriptor, EncodeOptions, Error, OpenOptions, Role, Tensor};
-use numpy::{PyArray1, PyReadonlyArray1};
+use binsparse::{Descriptor, EncodeOptions, Error, Gpu, Level, OpenOptions, Role, Tensor, ViewOp};
+use numpy::{PyArray1, PyReadonlyArray1, PyReadwriteArray1};
 use pyo3::prelude::*;
 use serde_json::json;
 
 use arrays::Flat;
+use device::{DeviceHandle, ResidentHandle, run_on_device};
 use errors::raise;
 use options::SaveKeywords;
 use quantizing::{Block, Meter, scheme};
@@ -27,6 +31,11 @@ fn handle(tensor: binsparse::Result<Tensor>) -> PyResult<Handle> {
     tensor.map(Handle).map_err(raise)
 }
 
+fn view_op(json: &str) -> binsparse::Result<ViewOp> {
+    serde_json::from_str(json)
+        .map_err(|_| Error::request(format!("{json} needs integers that fit in 64 bits")))
+}
+
 #[pymethods]
 impl Handle {
     #[getter]
@@ -37,6 +46,16 @@ impl Handle {
     #[getter]
     fn dtype(&self) -> &'static str {
         arrays::numpy_name(self.0.dtype())
+    }
+
+    #[getter]
+    fn element_type(&self) -> &'static str {
+        self.0.element_type().name()
+    }
+
+    #[getter]
+    fn is_quantized(&self) -> bool {
+        self.0.is_quantized()
     }
 
     #[getter]
@@ -82,9 +101,7 @@ impl Handle {
     }
 
     fn view(&self, op: &str) -> PyResult<Self> {
-        let op = serde_json::from_str(op)
-            .map_err(|_| Error::request(format!("{op} needs integers that fit in 64 bits")));
-        handle(op.and_then(|op| self.0.view(&op)))
+        handle(view_op(op).and_then(|op| self.0.view(&op)))
     }
 
     fn astype(&self, dtype: &str) -> PyResult<Self> {
@@ -124,9 +141,22 @@ impl Handle {
         arrays::dense(py, &self.0, out)
     }
 
+    fn read_bytes(&self, py: Python<'_>, mut out: PyReadwriteArray1<'_, u8>) -> PyResult<()> {
+        let bytes = out.as_slice_mut()?;
+        run(py, || self.0.read_bytes_into(bytes))
+    }
+
+    fn to_device(&self, py: Python<'_>, index: usize) -> PyResult<DeviceHandle> {
+        run_on_device(py, || self.0.to_gpu(&Gpu::cuda(index)?)?.contiguous()).map(Into::into)
+    }
+
+    fn upload(&self, py: Python<'_>, index: usize) -> PyResult<ResidentHandle> {
+        run_on_device(py, || self.0.upload(&Gpu::cuda(index)?)).map(ResidentHandle)
+    }
+
     fn arrays<'py>(&self, py: Python<'py>) -> PyResult<Vec<Stored<'py>>> {
         let lend = |array: binsparse::StoredArray| {
-            Ok((array.name, arrays::numpy_name(array.dtype), arrays::lend(py, array.data)?))
+            Ok((array.name, array.dtype.name(), arrays::lend(py, array.data)?))
         };
         run(py, || self.0.arrays())?.into_iter().map(lend).collect()
     }
@@ -136,7 +166,7 @@ impl Handle {
     }
 }
 
-/// An array's name, its NumPy type and its bytes.
+/// An array's name, its type and its bytes.
 type Stored<'py> = (String, &'static str, Bound<'py, PyArray1<u8>>);
 
 #[pyfunction]
@@ -206,6 +236,37 @@ fn from_coo(
     run(py, || Tensor::from_coo(&shape, coordinates, values, fill.map(Into::into))).map(Handle)
 }
 
+/// One sparse level between two dense ones, each of these `ranks`, and dimensions to `combine`.
+#[pyfunction]
+fn from_levels(
+    py: Python<'_>,
+    shapes: [Vec<u64>; 2],
+    ranks: [usize; 3],
+    combine: Option<Vec<Vec<usize>>>,
+    indices: Vec<Flat>,
+    values: Flat,
+) -> PyResult<Handle> {
+    let ([shape, storage_shape], [outer, sparse, inner]) = (shapes, ranks);
+    let levels = [Level::Dense(outer), Level::Sparse(sparse), Level::Dense(inner)];
+    let levels =
+        levels.into_iter().zip(ranks).filter(|(_, rank)| *rank > 0).map(|(level, _)| level);
+    let mut descriptor = Descriptor::new(shape, levels.collect(), values.dtype, values.len);
+    (descriptor.storage_shape, descriptor.combine_dims) = (storage_shape, combine);
+    let mut arrays = vec![("values".into(), values.into())];
+    for ((name, dtype), array) in descriptor.index_types.iter_mut().zip(indices) {
+        *dtype = array.dtype;
+        arrays.push((name.clone(), array.into()));
+    }
+    run(py, || Tensor::from_parts(descriptor, arrays)?.repaired()).map(Handle)
+}
+
+/// The inverse of a handle's `descriptor` and `arrays`.
+#[pyfunction]
+fn from_parts(descriptor: &str, arrays: Vec<(String, Flat)>) -> PyResult<Handle> {
+    let arrays = arrays.into_iter().map(|(name, array)| (name, array.into()));
+    handle(Descriptor::from_json(descriptor).and_then(|(read, _)| Tensor::from_parts(read, arrays)))
+}
+
 #[pyfunction]
 fn from_dense(shape: Vec<u64>, values: Flat, fortran: bool) -> PyResult<Handle> {
     let descriptor = Descriptor::dense(&shape, values.dtype, fortran);
@@ -215,7 +276,14 @@ fn from_dense(shape: Vec<u64>, values: Flat, fortran: bool) -> PyResult<Handle> 
 #[pymodule(gil_used = true)]
 mod _core {
     #[pymodule_export]
-    use super::{Handle, Meter, from_bsr, from_coo, from_dense, from_gcxs, open, validate};
+    use super::{
+        Handle, Meter,
+        device::{DeviceHandle, ResidentHandle, empty_cache, start_cuda},
+        dlpack::{cuda_from_dlpack, host_from_dlpack},
+        from_bsr, from_coo, from_dense, from_gcxs, from_levels, from_parts, open,
+        packed::{cuda_from_packed, host_from_packed},
+        validate,
+    };
 
     #[pymodule_init]
     fn init(_module: &pyo3::Bound<'_, pyo3::types::PyModule>) -> pyo3::PyResult<()> {

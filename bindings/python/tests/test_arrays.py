@@ -2,8 +2,10 @@
 
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import binsparse_rs as bsp
+import ml_dtypes
 import numpy as np
 import pytest
 import scipy.sparse
@@ -122,3 +124,27 @@ assert bsp.open("a.h5").to_numpy().sum() == 2
 assert not {"scipy", "sparse", "dask"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("name", ["bfloat16", "float8_e4m3fn", "float8_e5m2", "int4", "uint2"])
+def test_the_types_of_ml_dtypes_are_kept(name):
+    x = np.array([[0, 1, 2], [3, 2, 1]]).astype(getattr(ml_dtypes, name)).T
+    bsp.save("x.bsp.h5", x)
+    saved = bsp.open("x.bsp.h5")
+    assert name.removesuffix("fn") in saved.element_type
+    assert np.array_equal(saved.to_numpy(), x.astype(np.float32))
+    assert saved.astype("float32").astype(x.dtype).element_type == saved.element_type
+
+
+def test_a_type_that_only_shares_a_name_with_ours_is_refused():
+    with pytest.raises(bsp.RequestError, match="float8_e4m3"):
+        bsp.from_array(np.zeros(2, ml_dtypes.float8_e4m3))
+
+
+def test_any_producer_of_dlpack_is_shared():
+    values = np.arange(24.0).reshape(4, 6)
+    for view in (values, values.T, values[::-1, 1::2]):
+        producer = SimpleNamespace(
+            __dlpack__=view.__dlpack__, __dlpack_device__=view.__dlpack_device__
+        )
+        assert np.array_equal(bsp.from_array(producer).to_numpy(), view)

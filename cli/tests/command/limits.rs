@@ -192,7 +192,7 @@ fn a_vast_result_is_refused_before_any_work() {
     ] {
         folder.refuses(&format!("load a.mtx{options}"), cause);
         // A GPU's driver takes more address space than the cap leaves.
-        #[cfg(feature = "gpu")]
+        #[cfg(feature = "cubecl")]
         ends(folder.run("", &format!("load a.mtx --device gpu{options}")), 1, " needs ");
     }
     folder.refuses("convert a.mtx out.h5 --format DMATR", "of memory");

@@ -6,7 +6,7 @@ mod tiling;
 
 pub(crate) use kernel::{Job, Kernel, LAUNCH_LIMIT, Nesting, Scatter, Transpose};
 pub(crate) use route::Route;
-#[cfg(all(test, feature = "gpu"))]
+#[cfg(all(test, feature = "cubecl"))]
 pub(crate) use tiling::tile_axes;
 pub(crate) use tiling::{KEY, TileAxis, TileDigit, TileSource, alignment, size};
 

@@ -39,10 +39,17 @@ impl Gather {
         }
     }
 
-    /// Whether kernels can apply the formula. They give the float types, so before any other cast
-    /// the host applies it.
-    pub fn kernels_dequantize(&self) -> bool {
-        self.dequantizes && matches!(self.casts[..], [] | [DType::F16 | DType::BF16])
+    /// Whether kernels apply the formula and the cast. A cast is a formula without operands, so they
+    /// take the types that codes and operands can have, and give the float types of up to 32 bits.
+    /// The host does all else.
+    pub fn kernels_convert(&self) -> bool {
+        match self.casts[..] {
+            [] => self.dequantizes,
+            [DType::F32 | DType::F16 | DType::BF16] => {
+                self.storage.dtype.is_operand() && self.mirror.is_none()
+            }
+            _ => false,
+        }
     }
 
     /// The layout of values that the host has put in the window's own order.
@@ -88,7 +95,7 @@ impl Gather {
             },
             sparse: self.storage.is_sparse(),
             tests_triangle: as_stored && self.tests_triangle(),
-            scaled: as_stored && self.kernels_dequantize(),
+            scaled: as_stored && self.kernels_convert(),
             stored: None,
             bits: self.dtype().bits().min(32) as u64,
             pitch: None,

@@ -175,12 +175,9 @@ impl TileSource {
                 first[digit.dim] += digit.stride * (extent - 1) as i64;
                 first[2] += local * (extent - 1) as i64;
             }
-            let digit = TileDigit {
-                extent,
-                adds: [digit.stride.abs(), if backward { -local } else { local }],
-            };
-            if digit.dim == KEY && digit.stride != 0 { &mut keys } else { &mut in_block }
-                .push(digit);
+            let adds = [digit.stride.abs(), if backward { -local } else { local }];
+            let is_key = digit.dim == KEY && digit.stride != 0;
+            if is_key { &mut keys } else { &mut in_block }.push(TileDigit { extent, adds });
         }
         keys.sort_by_key(|digit| digit.adds[0]);
         in_block.sort_by_key(|digit| (digit.adds[0] == 0, digit.adds[0]));
@@ -251,9 +248,9 @@ mod tests {
     /// What the kernels compute from a list of digits.
     fn sums(digits: &[TileDigit], mut index: u64) -> [i64; 2] {
         digits.iter().fold([0, 0], |[first, second], digit| {
-            let digit = (index % digit.extent) as i64;
+            let value = (index % digit.extent) as i64;
             index /= digit.extent;
-            [first + digit * digit.adds[0], second + digit * digit.adds[1]]
+            [first + value * digit.adds[0], second + value * digit.adds[1]]
         })
     }
 

@@ -59,7 +59,7 @@ fn assert_reads_little(tensor: &Tensor, ops: &[ViewOp], share: u64) {
     };
     check("dense", &|view| view.to_dense(&Device::Cpu));
     check("sparse", &|view| view.encode(&Format::Named("COO").into())?.to_dense(&Device::Cpu));
-    #[cfg(feature = "gpu")]
+    #[cfg(feature = "cubecl")]
     check("GPU", &|view| view.to_gpu(&crate::Gpu::new()?)?.to_dense());
 }
 

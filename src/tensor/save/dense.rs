@@ -26,12 +26,11 @@ struct Held {
 }
 
 impl Held {
-    fn new(codes: &[u64], Operand { dtype, block }: &Operand) -> Result<Self> {
-        let shape = grid_shape(codes, block.as_deref().unwrap_or(codes));
-        let mut data =
-            memory::zeroed(bytes(&shape, *dtype).try_into().unwrap_or(u64::MAX), "the scales")?;
+    fn new(shape: Vec<u64>, dtype: DType) -> Result<Self> {
+        let size = bytes(&shape, dtype).try_into().unwrap_or(u64::MAX);
+        let mut data = memory::zeroed(size, "the grid of scales")?;
         data.clear();
-        Ok(Self { dtype: *dtype, shape, data: data.into() })
+        Ok(Self { dtype, shape, data: data.into() })
     }
 
     fn bytes(&self) -> u128 {
@@ -56,13 +55,15 @@ impl Tensor {
             return self.astype(self.dtype().numpy())?.write_dense(path, options);
         }
         let (shape, dtype, formula) = (self.shape(), self.element_type(), self.formula()?);
-        let mut held =
-            formula.iter().map(|formula| formula.try_map(|_, operand| Held::new(shape, operand)));
-        let held = held.next_back().transpose()?.unwrap_or_default();
+        let operands = formula.clone().unwrap_or_default();
+        let grid =
+            |Operand { block, .. }: &Operand| grid_shape(shape, block.as_deref().unwrap_or(shape));
         if options.compress.is_none_or(|level| level == 0) {
-            let operands = held.operands().map(|(_, operand)| operand.bytes());
-            io::reserve_disk(operands.fold(bytes(shape, dtype), u128::saturating_add), path)?;
+            let sizes =
+                operands.operands().map(|(_, operand)| bytes(&grid(operand), operand.dtype));
+            io::reserve_disk(sizes.fold(bytes(shape, dtype), u128::saturating_add), path)?;
         }
+        let held = operands.try_map(|_, operand| Held::new(grid(operand), operand.dtype))?;
 
         let mut descriptor = dense_descriptor(shape, dtype, formula.clone())?;
         let write =

@@ -9,8 +9,11 @@ import numpy as np
 
 from . import _core
 from ._core import Meter
+from ._cuda import empty_cache
+from ._device import DeviceTensor, ResidentTensor
 from ._errors import (
     ChangedError,
+    DeviceError,
     Diagnostic,
     Error,
     InvalidError,
@@ -18,18 +21,24 @@ from ._errors import (
     TooLargeError,
     parse_diagnostics,
 )
+from ._packed import from_packed
 from ._tensor import Tensor, from_array, open
 
 __all__ = [
     "ChangedError",
+    "DeviceError",
+    "DeviceTensor",
     "Diagnostic",
     "Error",
     "InvalidError",
     "Meter",
     "RequestError",
+    "ResidentTensor",
     "Tensor",
     "TooLargeError",
+    "empty_cache",
     "from_array",
+    "from_packed",
     "open",
     "save",
     "validate",
@@ -49,7 +58,7 @@ def save(
     library: Literal["scipy", "pydata"] | None = None,
     user_keys: Mapping[str, Any] | None = None,
 ) -> None:
-    """Writes a `Tensor` or a SciPy, PyData/Sparse or NumPy array, whole or not at all.
+    """Writes a tensor, or any array that `from_array` takes, whole or not at all.
 
     The extension picks the kind of file, and an option that it cannot follow is an error.
 
@@ -73,7 +82,8 @@ def save(
         "library": library,
         "user_keys": [(name, _json(value)) for name, value in (user_keys or {}).items()],
     }
-    from_array(x)._handle.save(path, options)
+    tensor = from_array(x)
+    (tensor.to_host() if isinstance(tensor, DeviceTensor) else tensor)._handle.save(path, options)
 
 
 def _json(value: object) -> str:

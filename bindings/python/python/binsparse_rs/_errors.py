@@ -56,5 +56,9 @@ class ChangedError(Error, OSError):
     """The file is no longer the one that the tensor was opened from."""
 
 
+class DeviceError(Error, RuntimeError):
+    """There is no usable GPU, it has no memory left, or it failed."""
+
+
 class TooLargeError(Error, MemoryError):
     """The result does not fit in memory, on the disk or in its layout."""

@@ -9,10 +9,11 @@ from numpy.typing import NDArray
 
 from ._core import Handle
 from ._errors import RequestError
+from ._types import carrier
 
 
 @dataclass(frozen=True)
-class _Layout:
+class Layout:
     """A layout that one of the libraries has. CSR and CSC are GCXS of rank 2."""
 
     kind: Literal["coo", "gcxs", "bsr"]
@@ -20,7 +21,7 @@ class _Layout:
     """The compressed axes, or the block's height and width."""
 
     @classmethod
-    def nearest(cls, handle: Handle) -> "_Layout":
+    def nearest(cls, handle: Handle) -> "Layout":
         stored, rank = json.loads(handle.layout), len(handle.shape)
         levels, split, combine = stored["levels"], stored["split_dims"], stored["combine_dims"]
         order = stored["transpose"] or list(range(rank))
@@ -32,28 +33,32 @@ class _Layout:
             return cls("gcxs", tuple(sorted(order[: len(split[0]) if split else 1])))
         return cls("coo")
 
+    def overhangs(self, shape: tuple[int, ...]) -> bool:
+        """Whether it has blocks that reach past a matrix of this shape."""
+        return self.kind == "bsr" and any(n % k for n, k in zip(shape, self.numbers, strict=True))
+
     def __str__(self) -> str:
         numbers = ("x" if self.kind == "bsr" else ",").join(map(str, self.numbers))
         return f"{self.kind}:{numbers}" if numbers else self.kind
 
 
-def _encoded(handle: Handle, format: str | None) -> tuple[Handle, _Layout]:
+def _encoded(handle: Handle, format: str | None) -> tuple[Handle, Layout]:
     """The tensor with its view applied, both triangles, and values of a type that NumPy has."""
     if handle.dtype == "float16":
         raise RequestError('SciPy and PyData/Sparse lack float16; use `astype("float32")` first')
     handle = handle.astype(handle.dtype).encode(format)
-    return handle, _Layout.nearest(handle)
+    return handle, Layout.nearest(handle)
 
 
-def _arrays(
-    handle: Handle, layout: _Layout, copy: bool
-) -> tuple[list[NDArray[Any]], NDArray[Any], NDArray[Any]]:
+def stored_arrays(
+    handle: Handle, layout: Layout, copy: bool
+) -> tuple[list[NDArray[Any]], NDArray[Any], Any]:
     """The signed pointers and indices, the values and the fill, with nothing left implied."""
     handle = handle.encode(str(layout))
     count = json.loads(handle.descriptor)["binsparse"]["number_of_stored_values"]
     # SciPy copies a view whose base has many more elements, as an array of bytes would.
-    arrays = {name: np.frombuffer(data.data, dtype) for name, dtype, data in handle.arrays()}
-    values, fill = arrays.pop("values"), arrays.pop("fill_value", np.zeros(1))
+    arrays = {name: np.frombuffer(data.data, carrier(dtype)) for name, dtype, data in handle.arrays()}
+    values, _ = arrays.pop("values"), arrays.pop("fill_value", None)
     if values.dtype == bool:  # In a file, any byte but 0 is true.
         values = values.view(np.uint8) != 0
     if len(values) != count:
@@ -69,7 +74,7 @@ def _arrays(
         else array.astype(signed)
         for array in arrays.values()
     ]
-    return indices, values, fill.astype(values.dtype)[0]
+    return indices, values, np.dtype(handle.dtype).type(handle.fill_value())
 
 
 def to_scipy(handle: Handle, format: str | None, copy: bool) -> Any:
@@ -81,15 +86,13 @@ def to_scipy(handle: Handle, format: str | None, copy: bool) -> Any:
         raise RequestError("SciPy has no sparse array of rank 0")
     handle, layout = _encoded(handle, format)
     if len(shape) != 2:
-        layout = _Layout("coo")
-    if layout.kind == "bsr" and any(
-        n % side for n, side in zip(shape, layout.numbers, strict=True)
-    ):
+        layout = Layout("coo")
+    if layout.overhangs(shape):
         raise RequestError(
             f"SciPy's BSR cannot hold the shape {shape} in blocks of {layout.numbers}, which "
             'overhang it; use `to_scipy("csr")`'
         )
-    indices, values, fill = _arrays(handle, layout, copy)
+    indices, values, fill = stored_arrays(handle, layout, copy)
     if any(fill.tobytes()):
         raise RequestError(f"SciPy cannot hold the fill {fill}; use `to_sparse()`")
     if layout.kind == "coo":
@@ -111,8 +114,8 @@ def to_sparse(handle: Handle, format: str | None, copy: bool) -> Any:
     shape = tuple(handle.shape)
     handle, layout = _encoded(handle, format)
     if layout.kind == "bsr":
-        layout = _Layout("gcxs", (0,))
-    indices, values, fill = _arrays(handle, layout, copy)
+        layout = Layout("gcxs", (0,))
+    indices, values, fill = stored_arrays(handle, layout, copy)
     if not shape:
         return sparse.COO.from_numpy(values.reshape(()), fill_value=fill)
     if layout.kind == "coo":

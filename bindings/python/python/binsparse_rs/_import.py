@@ -1,16 +1,30 @@
-"""From the arrays of NumPy, SciPy and PyData/Sparse to the core, which shares their memory."""
+"""From other libraries' arrays to the core, which shares their memory."""
 
 import sys
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
-from . import _core
+from . import _core, _from_torch
+from ._bytes import flat, from_host
+from ._cuda import on_device
 from ._errors import RequestError
 
+_DLPACK_HOST, _DLPACK_CUDA = (1, 3), (2, 13)
+"""DLPack's devices: plain and pinned memory, and CUDA's plain and managed memory."""
 
-def to_handle(x: object) -> _core.Handle:
+_ONE_TO_A_BYTE = {
+    "int4": np.int8,
+    "uint4": np.uint8,
+    "int2": np.int8,
+    "uint2": np.uint8,
+    "float4_e2m1fn": np.float32,
+}
+"""The packed types, which `ml_dtypes` does not pack, each with a type that holds its values."""
+
+
+def to_handle(x: Any) -> _core.Handle | _core.DeviceHandle:
     """The array as a tensor of the core, in the same layout."""
     # Whoever has such an array has imported its library.
     scipy, sparse = sys.modules.get("scipy.sparse"), sys.modules.get("sparse")
@@ -21,25 +35,45 @@ def to_handle(x: object) -> _core.Handle:
     if isinstance(x, np.ma.MaskedArray):
         raise RequestError("a tensor cannot hold a mask; use `x.filled(value)`")
     if isinstance(x, np.ndarray | np.generic):
-        fortran = x.flags.f_contiguous and not x.flags.c_contiguous
-        return _core.from_dense(x.shape, _flat(x.T if fortran else x), fortran)
-    raise TypeError(f"expected an array of NumPy, SciPy or PyData/Sparse, not {type(x).__name__}")
+        if wider := _ONE_TO_A_BYTE.get(x.dtype.name):
+            return _from_numpy(x.astype(wider)).astype(x.dtype.name)
+        return _from_numpy(x)
+    if (torch := sys.modules.get("torch")) and isinstance(x, torch.Tensor):
+        if x.is_quantized or x.is_nested or x.is_meta:
+            raise RequestError("a quantized, nested or meta tensor of PyTorch's has no plain values")
+        if x.layout != torch.strided:
+            return _from_torch.from_sparse(x.detach())
+        x = x.detach().resolve_conj().resolve_neg()
+        x = x if x.is_cuda else x.cpu()
+    if hasattr(x, "__dlpack__"):
+        return _from_dlpack(x)
+    known = "NumPy, SciPy, PyData/Sparse, PyTorch or DLPack"
+    raise TypeError(f"expected an array of {known}, not {type(x).__name__}")
 
 
 def shares_memory(x: object, array: NDArray[Any]) -> bool:
     """Whether writing to `array` might change a tensor that was made from `x`."""
     parts = [x, *(getattr(x, name, None) for name in ("data", "indices", "indptr", "coords"))]
-    flat = (one for part in parts for one in (part if isinstance(part, tuple) else [part]))
-    return any(isinstance(one, np.ndarray) and np.may_share_memory(one, array) for one in flat)
+    ones = [one for part in parts for one in (part if isinstance(part, tuple) else [part])]
+    arrays = [one for one in ones if isinstance(one, np.ndarray)]
+    # Only a path, and NumPy's arrays, tell where their memory is.
+    is_unknown = not arrays and not isinstance(x, str)
+    return is_unknown or any(np.may_share_memory(one, array) for one in arrays)
 
 
-def _flat(values: ArrayLike) -> tuple[str, NDArray[np.uint8]]:
-    """The type and the bytes, copied only if they are strided, unaligned or swapped."""
-    array = np.asarray(values)
-    if array.dtype.kind not in "biufc":
-        raise RequestError(f"a tensor cannot hold elements of NumPy's type {array.dtype}")
-    array = np.require(array, array.dtype.newbyteorder("="), ["C_CONTIGUOUS", "ALIGNED"])
-    return array.dtype.name, array.reshape(-1).view(np.uint8)
+def _from_numpy(x: Any, dtype: str | None = None) -> _core.Handle:
+    fortran = x.flags.f_contiguous and not x.flags.c_contiguous
+    return _core.from_dense(x.shape, flat(x.T if fortran else x, dtype), fortran)
+
+
+def _from_dlpack(x: Any) -> _core.Handle | _core.DeviceHandle:
+    kind, index = x.__dlpack_device__()
+    if kind in _DLPACK_CUDA:
+        return on_device(index, lambda: _core.cuda_from_dlpack(x, index))
+    if kind not in _DLPACK_HOST:
+        raise RequestError(f"the array is on DLPack's device {kind}; move it to the CPU or to CUDA")
+    dtype, bits = from_host(x)
+    return _from_numpy(bits, dtype)
 
 
 def _from_scipy(x: Any) -> _core.Handle:
@@ -47,19 +81,19 @@ def _from_scipy(x: Any) -> _core.Handle:
         x = x.tocsr()
     if x.format not in ("csr", "csc", "bsr") or x.ndim == 1:
         x = x.tocoo()
-        return _core.from_coo(x.shape, [_flat(axis) for axis in x.coords], _flat(x.data), None)
+        return _core.from_coo(x.shape, [flat(axis) for axis in x.coords], flat(x.data), None)
     used = x.indptr[-1]  # SciPy may keep spare room after the entries.
-    parts = _flat(x.indptr), _flat(x.indices[:used]), _flat(x.data[:used])
+    parts = flat(x.indptr), flat(x.indices[:used]), flat(x.data[:used])
     if x.format == "bsr":
         return _core.from_bsr(x.shape, x.blocksize, *parts)
     return _core.from_gcxs(x.shape, (0,) if x.format == "csr" else (1,), *parts, None)
 
 
 def _from_sparse(x: Any) -> _core.Handle:
-    fill = _flat(np.asarray(x.fill_value, x.dtype))
+    fill = flat(np.asarray(x.fill_value, x.dtype))
     stated = fill if fill[1].any() else None
     if hasattr(x, "compressed_axes") and x.ndim > 1:
-        parts = _flat(x.indptr), _flat(x.indices), _flat(x.data)
+        parts = flat(x.indptr), flat(x.indices), flat(x.data)
         return _core.from_gcxs(x.shape, tuple(x.compressed_axes), *parts, stated)
     x = x.asformat("coo")
-    return _core.from_coo(x.shape, [_flat(axis) for axis in x.coords], _flat(x.data), stated)
+    return _core.from_coo(x.shape, [flat(axis) for axis in x.coords], flat(x.data), stated)

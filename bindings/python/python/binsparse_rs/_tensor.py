@@ -1,27 +1,28 @@
 """The lazy tensor."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from copy import deepcopy
-from math import prod
-from operator import index
 from os import PathLike
 from pathlib import Path
-from typing import Any, Literal, SupportsIndex, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike, NDArray
+from numpy.typing import DTypeLike, NDArray
 
-from . import _core, _export, _index
+from . import _core, _export, _index, _to_torch
+from ._cuda import index_of, on_device
+from ._device import DeviceTensor, ResidentTensor
 from ._errors import RequestError
 from ._import import shares_memory, to_handle
 from ._numpy import ArrayBehaviour
+from ._types import type_name
+from ._views import Integers, Views, integers
 
-Integers: TypeAlias = SupportsIndex | Iterable[SupportsIndex]
 Call: TypeAlias = tuple[str, tuple[Any, ...]]
 """A method of the core's tensor, and its arguments."""
 Source: TypeAlias = tuple[Callable[..., "Tensor"], tuple[Any, ...]]
-"""`_open` or `from_array`, and its arguments."""
+"""The function that made a tensor, such as `_open`, and its arguments."""
 
 
 def open(
@@ -47,12 +48,46 @@ def _open(
     return Tensor(handle, (_open, (path, group, repair, follow_links, handle.file_version)), ())
 
 
-def from_array(x: object) -> "Tensor":
-    """A SciPy, PyData/Sparse or NumPy array as a tensor in the same layout.
+def from_array(x: object) -> "Tensor | DeviceTensor":
+    """An array of NumPy, SciPy, PyData/Sparse, PyTorch or DLPack as a tensor in the same layout.
 
-    It shares the array's memory where it can, so leave the array unchanged while it is in use.
+    It shares the array's memory where it can, so leave the array unchanged while it is in use. A
+    dense array on a CUDA device is copied there, and gives a `DeviceTensor`.
     """
-    return x if isinstance(x, Tensor) else Tensor(to_handle(x), (from_array, (x,)), ())
+    if isinstance(x, Tensor | DeviceTensor):
+        return x
+    handle = to_handle(x)
+    if isinstance(handle, _core.DeviceHandle):
+        return DeviceTensor(handle)
+    return Tensor(handle, (_from_host_array, (x,)), ())
+
+
+def _from_host_array(x: object) -> "Tensor":
+    tensor = from_array(x)
+    assert isinstance(tensor, Tensor)
+    return tensor
+
+
+class _Parts:
+    """The source of a tensor that the core has made. Only a pickle takes its arrays out."""
+
+    def __init__(self, handle: _core.Handle) -> None:
+        self.handle = handle
+
+    def __getstate__(self) -> Any:
+        arrays = [(name, (dtype, data)) for name, dtype, data in self.handle.arrays()]
+        return self.handle.descriptor, arrays
+
+    def __setstate__(self, state: Any) -> None:
+        self.handle = _core.from_parts(*state)
+
+    def tensor(self) -> "Tensor":
+        return Tensor(self.handle, (_Parts.tensor, (self,)), ())
+
+
+def from_own_handle(handle: _core.Handle) -> "Tensor":
+    """The tensor of a handle that has no view, and neither a file nor an array behind it."""
+    return _Parts(handle).tensor()
 
 
 def _rebuild(source: Source, calls: tuple[Call, ...]) -> "Tensor":
@@ -63,30 +98,7 @@ def _rebuild(source: Source, calls: tuple[Call, ...]) -> "Tensor":
     return tensor
 
 
-def _integers(*values: Integers) -> list[int]:
-    """Takes `2, 3` and `(2, 3)` alike."""
-    groups: Iterable[Any] = (value if np.iterable(value) else [value] for value in values)
-    return [index(number) for group in groups for number in group]
-
-
-def _span(taken: range) -> dict[str, int | None]:
-    """A range as the core's slice, in which a negative end would count from the axis's end."""
-    if len(taken) < 2:
-        start = max(taken.start, 0)
-        return {"start": start, "end": start + len(taken)}
-    end = taken[-1] + (1 if taken.step > 0 else -1)
-    return {"start": taken.start, "end": end if end >= 0 else None, "step": taken.step}
-
-
-def _type_name(dtype: DTypeLike) -> str:
-    """Takes NumPy's types, and the format's names for those that NumPy lacks."""
-    try:
-        return np.dtype(dtype).name
-    except TypeError:
-        return str(dtype)
-
-
-class Tensor(ArrayBehaviour):
+class Tensor(Views, ArrayBehaviour):
     """A tensor from `open` or `from_array`, seen through any number of operations.
 
     Views read nothing and give a new tensor. Arithmetic and comparisons read it, and give NumPy's
@@ -94,6 +106,7 @@ class Tensor(ArrayBehaviour):
     """
 
     __slots__ = ("_calls", "_handle", "_source")
+    _handle: _core.Handle
 
     def __init__(self, handle: _core.Handle, source: Source, calls: tuple[Call, ...]) -> None:
         self._handle, self._source, self._calls = handle, source, calls
@@ -117,26 +130,6 @@ class Tensor(ArrayBehaviour):
 
     def __repr__(self) -> str:
         return f"<binsparse_rs.Tensor {self.shape} {self.dtype}>"
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """The extent of each axis."""
-        return tuple(self._handle.shape)
-
-    @property
-    def ndim(self) -> int:
-        """The number of axes."""
-        return len(self.shape)
-
-    @property
-    def size(self) -> int:
-        """The number of elements, stored or not."""
-        return prod(self.shape)
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        """The type of the dense result: the narrowest of NumPy's that holds the values."""
-        return np.dtype(self._handle.dtype)
 
     @property
     def nnz(self) -> int:
@@ -172,59 +165,9 @@ class Tensor(ArrayBehaviour):
         handle = getattr(self._handle, method)(*arguments)
         return Tensor(handle, self._source, (*self._calls, (method, arguments)))
 
-    def _view(self, **op: object) -> "Tensor":
-        return self._then("view", json.dumps(op))
-
-    def __len__(self) -> int:
-        if not self.shape:
-            raise TypeError("a tensor of rank 0 has no length")
-        return self.shape[0]
-
-    def __iter__(self) -> Iterator["Tensor"]:
-        return (self[k] for k in range(len(self)))
-
-    def __getitem__(self, key: _index.Key) -> "Tensor":
-        """NumPy's indexing, as a view: integers, slices, lists, arrays, masks, `...` and `None`."""
-        ranges, picks, shape = _index.resolve(key, self.shape)
-        view = self
-        if ranges != list(map(range, self.shape)):
-            view = view._view(slice=list(map(_span, ranges)))
-        if picks:
-            view = view._merge(picks.axes, picks.place)
-            view = view._then("take", picks.place, picks.positions.reshape(-1))
-        return view if view.shape == tuple(shape) else view.reshape(shape)
-
-    def _merge(self, axes: list[int], place: int) -> "Tensor":
-        """Makes one axis of `axes`, and puts it after `place` of the others."""
-        order = [axis for axis in range(self.ndim) if axis not in axes]
-        order[place:place] = axes
-        view = self if order == sorted(order) else self.permute(order)
-        shape, end = view.shape, place + len(axes)
-        merged = (*shape[:place], prod(shape[place:end]), *shape[end:])
-        return view if merged == shape else view.reshape(merged)
-
-    def take(
-        self,
-        indices: ArrayLike,
-        axis: int | None = None,
-        out: None = None,
-        mode: Literal["raise"] = "raise",
-    ) -> "Tensor":
-        """The elements at `indices` along `axis`, or of the flat tensor, as `numpy.take` gives."""
-        if out is not None or mode != "raise":
-            # On a TypeError, `numpy.take` reads the tensor and does the work itself.
-            raise TypeError("a view takes neither `out` nor another `mode`")
-        positions = np.asarray(indices)
-        if positions.dtype == bool or positions.size == 0:
-            positions = positions.astype(np.int64)
-        if axis is None:
-            return self.reshape(-1)[positions]
-        before = (slice(None),) * np.lib.array_utils.normalize_axis_index(axis, self.ndim)
-        return self[*before, positions]
-
     def item(self, *position: Any) -> Any:
         """Reads one element as a Python scalar: the only one, or the one at `position`."""
-        key = tuple(_integers(*position))
+        key = tuple(integers(*position))
         flat = self.reshape(-1) if len(key) == 1 else self
         return flat[key]._only(RequestError).item()
 
@@ -235,42 +178,12 @@ class Tensor(ArrayBehaviour):
         """
         return _ReadingTensor(self._handle, self._source, self._calls)
 
-    def reshape(self, *shape: Integers, order: Literal["C", "F"] = "C") -> "Tensor":
-        """The same elements in a new shape. One extent may be -1."""
-        if order == "F":
-            return self.T.reshape(_integers(*shape)[::-1]).T
-        if order != "C":
-            raise TypeError(f'the order of a view is "C" or "F", not {order!r}')
-        return self._view(reshape=_integers(*shape))
-
-    def permute(self, *axes: Integers) -> "Tensor":
-        """Reorders the axes: new axis `k` is old axis `axes[k]`."""
-        return self._view(permute=_integers(*axes))
-
-    def transpose(self, *axes: Integers | None) -> "Tensor":
-        """`permute`, or `T` if no axes are given."""
-        given = [axis for axis in axes if axis is not None]
-        return self.permute(*given) if given else self.T
-
-    @property
-    def T(self) -> "Tensor":
-        """The axes in reverse order."""
-        return self.permute(reversed(range(self.ndim)))
-
-    def flip(self, *axes: Integers) -> "Tensor":
-        """Reverses these axes, or all if none is given."""
-        return self._view(flip=_integers(*axes or range(self.ndim)))
-
-    def expand(self, *shape: Integers) -> "Tensor":
-        """Repeats axes of extent 1 and adds leading ones, as `numpy.broadcast_to` does."""
-        return self._view(expand=_integers(*shape))
-
-    def astype(self, dtype: DTypeLike) -> "Tensor":
-        """The values in a type of NumPy's, or one such as `"bfloat16"` or `"int4"`.
+    def astype(self, dtype: Any) -> "Tensor":
+        """The values in a type of NumPy's or PyTorch's, or one such as `"bfloat16"` or `"int4"`.
 
         Reading a value that is out of the type's range is an error.
         """
-        return self._then("astype", _type_name(dtype))
+        return self._then("astype", type_name(dtype))
 
     def quantize(
         self,
@@ -286,8 +199,8 @@ class Tensor(ArrayBehaviour):
         `scale_type`, the scheme's own applies. `save` writes the codes and scales, and reading
         gives their values. A `meter` then has the block that was used, and the error.
         """
-        extents = block if block is None or isinstance(block, str) else tuple(_integers(block))
-        arguments = scheme, extents, None if scale_type is None else _type_name(scale_type)
+        extents = block if block is None or isinstance(block, str) else tuple(integers(block))
+        arguments = scheme, extents, None if scale_type is None else type_name(scale_type)
         # A pickle leaves the meter out, since another process could not report to it.
         calls = (*self._calls, ("quantize", arguments))
         return Tensor(self._handle.quantize(*arguments, meter), self._source, calls)
@@ -311,6 +224,24 @@ class Tensor(ArrayBehaviour):
         return out
 
     toarray = to_numpy
+
+    def to_torch(self, device: object = "cpu", sparse: bool | str = False) -> Any:
+        """The values as a `torch.Tensor`. On a CUDA device they are made dense there.
+
+        `bfloat16` and the 8-bit floats keep their type. With `sparse=True` CSR, CSC and BSR stay
+        what they are, and all else becomes COO. A format, such as `"csr"`, converts first.
+        """
+        return _to_torch.to_torch(self._handle, device, sparse)
+
+    def to_device(self, device: object = "cuda") -> DeviceTensor:
+        """The tensor made dense on a CUDA device. Codes stay codes."""
+        return _to_torch.to_device(self._handle, device)
+
+    def upload(self, device: object = "cuda") -> ResidentTensor:
+        """Checks the stored data and sends it to a CUDA device, to be made dense many times."""
+        index = index_of(device)
+        handle = on_device(index, lambda: self._handle.upload(index))
+        return ResidentTensor(handle, index, self.shape)
 
     def to_scipy(self, format: str | None = None, *, copy: bool = True) -> Any:
         """A SciPy sparse array. CSR, CSC and BSR stay what they are; all else becomes COO.

@@ -13,8 +13,11 @@ use cubecl::{client::Client, server::Handle};
 use cubecl_wgpu::{AutoCompiler, WgpuServer, wgpu};
 use rayon::prelude::*;
 
-use super::fault::{explain, failed, guard, out_of_memory};
-use crate::{Result, storage::JoinedSlices};
+use crate::{
+    Result,
+    gpu::fault::{explain, failed, guard, out_of_memory},
+    storage::JoinedSlices,
+};
 
 /// The bytes of one buffer: enough to be worth a submission, and few enough to stay in the cache.
 const SLOT_BYTES: usize = 2 << 20;
@@ -24,7 +27,7 @@ const MOST_SLOTS: usize = 32;
 /// How long a thread waits before it looks for a free buffer again: less than copying one takes.
 const PAUSE: std::time::Duration = std::time::Duration::from_micros(20);
 
-pub(super) struct Staging {
+pub(in crate::gpu) struct Staging {
     device: wgpu::Device,
     queue: wgpu::Queue,
     ring: Arc<Mutex<Ring>>,

@@ -1,0 +1,89 @@
+"""From the core to PyTorch's tensors, dense or sparse, on the CPU or a CUDA device."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from . import _core
+from ._cuda import index_of, on_device
+from ._device import DeviceTensor
+from ._errors import RequestError
+from ._export import Layout, stored_arrays
+from ._types import NARROW_FLOATS, carrier
+
+
+def to_device(handle: _core.Handle, device: object) -> DeviceTensor:
+    """See `Tensor.to_device`."""
+    index = index_of(device)
+    return DeviceTensor(on_device(index, lambda: handle.to_device(index)))
+
+
+def to_torch(handle: _core.Handle, device: object, sparse: bool | str) -> Any:
+    """See `Tensor.to_torch`."""
+    import torch  # noqa: F401 (if it is missing, that is said before any work is done)
+
+    keeps_type = handle.element_type in NARROW_FLOATS and not handle.is_quantized
+    handle = handle.astype(handle.element_type if keeps_type else handle.dtype)
+    if sparse:
+        return _sparse(handle.encode(None if sparse is True else sparse), device, sparse is True)
+    if not _is_cpu(device):
+        return to_device(handle, device).to_torch()
+    if not keeps_type:
+        return _on_cpu(handle.dense(None), handle.element_type)
+    bits = np.empty(handle.shape, carrier(handle.element_type))
+    handle.read_bytes(bits.reshape(-1).view(np.uint8))
+    return _on_cpu(bits, handle.element_type)
+
+
+def _is_cpu(device: object) -> bool:
+    return str(device) in ("cpu", "cpu:0")
+
+
+def _on_cpu(array: NDArray[Any], dtype: str) -> Any:
+    import torch
+
+    tensor = torch.from_numpy(array)
+    return tensor.view(getattr(torch, NARROW_FLOATS[dtype])) if dtype in NARROW_FLOATS else tensor
+
+
+def _moved(array: NDArray[Any], device: object, dtype: str | None = None) -> Any:
+    """The array as a tensor on the device. `dtype` is the type whose bits it holds."""
+    dtype = dtype or array.dtype.name
+    if _is_cpu(device):
+        return _on_cpu(array, dtype)
+    handle = _core.from_dense(array.shape, (dtype, array.reshape(-1).view(np.uint8)), False)
+    return to_device(handle, device).to_torch()
+
+
+def _sparse(handle: _core.Handle, device: object, may_choose: bool) -> Any:
+    import torch
+
+    shape, layout = tuple(handle.shape), Layout.nearest(handle)
+    if any(np.asarray(fill := handle.fill_value()).tobytes()):
+        raise RequestError(f"PyTorch's sparse tensors cannot hold the fill {fill}")
+    if len(shape) != 2:
+        layout = Layout("coo")
+    elif layout.overhangs(shape):
+        if not may_choose:
+            raise RequestError(
+                f"PyTorch's BSR cannot hold the shape {shape} in blocks of {layout.numbers}, "
+                'which overhang it; use `sparse="csr"`'
+            )
+        layout = Layout("gcxs", (0,))
+    if not shape:
+        raise RequestError("a sparse tensor needs an axis; reshape this one to (1,)")
+    indices, bits, _ = stored_arrays(handle, layout, copy=_is_cpu(device))
+    if layout.kind == "bsr":
+        bits = bits.reshape(-1, *layout.numbers)
+    values = _moved(bits, device, handle.element_type)
+    # The core has checked the indices, which PyTorch would otherwise warn about.
+    if layout.kind == "coo":
+        coordinates = _moved(np.stack(indices, dtype=np.int64), device)
+        return torch.sparse_coo_tensor(
+            coordinates, values, shape, is_coalesced=True, check_invariants=False
+        )
+    name = "bsr" if layout.kind == "bsr" else "csr" if layout.numbers == (0,) else "csc"
+    parts = *(_moved(array, device) for array in indices), values
+    make = getattr(torch, f"sparse_{name}_tensor")
+    return make(*parts, shape, device=values.device, check_invariants=False)

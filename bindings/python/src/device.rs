@@ -1,0 +1,188 @@
+//! Tensors on a CUDA device.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering::Relaxed},
+};
+
+use binsparse::{DType, Detail, Error, Gpu, GpuTensor, Resident, Result, Role, Strided, Tensor};
+use numpy::PyReadonlyArray1;
+use pyo3::prelude::*;
+
+use crate::{Handle, arrays::numpy_name, dlpack, errors::raise, runtime::run, view_op};
+
+/// Like [`run`], for work on a device. A result that is larger than the device is its error too.
+pub fn run_on_device<T: Send>(
+    py: Python<'_>,
+    work: impl FnOnce() -> Result<T> + Send,
+) -> PyResult<T> {
+    let of_device = |error: Error| match (&error, error.detail()) {
+        (Error::TooLarge(why), Some(space @ Detail::Space { .. })) => {
+            Error::device(format!("{why}; load a slice or a narrower type")).with(space.clone())
+        }
+        _ => error,
+    };
+    run(py, || work().map_err(of_device))
+}
+
+/// A dense tensor on a device.
+#[pyclass(frozen, module = "binsparse_rs._core")]
+pub struct DeviceHandle {
+    pub tensor: GpuTensor,
+    /// Whether another library has been given any of its buffers, and so may write to them.
+    pub is_lent: Arc<AtomicBool>,
+}
+
+impl From<GpuTensor> for DeviceHandle {
+    fn from(tensor: GpuTensor) -> Self {
+        Self { tensor, is_lent: Arc::default() }
+    }
+}
+
+impl DeviceHandle {
+    /// A tensor that may share this one's buffers.
+    fn sharing(&self, tensor: Result<GpuTensor>) -> PyResult<Self> {
+        Ok(Self { tensor: tensor.map_err(raise)?, is_lent: self.is_lent.clone() })
+    }
+
+    /// Does `work` with the tensor's elements, after any writes that another library has queued.
+    pub fn read<T: Send>(
+        &self,
+        py: Python<'_>,
+        work: impl FnOnce(&GpuTensor) -> Result<T> + Send,
+    ) -> PyResult<T> {
+        run_on_device(py, || {
+            if self.is_lent.load(Relaxed) {
+                self.tensor.gpu().synchronize()?;
+            }
+            work(&self.tensor)
+        })
+    }
+}
+
+pub fn role(name: &str) -> Result<Role> {
+    let known = Role::ALL.iter().copied().filter(|&role| role != Role::Codes);
+    known.clone().find(|role| role.name() == name).ok_or_else(|| {
+        let known: Vec<String> = known.map(|role| role.name().into()).collect();
+        Error::request(format!("{name:?} is not an operand; they are {}", known.join(", ")))
+            .with(Detail::Name { given: name.into(), known })
+    })
+}
+
+/// The elements, or if several share a byte, the bytes of each row.
+fn in_whole_bytes(tensor: &GpuTensor) -> Result<GpuTensor> {
+    let per_byte = 8 / tensor.element_type().lane().bits() as u64;
+    if per_byte < 2 {
+        return Ok(tensor.clone());
+    }
+    let rows = if tensor.shape().is_empty() { tensor.reshape([1])? } else { tensor.clone() };
+    let rows = rows.contiguous()?;
+    let shard = rows.only_shard()?;
+    let Strided { mut shape, mut strides, offset } = shard.strided().expect("rows have strides");
+    let last = shape.len() - 1;
+    shape[last] = shape[last].div_ceil(per_byte);
+    strides[..last].iter_mut().for_each(|stride| *stride /= per_byte as i64);
+    let bytes = Strided { shape, strides, offset };
+    GpuTensor::from_strided(rows.gpu(), shard.handle().clone(), DType::U8, &bytes)
+}
+
+#[pymethods]
+impl DeviceHandle {
+    #[getter]
+    fn shape(&self) -> Vec<u64> {
+        self.tensor.shape().into()
+    }
+
+    #[getter]
+    fn dtype(&self) -> &'static str {
+        numpy_name(self.tensor.dtype())
+    }
+
+    #[getter]
+    fn element_type(&self) -> &'static str {
+        self.tensor.element_type().name()
+    }
+
+    #[getter]
+    pub fn index(&self) -> usize {
+        self.tensor.gpu().cuda_index().expect("the module has no other runtime")
+    }
+
+    #[getter]
+    fn is_quantized(&self) -> bool {
+        self.tensor.is_quantized()
+    }
+
+    /// Each operand's name, with its type and its block.
+    fn operands(&self) -> Vec<(&'static str, &'static str, Option<Vec<u64>>)> {
+        let formula = self.tensor.formula().unwrap_or_default();
+        formula
+            .operands()
+            .map(|(role, it)| (role.name(), it.dtype.name(), it.block.clone()))
+            .collect()
+    }
+
+    fn tables(&self) -> Vec<(&'static str, Vec<f32>)> {
+        let formula = self.tensor.formula().unwrap_or_default();
+        formula.tables().map(|(role, table)| (role.name(), table.into())).collect()
+    }
+
+    /// The codes, if there is no `name`.
+    fn operand(&self, py: Python<'_>, name: Option<&str>) -> PyResult<Self> {
+        let role = name.map_or(Ok(Role::Codes), role).map_err(raise)?;
+        self.sharing(Ok(self.read(py, |tensor| in_whole_bytes(&tensor.operand(role)?))?))
+    }
+
+    fn view(&self, op: &str) -> PyResult<Self> {
+        self.sharing(view_op(op).and_then(|op| self.tensor.view(&op)))
+    }
+
+    fn take(&self, axis: i64, positions: PyReadonlyArray1<'_, i64>) -> PyResult<Self> {
+        self.sharing(self.tensor.take(axis, positions.as_array().iter().copied()))
+    }
+
+    fn contiguous(&self, py: Python<'_>) -> PyResult<Self> {
+        self.sharing(Ok(self.read(py, GpuTensor::contiguous)?))
+    }
+
+    fn dequantize(&self, py: Python<'_>, dtype: &str) -> PyResult<Self> {
+        self.read(py, |tensor| tensor.dequantize(dtype.parse()?)).map(Self::from)
+    }
+
+    fn to_host(&self, py: Python<'_>) -> PyResult<Handle> {
+        self.read(py, |tensor| Tensor::from_dense(tensor.to_dense()?)).map(Handle)
+    }
+
+    fn dlpack<'py>(
+        &self,
+        py: Python<'py>,
+        stream: Option<&Bound<'py, PyAny>>,
+        max_version: Option<(u32, u32)>,
+        dl_device: Option<(u32, i32)>,
+        copy: Option<bool>,
+    ) -> PyResult<Py<PyAny>> {
+        dlpack::export(py, self, (stream, max_version, dl_device), copy)
+    }
+}
+
+/// A tensor on a device that is still as it was stored.
+#[pyclass(frozen, module = "binsparse_rs._core")]
+pub struct ResidentHandle(pub Resident);
+
+#[pymethods]
+impl ResidentHandle {
+    fn materialize(&self, py: Python<'_>) -> PyResult<DeviceHandle> {
+        run_on_device(py, || self.0.materialize()).map(DeviceHandle::from)
+    }
+}
+
+/// Starts a device, unless it is running.
+#[pyfunction]
+pub fn start_cuda(py: Python<'_>, index: usize) -> PyResult<()> {
+    run(py, || Gpu::cuda(index).map(drop))
+}
+
+#[pyfunction]
+pub fn empty_cache(py: Python<'_>, index: usize) -> PyResult<()> {
+    run(py, || Gpu::cuda(index)?.empty_cache())
+}

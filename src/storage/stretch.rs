@@ -1,0 +1,127 @@
+//! A shortcut past the walk, for whole rows of CSR, BSR, GCXS and their like, and for whole COO.
+//!
+//! The blocks of such a region lie together, so their keys and values can each be read as one array,
+//! straight to their place. The keys are made from the indices as they are read. Say that a matrix with
+//! 4 columns has the pointers `[0, 2, 2, 5]` and the indices `[0, 3, 1, 2, 3]`, and that the region is
+//! rows `1..3`. It has positions `2..5`, all in its second row, so their keys are 5, 6 and 7.
+
+use std::{ops::Range, sync::Arc};
+
+use super::{
+    ArraySlice, SparseLevel, Storage, StoredLevel,
+    indices::{check_order, check_range},
+};
+use crate::{
+    DType, Result,
+    format::array::Array,
+    layout::{count, row_major, whole},
+};
+
+/// The pointers of a stretch are all in memory, where this many take 128 MiB.
+const MOST_FIBRES: u128 = 1 << 24;
+/// The indices that are read at once. They stay in the cache for their checks.
+const INDICES_AT_ONCE: usize = 1 << 16;
+
+/// All the blocks of a region, in stored order.
+pub(crate) struct Stretch {
+    /// Each block's row-major number in the region, as a `u32`. Reading them checks the indices.
+    pub keys: ArraySlice,
+    pub values: ArraySlice,
+}
+
+struct Keys {
+    level: SparseLevel,
+    /// The extents of the level's dimensions.
+    extents: Vec<u64>,
+    /// Where each fibre of the region starts, and where the last one ends.
+    starts: Vec<u64>,
+}
+
+impl Storage {
+    /// The blocks of `region`, of which there can be fewer than 2^32, if they lie together.
+    pub fn stretch(&self, region: &[Range<u64>]) -> Result<Option<Stretch>> {
+        let Some((StoredLevel::Sparse(level), above)) = self.levels.split_last() else {
+            return Ok(None);
+        };
+        // Only a dense outermost level may be cut.
+        let (cut, all) = (above.len().min(1), whole(&self.shape));
+        let lies_together = above.iter().all(|level| matches!(level, StoredLevel::Dense { .. }))
+            && region[cut..] == all[cut..]
+            && !region.iter().any(Range::is_empty);
+        let fibres = count(region[..level.dim].iter().map(|range| range.end - range.start));
+        if !lies_together || fibres > MOST_FIBRES || self.iso || self.structure.is_some() {
+            return Ok(None);
+        }
+        let first = region[0].start * count(&self.shape[cut..level.dim]) as u64;
+        let starts = level.starts(first..first + fibres as u64)?;
+        let (start, blocks) = (starts[0], starts[starts.len() - 1] - starts[0]);
+        let (size, width) = (count(&self.shape[self.tail..]) as u64, self.dtype.bits() as u64);
+        let first_bit = (self.first + start * size) * width;
+        let extents = self.shape[level.dim..self.tail].to_vec();
+        let keys = Arc::new(Keys { level: level.clone(), extents, starts });
+        Ok(first_bit.is_multiple_of(8).then(|| Stretch {
+            keys: ArraySlice { array: keys, start: 0, bits: blocks * 32 },
+            values: ArraySlice {
+                array: self.values.clone(),
+                start: first_bit / 8,
+                bits: blocks * size * width,
+            },
+        }))
+    }
+}
+
+impl Keys {
+    /// Writes the keys from position `start` of the level on.
+    fn make(&self, start: u64, keys: &mut [[u8; 4]]) -> Result<()> {
+        let (Self { level, extents, starts }, end) = (self, start + keys.len() as u64);
+        // The entry before shows whether the order holds across the cut.
+        let from = start.saturating_sub(1).max(starts[0]);
+        let columns = level.indices.iter().map(|array| array.read(from..end));
+        let columns = columns.collect::<Result<Vec<_>>>()?;
+        check_range(&columns, extents)?;
+        check_order(&columns, starts)?;
+        let (first, fibre_size) = (starts.partition_point(|&at| at <= start) - 1, count(extents));
+        for fibre in (first..starts.len() - 1).take_while(|&fibre| starts[fibre] < end) {
+            let own = starts[fibre].max(start) - start..starts[fibre + 1].min(end) - start;
+            let corner = fibre as u32 * fibre_size as u32;
+            keys[own.start as usize..own.end as usize].fill(corner.to_ne_bytes());
+        }
+        for (column, stride) in columns.iter().zip(row_major(extents)) {
+            column.add_to(keys, (start - from) as usize, stride as u32);
+        }
+        Ok(())
+    }
+}
+
+impl Array for Keys {
+    fn dtype(&self) -> DType {
+        DType::U32
+    }
+
+    fn len(&self) -> u64 {
+        self.starts[self.starts.len() - 1] - self.starts[0]
+    }
+
+    fn read_into(&self, start: u64, out: &mut [u8]) -> Result<()> {
+        let positions = (self.starts[0] + start..).step_by(INDICES_AT_ONCE);
+        let parts = out.as_chunks_mut().0.chunks_mut(INDICES_AT_ONCE);
+        parts.zip(positions).try_for_each(|(keys, start)| self.make(start, keys))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::Tensor;
+
+    #[test]
+    fn the_example() -> crate::Result<()> {
+        let (pointers, indices) = (vec![0, 2, 2, 5], vec![0, 3, 1, 2, 3]);
+        let matrix = Tensor::from_csr([3, 4], pointers, indices, vec![1_u8, 2, 3, 4, 5])?;
+        let storage = &matrix.stored().storage;
+        let rows = storage.stretch(&[1..3, 0..4])?.expect("whole rows lie together");
+        assert_eq!(bytemuck::cast_slice::<_, u32>(&rows.keys.read()?), [5, 6, 7]);
+        assert_eq!(*rows.values.read()?, [3, 4, 5]);
+        assert!(storage.stretch(&[1..3, 1..4])?.is_none());
+        Ok(())
+    }
+}
