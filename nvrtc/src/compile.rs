@@ -91,12 +91,16 @@ fn nearest_known(capability: u32) -> Result<u32, CompilationError> {
     usable.max().ok_or_else(|| failed("this NVRTC is too new for the GPU; install CUDA 12's"))
 }
 
-struct Program(sys::nvrtcProgram);
+struct Program {
+    raw: sys::nvrtcProgram,
+    /// NVRTC makes no copy of it.
+    _source: CString,
+}
 
 impl Program {
     fn new(source: &str) -> Result<Self, CompilationError> {
         let source = CString::new(source).map_err(failed)?;
-        nvrtc::create_program(&source, None).map(Self).map_err(failed)
+        Ok(Self { raw: nvrtc::create_program(&source, None).map_err(failed)?, _source: source })
     }
 
     /// The device's own code. For a device newer than NVRTC it is PTX, which the driver finishes.
@@ -116,17 +120,17 @@ impl Program {
         // SAFETY: the program lives until `self` is dropped, its log ends with a zero, and the code
         // is as long as NVRTC has told.
         unsafe {
-            if let Err(error) = nvrtc::compile_program(self.0, &flags) {
-                let log = nvrtc::get_program_log(self.0).map_err(failed)?;
+            if let Err(error) = nvrtc::compile_program(self.raw, &flags) {
+                let log = nvrtc::get_program_log(self.raw).map_err(failed)?;
                 let log = CStr::from_ptr(log.as_ptr()).to_string_lossy();
                 return Err(failed(format!("{error}: {log}")));
             } else if known < capability {
-                return nvrtc::get_ptx(self.0).map_err(failed);
+                return nvrtc::get_ptx(self.raw).map_err(failed);
             }
             let mut size = 0;
-            sys::nvrtcGetCUBINSize(self.0, &mut size).result().map_err(failed)?;
+            sys::nvrtcGetCUBINSize(self.raw, &mut size).result().map_err(failed)?;
             let mut code = vec![0; size];
-            sys::nvrtcGetCUBIN(self.0, code.as_mut_ptr()).result().map_err(failed)?;
+            sys::nvrtcGetCUBIN(self.raw, code.as_mut_ptr()).result().map_err(failed)?;
             Ok(code)
         }
     }
@@ -135,6 +139,6 @@ impl Program {
 impl Drop for Program {
     fn drop(&mut self) {
         // SAFETY: nothing uses the program after this.
-        _ = unsafe { nvrtc::destroy_program(self.0) };
+        _ = unsafe { nvrtc::destroy_program(self.raw) };
     }
 }

@@ -54,7 +54,7 @@ pub struct Reason {
 #[non_exhaustive]
 #[expect(missing_docs, reason = "each variant's comment names its fields")]
 pub enum Detail {
-    /// The work `needed` more bytes of memory, disk or device than the `available` ones.
+    /// The work `needed` more bytes of memory or disk than the `available` ones.
     Space { needed: u128, available: Option<u128> },
     /// What was `found` is past a stated `limit`.
     Limit { found: u128, limit: u128 },
@@ -76,6 +76,8 @@ pub enum Detail {
     NoDevice,
     /// There is a CUDA device, but not the NVRTC of this major version of `cuda`.
     NoCompiler { cuda: u32 },
+    /// The result `needed` more bytes than all the GPU's `memory`.
+    DeviceTooSmall { needed: u128, memory: u64 },
     /// The GPU is out of memory. It works again once there is some.
     DeviceFull,
     /// The GPU was lost, until the program ends.

@@ -101,10 +101,11 @@ impl Gpu {
             Some(memory) if bytes <= memory.into() => Ok(()),
             Some(memory) => {
                 let (needed, has) = (human_size(bytes), human_size(memory.into()));
-                let why =
-                    format!("the dense tensor needs {needed} of memory, and the GPU has {has}");
-                Err(Error::too_large(why)
-                    .with(Detail::Space { needed: bytes, available: Some(memory.into()) }))
+                let why = format!(
+                    "the dense tensor needs {needed} of memory, and the GPU has {has}; \
+                     load a slice or a narrower type"
+                );
+                Err(Error::too_large(why).with(Detail::DeviceTooSmall { needed: bytes, memory }))
             }
         }
     }

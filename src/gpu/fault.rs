@@ -48,6 +48,7 @@ pub(super) fn check_not_forked() -> Result<()> {
 /// A panic carries only text.
 const OUT_OF_MEMORY: &str = "Out of Memory";
 const LOST: &str = "device is lost";
+const FROM_CUDA: &str = "CUDA_ERROR_";
 
 /// The guards that are running. One that reports a loss never ends, since CubeCL's polling thread
 /// may panic over that at any later time.
@@ -57,13 +58,13 @@ pub(crate) fn is_expected(panic: &PanicHookInfo) -> bool {
     let is_in = |name| panic.location().is_some_and(|place| place.file().contains(name));
     let says = |words| panic.payload_as_str().is_some_and(|text| text.contains(words));
     GUARDS.load(Relaxed) > 0
-        && (is_in("wgpu") && (says(OUT_OF_MEMORY) || says(LOST)) || says("CUDA_ERROR_"))
+        && (is_in("wgpu") && (says(OUT_OF_MEMORY) || says(LOST)) || says(FROM_CUDA))
 }
 
 fn is_lost(client: &Client) -> bool {
     match panics::catch(|| client.read(Vec::new())) {
         Ok(read) => read.is_err_and(|error| error.is_device_poisoned()),
-        Err(message) => message.contains(LOST),
+        Err(message) => message.contains(LOST) || message.contains(FROM_CUDA),
     }
 }
 

@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use bytemuck::Zeroable;
 
-use crate::{Error, Result};
+use crate::{Detail, Error, Result};
 
 /// The memory that this process may use: the least of the machine's, its control group's and
 /// its address space's.
@@ -37,7 +37,8 @@ pub(crate) fn reserve(bytes: u128, what: &str) -> Result<()> {
         let (needed, limit) = (human_size(bytes), human_size(u128::from(*LIMIT)));
         return Err(Error::too_large(format!(
             "{what} needs {needed} of memory, and this process may use {limit}"
-        )));
+        ))
+        .with(Detail::Space { needed: bytes, available: Some(u128::from(*LIMIT)) }));
     }
     Ok(())
 }
@@ -49,6 +50,7 @@ pub(crate) fn zeroed<T: Zeroable>(count: u64, what: &str) -> Result<Vec<T>> {
     let allocated = usize::try_from(count).ok().and_then(|n| bytemuck::try_zeroed_vec(n).ok());
     let mut zeros = allocated.ok_or_else(|| {
         Error::too_large(format!("{what} needs {} of memory, which is not free", human_size(bytes)))
+            .with(Detail::Space { needed: bytes, available: None })
     })?;
     advise_huge_pages(&mut zeros);
     Ok(zeros)

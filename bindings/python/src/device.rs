@@ -11,20 +11,6 @@ use pyo3::prelude::*;
 
 use crate::{Handle, arrays::numpy_name, dlpack, errors::raise, runtime::run, view_op};
 
-/// Like [`run`], for work on a device. A result that is larger than the device is its error too.
-pub fn run_on_device<T: Send>(
-    py: Python<'_>,
-    work: impl FnOnce() -> Result<T> + Send,
-) -> PyResult<T> {
-    let of_device = |error: Error| match (&error, error.detail()) {
-        (Error::TooLarge(why), Some(space @ Detail::Space { .. })) => {
-            Error::device(format!("{why}; load a slice or a narrower type")).with(space.clone())
-        }
-        _ => error,
-    };
-    run(py, || work().map_err(of_device))
-}
-
 /// A dense tensor on a device.
 #[pyclass(frozen, module = "binsparse_rs._core")]
 pub struct DeviceHandle {
@@ -51,7 +37,7 @@ impl DeviceHandle {
         py: Python<'_>,
         work: impl FnOnce(&GpuTensor) -> Result<T> + Send,
     ) -> PyResult<T> {
-        run_on_device(py, || {
+        run(py, || {
             if self.is_lent.load(Relaxed) {
                 self.tensor.gpu().synchronize()?;
             }
@@ -172,7 +158,7 @@ pub struct ResidentHandle(pub Resident);
 #[pymethods]
 impl ResidentHandle {
     fn materialize(&self, py: Python<'_>) -> PyResult<DeviceHandle> {
-        run_on_device(py, || self.0.materialize()).map(DeviceHandle::from)
+        run(py, || self.0.materialize()).map(DeviceHandle::from)
     }
 }
 

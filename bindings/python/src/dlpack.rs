@@ -12,11 +12,7 @@ use dlpark::{
 use numpy::PyArray1;
 use pyo3::{exceptions::PyBufferError, prelude::*};
 
-use crate::{
-    arrays,
-    device::{DeviceHandle, run_on_device},
-    errors::raise,
-};
+use crate::{arrays, device::DeviceHandle, errors::raise, runtime::run};
 
 /// DLPack's name for a type, if each element has bytes of its own.
 fn data_type(dtype: DType) -> Option<DLDataType> {
@@ -185,5 +181,5 @@ pub fn cuda_from_dlpack(array: Bound<'_, PyAny>, index: usize) -> PyResult<Devic
         let handle = unsafe { gpu.copy_from_cuda(span.addr() as u64, span.len() as u64) }?;
         GpuTensor::from_strided(&gpu, handle, foreign.dtype, &foreign.at)
     };
-    run_on_device(array.py(), copy).map(DeviceHandle::from)
+    run(array.py(), copy).map(DeviceHandle::from)
 }

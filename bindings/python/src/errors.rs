@@ -25,7 +25,9 @@ fn exception(py: Python<'_>, error: Error) -> PyResult<PyErr> {
     // A keyword has the name of the core's field.
     let message = error.describe(|name| format!("`{name}=`"));
     let details = details(py, &error)?.unbind();
+    let is_of_device = matches!(error.detail(), Some(Detail::DeviceTooSmall { .. }));
     Ok(match error {
+        _ if is_of_device => DeviceError::new_err((message, details)),
         Error::Invalid(faults) => InvalidError::new_err((message, json!(*faults).to_string())),
         Error::TooLarge(_) => TooLargeError::new_err((message, details)),
         Error::Device(_) => DeviceError::new_err((message, details)),
@@ -67,6 +69,9 @@ fn details<'py>(py: Python<'py>, error: &Error) -> PyResult<Bound<'py, PyDict>> 
         Some(Detail::Option { name }) => set!(option = name),
         Some(Detail::NoDevice) => set!(cause = "absent"),
         Some(Detail::NoCompiler { cuda }) => set!(cause = "nvrtc", cuda = cuda),
+        Some(Detail::DeviceTooSmall { needed, memory }) => {
+            set!(needed = needed, available = memory)
+        }
         Some(Detail::DeviceFull) => set!(cause = "memory"),
         Some(Detail::DeviceLost) => set!(cause = "lost"),
         _ => {}

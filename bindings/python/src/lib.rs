@@ -17,7 +17,7 @@ use pyo3::prelude::*;
 use serde_json::json;
 
 use arrays::Flat;
-use device::{DeviceHandle, ResidentHandle, run_on_device};
+use device::{DeviceHandle, ResidentHandle};
 use errors::raise;
 use options::SaveKeywords;
 use quantizing::{Block, Meter, scheme};
@@ -147,11 +147,11 @@ impl Handle {
     }
 
     fn to_device(&self, py: Python<'_>, index: usize) -> PyResult<DeviceHandle> {
-        run_on_device(py, || self.0.to_gpu(&Gpu::cuda(index)?)?.contiguous()).map(Into::into)
+        run(py, || self.0.to_gpu(&Gpu::cuda(index)?)?.contiguous()).map(Into::into)
     }
 
     fn upload(&self, py: Python<'_>, index: usize) -> PyResult<ResidentHandle> {
-        run_on_device(py, || self.0.upload(&Gpu::cuda(index)?)).map(ResidentHandle)
+        run(py, || self.0.upload(&Gpu::cuda(index)?)).map(ResidentHandle)
     }
 
     fn arrays<'py>(&self, py: Python<'py>) -> PyResult<Vec<Stored<'py>>> {

@@ -7,7 +7,7 @@ use pyo3::prelude::*;
 
 use crate::{
     Handle,
-    device::{DeviceHandle, role, run_on_device},
+    device::{DeviceHandle, role},
     runtime::run,
 };
 
@@ -89,7 +89,7 @@ pub fn cuda_from_packed(
         let rows = handle.tensor.copy()?;
         Ok((rows.shape().to_vec(), rows.element_type(), rows.only_shard()?.handle().clone()))
     };
-    run_on_device(py, || {
+    run(py, || {
         let (shape, dtype, buffer) = elements(units)?;
         let formula = codes.formula(&operands, |operand| elements(operand.get()))?;
         let packing = codes.packing(dtype, &shape)?;

@@ -45,7 +45,7 @@ fn memory() -> usize {
 
 /// Functions whose body gives their status, unless the device is lost.
 macro_rules! calls {
-    ($($($name:ident)|+ $arguments:tt $body:block)*) => {$($(
+    ($($($name:ident)|+: $arguments:tt $body:block)*) => {$($(
         #[unsafe(no_mangle)]
         #[allow(unused_unsafe)]
         extern "C" fn $name $arguments -> i32 {
@@ -66,19 +66,18 @@ fn set<T>(place: &mut T, value: T) -> i32 {
 calls! {
     cuCtxSetCurrent | cuCtxPushCurrent_v2 | cuCtxPopCurrent_v2 | cuFuncSetAttribute
     | cuEventRecord | cuEventSynchronize | cuEventDestroy_v2 | cuStreamWaitEvent
-    | cuStreamSynchronize | cuStreamDestroy_v2 () { 0 }
-    cuDevicePrimaryCtxRetain | cuStreamCreate | cuEventCreate | cuModuleGetFunction
+    | cuStreamSynchronize | cuStreamDestroy_v2: () { 0 }
+    cuDevicePrimaryCtxRetain | cuStreamCreate | cuEventCreate | cuModuleGetFunction:
     (handle: &mut usize) { set(handle, 8) }
-    cuInit() { if setting("DEVICES", 2) == 0 { NO_DEVICE } else { 0 } }
-    cuDriverGetVersion(version: &mut i32) { set(version, 13_000) }
-    cuDeviceGetCount(count: &mut i32) { set(count, setting("DEVICES", 2) as i32) }
-    cuDeviceGet(device: &mut i32, index: i32) { set(device, index) }
-    cuDeviceGetName | cuDeviceGetPCIBusId (text: &mut [u8; 2]) { set(text, *b"S\0") }
-    cuGetErrorName | cuGetErrorString (_: i32, text: &mut *const c_char) {
-        set(text, c"a fault".as_ptr())
-    }
-    cuDeviceTotalMem_v2(bytes: &mut usize) { set(bytes, memory()) }
-    cuDeviceGetAttribute(value: &mut i32, attribute: i32) {
+    cuInit: () { if setting("DEVICES", 2) == 0 { NO_DEVICE } else { 0 } }
+    // NVRTC asks for the driver's private functions, and does without if their table is empty.
+    cuGetExportTable: (table: &mut &[usize; 16]) { set(table, &[0; 16]) }
+    cuDriverGetVersion: (version: &mut i32) { set(version, 13_000) }
+    cuDeviceGetCount: (count: &mut i32) { set(count, setting("DEVICES", 2) as i32) }
+    cuDeviceGet: (device: &mut i32, index: i32) { set(device, index) }
+    cuDeviceGetName | cuDeviceGetPCIBusId: (text: &mut [u8; 2]) { set(text, *b"S\0") }
+    cuDeviceTotalMem_v2: (bytes: &mut usize) { set(bytes, memory()) }
+    cuDeviceGetAttribute: (value: &mut i32, attribute: i32) {
         // The sizes of a block and of a grid, the warp, the capability 8.0, and shared memory.
         let answer = match attribute {
             1..=4 => 1024,
@@ -91,11 +90,11 @@ calls! {
         };
         set(value, answer)
     }
-    cuCtxSynchronize() {
+    cuCtxSynchronize: () {
         DEVICE_WAITS.fetch_add(1, Relaxed);
         0
     }
-    cuMemAlloc_v2(address: &mut usize, bytes: usize) {
+    cuMemAlloc_v2: (address: &mut usize, bytes: usize) {
         if ALLOCATED.load(Relaxed) + bytes > memory() {
             return OUT_OF_MEMORY;
         }
@@ -104,27 +103,32 @@ calls! {
         SIZES.lock().unwrap().insert(*address, bytes);
         0
     }
-    cuMemAllocHost_v2 | cuMemHostAlloc (address: &mut usize, bytes: usize) {
+    cuMemAllocHost_v2 | cuMemHostAlloc: (address: &mut usize, bytes: usize) {
         // Pinned memory starts on a page. It is never given back here.
         set(address, calloc(bytes + 4096, 1).next_multiple_of(4096))
     }
-    cuMemFreeHost() { 0 }
-    cuMemFree_v2(address: usize) {
+    cuMemFreeHost: () { 0 }
+    cuMemFree_v2: (address: usize) {
         ALLOCATED.fetch_sub(SIZES.lock().unwrap().remove(&address).unwrap(), Relaxed);
         free(address);
         0
     }
-    cuMemcpyHtoDAsync_v2 | cuMemcpyDtoHAsync_v2 | cuMemcpyDtoDAsync_v2
+    cuMemcpyHtoDAsync_v2 | cuMemcpyDtoHAsync_v2 | cuMemcpyDtoDAsync_v2:
     (to: *mut u8, from: *const u8, bytes: usize) {
         to.copy_from(from, bytes);
         0
     }
-    cuModuleLoadData(module: &mut usize, image: &[u8; 4]) {
+    cuModuleLoadData: (module: &mut usize, image: &[u8; 4]) {
         MODULES.fetch_add(1, Relaxed);
         if image == b"\x7fELF" { set(module, 8) } else { INVALID_IMAGE }
     }
-    cuLaunchKernel() {
+    cuLaunchKernel: () {
         LAUNCHED.fetch_add(1, Relaxed);
         0
     }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuGetErrorString(_: i32, text: &mut *const c_char) -> i32 {
+    set(text, c"a fault".as_ptr())
 }

@@ -44,7 +44,7 @@ def start(driver, code, **settings):
 
 def finish(process):
     _, complaints = process.communicate(timeout=900)
-    assert (process.returncode, complaints) == (0, "")
+    assert process.returncode == 0 and not complaints, complaints
 
 
 def run(driver, code, **settings):

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import re
 from pathlib import Path
 
 import binsparse_rs as bsp
@@ -33,6 +34,13 @@ def pruned(*shape):
 
 def to_torch(tensor):
     return tensor.to_torch() if isinstance(tensor, bsp.DeviceTensor) else tensor.to_torch(DEVICE)
+
+
+def test_the_manual_runs():
+    page = (BSR.parents[1] / "docs/torch.md").read_text()
+    examples = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    assert examples
+    exec("\n".join(examples), {})  # noqa: S102
 
 
 @pytest.mark.parametrize("name", TYPES.split())
