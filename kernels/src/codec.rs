@@ -102,6 +102,7 @@ pub struct Nested {
 
 /// How a stored element becomes one of the output.
 #[derive(CubeLaunch, CubeType)]
+#[allow(clippy::large_enum_variant, reason = "it exists only while a kernel is traced")]
 pub enum Codec {
     /// Keeps its bits.
     Move,

@@ -28,6 +28,7 @@ pub const CUBE_CHUNKS: u32 = 2 * CUBE_UNITS;
 
 /// What the stored elements are combined with.
 #[derive(CubeLaunch, CubeType)]
+#[allow(clippy::large_enum_variant, reason = "it exists only while a kernel is traced")]
 pub enum Second {
     /// They are copied as they are.
     Nothing,

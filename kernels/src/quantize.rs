@@ -122,7 +122,8 @@ pub(crate) fn key(value: u32, #[comptime] fit: Fit, #[comptime] which: u32) -> u
     if comptime!(fit == Fit::Magnitude) {
         value & MAGNITUDE
     } else if comptime!(fit == Fit::SignedPeak) {
-        (value << 1) | (value >> 31)
+        // The sign moves below the magnitude.
+        (value << 1) + (value >> 31)
     } else {
         // The first key orders as the float does, and the second the other way round.
         let ordered = select(value & SIGN == 0, value | SIGN, value ^ 0xffff_ffffu32);
@@ -194,7 +195,7 @@ impl Fitter {
     pub(crate) fn scale_of_peak(&self, key: u32) -> (u32, u32) {
         let mut peak = key;
         if comptime!(self.codes.fit == Fit::SignedPeak) {
-            peak = ((key >> 1) | (key << 31)) ^ SIGN;
+            peak = ((key >> 1) + (key << 31)) ^ SIGN;
         }
         self.scale(self.finite(peak))
     }

@@ -118,7 +118,7 @@ fn the_planned_strategy_is_that_of_the_upload() -> Result<()> {
 #[test]
 fn the_example_of_keys() -> Result<()> {
     let (gpu, coordinates) = (Gpu::new()?, [vec![3_u8, 10, 11], vec![5, 5, 4]]);
-    let matrix = Tensor::from_coo(&[20, 20], coordinates, vec![1.0_f32; 3], None)?;
+    let matrix = Tensor::from_coo([20, 20], coordinates, vec![1.0_f32; 3], None)?;
     let csr = matrix.encode(&Format::Named("CSR").into())?;
     let window = csr.slice([10..12, 4..8])?.values(&Device::Cpu)?;
     let keys = Inputs::upload(&gpu, &window)?.unwrap().layers.remove(0).keys.unwrap();

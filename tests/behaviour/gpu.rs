@@ -25,13 +25,13 @@ fn one_upload_fills_the_callers_buffer_and_nothing_around_it() -> Result<()> {
     for poison in [0xAB, 0xCD] {
         let buffer = gpu.client().create_from_slice(&vec![poison; 512 + size + 64]);
         let mut target =
-            GpuTensor::from_handle(&gpu, buffer.clone().offset_start(512), DType::F32, &[11, 37])?;
+            GpuTensor::from_handle(&gpu, buffer.clone().offset_start(512), DType::F32, [11, 37])?;
         resident.materialize_into(&mut target)?;
         assert_holds(&target, &bsr());
         let bytes = gpu.client().read_one(buffer).unwrap();
         assert!(bytes[..512].iter().chain(&bytes[512 + size..]).all(|&byte| byte == poison));
     }
-    let mut other = GpuTensor::from_handle(&gpu, gpu.client().empty(size), DType::F32, &[37, 11])?;
+    let mut other = GpuTensor::from_handle(&gpu, gpu.client().empty(size), DType::F32, [37, 11])?;
     assert!(
         resident
             .materialize_into(&mut other)
@@ -39,7 +39,7 @@ fn one_upload_fills_the_callers_buffer_and_nothing_around_it() -> Result<()> {
             .to_string()
             .contains("float32 of shape [11, 37]")
     );
-    let short = GpuTensor::from_handle(&gpu, gpu.client().empty(size - 4), DType::F32, &[11, 37]);
+    let short = GpuTensor::from_handle(&gpu, gpu.client().empty(size - 4), DType::F32, [11, 37]);
     assert!(short.unwrap_err().to_string().contains("needs 1628 bytes"));
     Ok(())
 }
@@ -66,7 +66,7 @@ fn a_large_result_is_shards_along_its_outer_axes() -> Result<()> {
 fn a_failed_allocation_is_an_error() -> Result<()> {
     let gpu = gpu();
     let missing = gpu.client().empty(1 << 44);
-    let filled = GpuTensor::from_handle(&gpu, missing, DType::F32, &[11, 37])
+    let filled = GpuTensor::from_handle(&gpu, missing, DType::F32, [11, 37])
         .and_then(|mut target| bsr().upload(&gpu)?.materialize_into(&mut target));
     assert!(matches!(filled, Err(Error::Device(_))), "{filled:?}");
     assert!(matches!(bsr().expand([1_u64 << 40, 11, 37])?.to_gpu(&gpu), Err(Error::TooLarge(_))));
@@ -80,7 +80,7 @@ fn scattered(shape: [u64; 2], count: u64) -> Tensor {
         (0..count).map(|k| (k * k / 3 + k * prime) % extent).collect::<Vec<_>>()
     });
     Tensor::from_coo(
-        &shape,
+        shape,
         coordinates,
         (0..count).map(|k| (k % 17) as f32 - 8.0).collect::<Vec<_>>(),
         None,

@@ -45,7 +45,11 @@ def test_every_fixture_equals_the_cpus():
 def test_all_three_share_one_buffer():
     source = matrix(300, 500)
     tensor = bsp.from_array(source).to_device()
-    pytorch, cu, jx = torch.from_dlpack(tensor), cupy.from_dlpack(tensor), jax.dlpack.from_dlpack(tensor)
+    pytorch, cu, jx = (
+        torch.from_dlpack(tensor),
+        cupy.from_dlpack(tensor),
+        jax.dlpack.from_dlpack(tensor),
+    )
     assert pytorch.data_ptr() == cu.data.ptr == jx.unsafe_buffer_pointer()
     assert np.array_equal(jx, source.toarray())
     window = torch.from_dlpack(tensor.T[7:, 3::2])
@@ -66,7 +70,9 @@ def test_views_that_dlpack_lacks_are_copied_unless_that_is_forbidden():
         assert np.array_equal(tensor[key].to_torch().cpu(), values[key])
         with pytest.raises(BufferError):
             tensor[key].__dlpack__(copy=False)
-    assert torch.from_dlpack(tensor.__dlpack__(copy=True)).data_ptr() != tensor.to_torch().data_ptr()
+    assert (
+        torch.from_dlpack(tensor.__dlpack__(copy=True)).data_ptr() != tensor.to_torch().data_ptr()
+    )
 
 
 def test_the_operands_of_a_quantized_tensor():
@@ -76,7 +82,9 @@ def test_the_operands_of_a_quantized_tensor():
     assert tensor.zeros is None and tensor.tables == {}
     packed = torch.from_dlpack(tensor.codes)
     codes = torch.stack([packed & 15, packed >> 4], -1).reshape(64, 3, 32)
-    scales, offsets = (part.to_torch().float()[..., None] for part in (tensor.scales, tensor.offsets))
+    scales, offsets = (
+        part.to_torch().float()[..., None] for part in (tensor.scales, tensor.offsets)
+    )
     values = (codes * scales + offsets).reshape(64, 96)
     assert torch.equal(torch.from_dlpack(tensor), values)
     assert torch.equal(tensor.T[5:].dequantize(torch.bfloat16).to_torch(), values.T[5:].bfloat16())
@@ -115,7 +123,9 @@ def test_queued_writes_are_waited_for():
 
 def test_arrays_of_cupy_and_jax_come_in():
     values = np.arange(24, dtype=np.float32).reshape(4, 6)
-    assert np.array_equal(bsp.from_array(cupy.asarray(values)[::-1, 1::2]).to_numpy(), values[::-1, 1::2])
+    assert np.array_equal(
+        bsp.from_array(cupy.asarray(values)[::-1, 1::2]).to_numpy(), values[::-1, 1::2]
+    )
     narrow = bsp.from_array(jax.numpy.asarray(values, "bfloat16"))
     assert narrow.element_type == "bfloat16" and np.array_equal(narrow.to_numpy(), values)
 
@@ -126,7 +136,9 @@ def test_a_result_of_10_gib(dtype, columns):
     source.eliminate_zeros()
     bsp.empty_cache()
     before, entries = free_memory(), source.tocoo()
-    rows, places, values = (torch.from_numpy(part).cuda() for part in (*entries.coords, entries.data))
+    rows, places, values = (
+        torch.from_numpy(part).cuda() for part in (*entries.coords, entries.data)
+    )
     tensor = bsp.from_array(source).to_device()
     for dense in (tensor.to_torch(), tensor.flip(0).to_torch().flip(0)):
         assert dense.nbytes == 10 * GiB and torch.equal(dense[rows, places], values)
@@ -157,7 +169,9 @@ def test_threads_load_at_once():
     def load(seed):
         source = matrix(2000, 3000, 0.1, seed)
         tensor = bsp.from_array(source)
-        return all(np.array_equal(tensor.to_torch("cuda").cpu(), source.toarray()) for _ in range(5))
+        return all(
+            np.array_equal(tensor.to_torch("cuda").cpu(), source.toarray()) for _ in range(5)
+        )
 
     with ThreadPoolExecutor(8) as threads:
         assert all(threads.map(load, range(16)))
@@ -201,5 +215,7 @@ tensor = bsp.open({str(FIXTURES / "bsr_11x37.bsp.h5")!r})
 {code}
 pytest.raises(bsp.DeviceError, tensor.to_device).match({words!r})
 """
-    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=120)
+    done = subprocess.run(
+        [sys.executable, "-c", program], capture_output=True, text=True, timeout=120, check=False
+    )
     assert done.returncode == 0 and "panic" not in done.stderr, done.stderr

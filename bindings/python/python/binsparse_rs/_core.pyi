@@ -4,8 +4,6 @@ from typing import Any, TypeAlias, TypedDict, final
 import numpy as np
 from numpy.typing import NDArray
 
-
-
 _Path: TypeAlias = str | PathLike[str]
 _Flat: TypeAlias = tuple[str, NDArray[np.uint8]]
 _Ints: TypeAlias = tuple[int, ...]

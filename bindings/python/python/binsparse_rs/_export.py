@@ -57,7 +57,9 @@ def stored_arrays(
     handle = handle.encode(str(layout))
     count = json.loads(handle.descriptor)["binsparse"]["number_of_stored_values"]
     # SciPy copies a view whose base has many more elements, as an array of bytes would.
-    arrays = {name: np.frombuffer(data.data, carrier(dtype)) for name, dtype, data in handle.arrays()}
+    arrays = {
+        name: np.frombuffer(data.data, carrier(dtype)) for name, dtype, data in handle.arrays()
+    }
     values, _ = arrays.pop("values"), arrays.pop("fill_value", None)
     if values.dtype == bool:  # In a file, any byte but 0 is true.
         values = values.view(np.uint8) != 0

@@ -40,7 +40,9 @@ def to_handle(x: Any) -> _core.Handle | _core.DeviceHandle:
         return _from_numpy(x)
     if (torch := sys.modules.get("torch")) and isinstance(x, torch.Tensor):
         if x.is_quantized or x.is_nested or x.is_meta:
-            raise RequestError("a quantized, nested or meta tensor of PyTorch's has no plain values")
+            raise RequestError(
+                "a quantized, nested or meta tensor of PyTorch's has no plain values"
+            )
         if x.layout != torch.strided:
             return _from_torch.from_sparse(x.detach())
         x = x.detach().resolve_conj().resolve_neg()

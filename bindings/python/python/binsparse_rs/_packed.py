@@ -73,7 +73,9 @@ def _beside(codes: Tensor | DeviceTensor, given: object) -> Tensor | DeviceTenso
     return operand.to_device(where) if where else operand
 
 
-def _block(role: str, shape: list[int], grid: tuple[int, ...], given: list[int] | None) -> list[int]:
+def _block(
+    role: str, shape: list[int], grid: tuple[int, ...], given: list[int] | None
+) -> list[int]:
     """The block that gives an operand its grid: the caller's, or else one that divides the shape."""
     if len(grid) == len(shape):
         pairs = list(zip(shape, grid, strict=True))
