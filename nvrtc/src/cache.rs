@@ -54,7 +54,9 @@ impl Cache {
         ciborium::into_writer(module, &mut rest).map_err(io::Error::other)?;
         rest.extend(module.ptx.iter().map(|byte| byte.to_ne_bytes()[0]));
         fs::create_dir_all(&self.folder)?;
-        let mut file = tempfile::NamedTempFile::new_in(&self.folder)?;
+        // Unlike a temporary file, it is for whoever the user's mask lets read it.
+        let mut file =
+            tempfile::Builder::new().make_in(&self.folder, |path| fs::File::create_new(path))?;
         file.write_all(&StableHasher::hash_one(&&rest[..]).to_le_bytes())?;
         file.write_all(&rest)?;
         file.persist(self.path(key))?;

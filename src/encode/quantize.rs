@@ -10,7 +10,7 @@ use super::{
     parts::{logical_block, stored_group},
 };
 use crate::{
-    DType, Dense, Descriptor, Detail, Device, Error, Grid, Level, Result, Scheme, Tensor,
+    DType, Dense, Descriptor, Detail, Device, Error, Grid, Level, Meter, Result, Scheme, Tensor,
     layout::{Layout, count, grid_shape},
     tensor::Quantizer,
     values::scheme::{Block, Fit},
@@ -46,7 +46,9 @@ pub(super) fn encode(view: &Tensor, pending: &Quantizer, job: Job) -> Result<Enc
         .with(Detail::Option { name: "block" }));
     }
 
-    let scheme = pending.scheme.clone().with_block(block.clone());
+    // The work below counts its blocks in stored dimensions, which the caller's meter must not show.
+    let mut scheme = pending.scheme.clone().with_block(block.clone());
+    scheme.meter = scheme.meter.map(|_| Meter::new());
     // The zeros around stored values would widen their span, and a zero needs the right offset.
     let takes_lists = scheme.codes.recipe().fit != Fit::Span;
     let holds_blocks =
@@ -69,7 +71,9 @@ pub(super) fn encode(view: &Tensor, pending: &Quantizer, job: Job) -> Result<Enc
         let pattern = view.steps.iter().cloned().fold(input.clone(), |all, step| all.then(step));
         job.store_codes(&view.over(codes), &pattern)?
     };
-    scheme.meter.inspect(|meter| meter.set_block(&block));
+    if let Some((meter, inner)) = pending.scheme.meter.as_ref().zip(scheme.meter) {
+        meter.take_over(&inner, &block);
+    }
     Ok(encoded)
 }
 

@@ -61,6 +61,10 @@ impl GpuTensor {
     /// # Ok::<(), binsparse::Error>(())
     /// ```
     pub fn from_strided(gpu: &Gpu, handle: Handle, dtype: DType, at: &Strided) -> Result<Self> {
+        if at.shape.is_empty() && at.strides.is_empty() {
+            let row = Strided { shape: vec![1], strides: vec![1], offset: at.offset };
+            return Self::from_strided(gpu, handle, dtype, &row)?.reshape([0; 0]);
+        }
         gpu.check(&handle)?;
         let held = handle.size_in_used() / 4 * 32 / dtype.lane().bits() as u64;
         // With one byte standing for each element, a packing counts elements.

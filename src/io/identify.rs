@@ -51,6 +51,9 @@ pub(super) fn file(source: &Source) -> Result<Found> {
         (_, [b'%', b'%', ..] | [b'%', b'M' | b'm', ..]) => Found::MatrixMarket,
         (_, [b'{', ..]) => Found::Json,
         _ if let Some(why) = foreign(&head) => return Err(unknown(path, why)),
+        _ if path.extension().is_some_and(|end| end == "safetensors") => {
+            return Err(unknown(path, "is safetensors, which is written but not read"));
+        }
         // Broken JSON gets a better message from its parser.
         _ if named_json => Found::Json,
         _ => {

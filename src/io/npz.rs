@@ -245,7 +245,7 @@ pub(super) fn survey(path: &Path, library: Option<Library>) -> Result<Option<Npz
     match old.library() {
         Some(owner) if Some(owner) != library => Err(Error::request(format!(
             "{path:?} was saved by {}, which could no longer read it; write to a new file, or \
-             ask for the layout of the library \"{owner}\"",
+             convert it to the layout of the library \"{owner}\"",
             owner.title()
         ))
         .with(Detail::Option { name: "library" })),

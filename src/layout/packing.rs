@@ -130,7 +130,7 @@ impl Packing {
     fn factor(&self) -> Result<u64> {
         match self.unit.bits() / self.dtype.bits() {
             _ if self.dtype.lane() != self.dtype => Err(Error::request(format!(
-                "{} does not lie in units; only a flat array, as in `Dense`, holds it",
+                "{} cannot be wrapped in units; that takes elements of 2, 4 or 8 bits",
                 self.dtype
             ))),
             0 => Err(Error::request(format!(

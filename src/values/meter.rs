@@ -54,8 +54,18 @@ impl Meter {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// Another block is another quantization, whose errors are counted afresh.
     pub(crate) fn set_block(&self, block: &[u64]) {
-        self.reading().block = Some(block.into());
+        let mut reading = self.reading();
+        if reading.block.as_deref() != Some(block) {
+            *reading = Reading { block: Some(block.into()), squares: [0.0; 2] };
+        }
+    }
+
+    /// Shows what `other` has measured, as the errors with this `block`.
+    pub(crate) fn take_over(&self, other: &Self, block: &[u64]) {
+        let squares = other.reading().squares;
+        *self.reading() = Reading { block: Some(block.into()), squares };
     }
 
     /// Takes in two `float32` views of one shape.

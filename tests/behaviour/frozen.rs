@@ -25,3 +25,18 @@ fn files_that_a_release_wrote_still_open_whole() {
         assert_eq!(packed.descriptor().user_keys["note"], "kept");
     }
 }
+
+/// Offsets, nested scales, a table and an odd width. The `.npy` file beside each has its values.
+#[test]
+fn files_with_the_whole_formula_still_open_whole() {
+    for name in ["q4_1", "nvfp4", "nf4", "int3"] {
+        let open = |extension| {
+            binsparse::open(format!("fixtures/frozen/{name}-0.2.0-reshape.{extension}")).unwrap()
+        };
+        let expected = open("npy").to_ndarray::<f32>().unwrap();
+        for tensor in ["h5", "npz", "zarr", "bspnpy", "json"].map(open) {
+            tensor.validate().unwrap();
+            assert!(tensor.is_quantized() && tensor.to_ndarray::<f32>().unwrap() == expected);
+        }
+    }
+}

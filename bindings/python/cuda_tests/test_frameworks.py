@@ -75,6 +75,13 @@ def test_views_that_dlpack_lacks_are_copied_unless_that_is_forbidden():
     )
 
 
+@pytest.mark.parametrize("shape", [(4, 1), (1, 4), (1,), (), (0, 3), (3, 1, 2)])
+def test_strides_are_those_of_a_new_tensor(shape):
+    tensor = bsp.from_array(np.ones(shape, np.float32)).to_device()
+    assert tensor.to_torch().stride() == torch.empty(shape).stride()
+    assert np.array_equal(jax.dlpack.from_dlpack(tensor), np.ones(shape))
+
+
 def test_the_operands_of_a_quantized_tensor():
     lazy = bsp.from_array(matrix(64, 96, 0.9).toarray()).quantize("q4_1")
     tensor = lazy.to_device()

@@ -1,11 +1,13 @@
 //! Tensors on a CUDA device.
 
 use std::sync::{
-    Arc,
+    Arc, OnceLock,
     atomic::{AtomicBool, Ordering::Relaxed},
 };
 
-use binsparse::{DType, Detail, Error, Gpu, GpuTensor, Resident, Result, Role, Strided, Tensor};
+use binsparse::{
+    CudaLoan, DType, Detail, Error, Gpu, GpuTensor, Resident, Result, Role, Strided, Tensor,
+};
 use numpy::PyReadonlyArray1;
 use pyo3::prelude::*;
 
@@ -15,20 +17,61 @@ use crate::{Handle, arrays::numpy_name, dlpack, errors::raise, runtime::run, vie
 #[pyclass(frozen, module = "binsparse_rs._core")]
 pub struct DeviceHandle {
     pub tensor: GpuTensor,
+    /// Dropped after the tensor, so that its memory is then free.
+    buffer: Arc<SharedBuffer>,
     /// Whether another library has been given any of its buffers, and so may write to them.
-    pub is_lent: Arc<AtomicBool>,
+    is_lent: Arc<AtomicBool>,
+}
+
+/// What the views of one buffer have in common.
+struct SharedBuffer {
+    /// One loan serves all consumers, so the buffer comes back only once.
+    loan: OnceLock<Arc<CudaLoan>>,
+    _trim: Option<TrimOnDrop>,
+}
+
+/// Python may make no more tensors for a long time, while PyTorch needs the memory.
+struct TrimOnDrop(Gpu);
+
+impl Drop for TrimOnDrop {
+    fn drop(&mut self) {
+        // A device that fails here also fails the next call, which can report it.
+        _ = self.0.trim_cache();
+    }
 }
 
 impl From<GpuTensor> for DeviceHandle {
     fn from(tensor: GpuTensor) -> Self {
-        Self { tensor, is_lent: Arc::default() }
+        /// Beside making so many bytes, a look at the pool costs little.
+        const LARGE: u64 = 64 << 20;
+        let is_large = tensor.shards().iter().any(|shard| shard.handle().size() >= LARGE);
+        let _trim = is_large.then(|| TrimOnDrop(tensor.gpu().clone()));
+        let buffer = Arc::new(SharedBuffer { loan: OnceLock::new(), _trim });
+        Self { tensor, buffer, is_lent: Arc::default() }
     }
 }
 
 impl DeviceHandle {
-    /// A tensor that may share this one's buffers.
-    fn sharing(&self, tensor: Result<GpuTensor>) -> PyResult<Self> {
-        Ok(Self { tensor: tensor.map_err(raise)?, is_lent: self.is_lent.clone() })
+    /// A view of the same buffer.
+    fn viewed(&self, view: Result<GpuTensor>) -> PyResult<Self> {
+        let (buffer, is_lent) = (self.buffer.clone(), self.is_lent.clone());
+        Ok(Self { tensor: view.map_err(raise)?, buffer, is_lent })
+    }
+
+    /// A tensor that may share some of this one's buffers.
+    fn related(&self, tensor: GpuTensor) -> Self {
+        Self { is_lent: self.is_lent.clone(), ..tensor.into() }
+    }
+
+    /// The buffer of the values, for another library.
+    pub fn lend(&self) -> Result<Arc<CudaLoan>> {
+        self.is_lent.store(true, Relaxed);
+        if let Some(loan) = self.buffer.loan.get() {
+            // This fails in a forked process, where the loan means nothing.
+            return Gpu::cuda(self.index()).map(|_| loan.clone());
+        }
+        let loan = self.tensor.gpu().lend(self.tensor.only_shard()?.handle())?;
+        Ok(self.buffer.loan.get_or_init(|| Arc::new(loan)).clone())
     }
 
     /// Does `work` with the tensor's elements, after any writes that another library has queued.
@@ -116,19 +159,19 @@ impl DeviceHandle {
     /// The codes, if there is no `name`.
     fn operand(&self, py: Python<'_>, name: Option<&str>) -> PyResult<Self> {
         let role = name.map_or(Ok(Role::Codes), role).map_err(raise)?;
-        self.sharing(Ok(self.read(py, |tensor| in_whole_bytes(&tensor.operand(role)?))?))
+        Ok(self.related(self.read(py, |tensor| in_whole_bytes(&tensor.operand(role)?))?))
     }
 
     fn view(&self, op: &str) -> PyResult<Self> {
-        self.sharing(view_op(op).and_then(|op| self.tensor.view(&op)))
+        self.viewed(view_op(op).and_then(|op| self.tensor.view(&op)))
     }
 
     fn take(&self, axis: i64, positions: PyReadonlyArray1<'_, i64>) -> PyResult<Self> {
-        self.sharing(self.tensor.take(axis, positions.as_array().iter().copied()))
+        self.viewed(self.tensor.take(axis, positions.as_array().iter().copied()))
     }
 
     fn contiguous(&self, py: Python<'_>) -> PyResult<Self> {
-        self.sharing(Ok(self.read(py, GpuTensor::contiguous)?))
+        Ok(self.related(self.read(py, GpuTensor::contiguous)?))
     }
 
     fn dequantize(&self, py: Python<'_>, dtype: &str) -> PyResult<Self> {
@@ -136,7 +179,12 @@ impl DeviceHandle {
     }
 
     fn to_host(&self, py: Python<'_>) -> PyResult<Handle> {
-        self.read(py, |tensor| Tensor::from_dense(tensor.to_dense()?)).map(Handle)
+        let download = |tensor: &GpuTensor| match tensor.element_type() {
+            // On the host that type is for scales only, so their values come instead.
+            DType::F8E8M0 => tensor.dequantize(DType::F32)?.to_dense(),
+            _ => tensor.to_dense(),
+        };
+        self.read(py, |tensor| Tensor::from_dense(download(tensor)?)).map(Handle)
     }
 
     fn dlpack<'py>(
@@ -153,12 +201,21 @@ impl DeviceHandle {
 
 /// A tensor on a device that is still as it was stored.
 #[pyclass(frozen, module = "binsparse_rs._core")]
-pub struct ResidentHandle(pub Resident);
+pub struct ResidentHandle {
+    resident: Resident,
+    _trim: TrimOnDrop,
+}
+
+impl ResidentHandle {
+    pub fn new(tensor: &Tensor, gpu: Gpu) -> Result<Self> {
+        Ok(Self { resident: tensor.upload(&gpu)?, _trim: TrimOnDrop(gpu) })
+    }
+}
 
 #[pymethods]
 impl ResidentHandle {
     fn materialize(&self, py: Python<'_>) -> PyResult<DeviceHandle> {
-        run(py, || self.0.materialize()).map(DeviceHandle::from)
+        run(py, || self.resident.materialize()).map(DeviceHandle::from)
     }
 }
 

@@ -1,6 +1,6 @@
 //! Memory that passes between libraries by DLPack.
 
-use std::{ffi::c_void, sync::atomic::Ordering::Relaxed};
+use std::ffi::c_void;
 
 use binsparse::{Buffer, DType, Error, Gpu, GpuTensor, Result, Strided};
 use dlpark::{
@@ -33,7 +33,15 @@ fn data_type(dtype: DType) -> Option<DLDataType> {
 
 /// Where the values lie, if a consumer can use them there. PyTorch takes no negative stride.
 fn shareable(tensor: &GpuTensor) -> Option<Strided> {
-    let at = tensor.only_shard().ok()?.strided().filter(|_| !tensor.is_quantized())?;
+    let mut at = tensor.only_shard().ok()?.strided().filter(|_| !tensor.is_quantized())?;
+    // A stride that is never taken may be anything, but consumers only accept the row-major one.
+    let (is_empty, mut row_major) = (at.shape.contains(&0), 1);
+    for (stride, &extent) in at.strides.iter_mut().zip(&at.shape).rev() {
+        if is_empty || extent == 1 {
+            *stride = row_major;
+        }
+        row_major = row_major.saturating_mul(extent.max(1) as i64);
+    }
     at.strides.iter().all(|&stride| stride >= 0).then_some(at)
 }
 
@@ -61,33 +69,30 @@ pub fn export<'py>(
         let why = "a quantized tensor, and a view that reverses or picks elements, need a copy";
         return Err(PyBufferError::new_err(why));
     }
-    let tensor = match copies {
-        true if handle.tensor.is_quantized() => handle.read(py, |codes| codes.dequantize(dtype))?,
-        true => handle.read(py, GpuTensor::copy)?,
-        false => handle.tensor.clone(),
+    let copy = |tensor: &GpuTensor| match tensor.is_quantized() {
+        true => tensor.dequantize(dtype),
+        false => tensor.copy(),
     };
-    handle.is_lent.fetch_or(!copies, Relaxed);
+    let copied = copies.then(|| handle.read(py, copy)).transpose()?.map(DeviceHandle::from);
     let flags = DlpackFlags::empty();
-
-    let exported = Exported { tensor, data_type, device: own };
+    let exported = Exported { handle: copied.as_ref().unwrap_or(handle), data_type, device: own };
     request.export_zero_copy(py, own, flags, || exported.managed(py), || exported.managed(py))
 }
 
-struct Exported {
-    tensor: GpuTensor,
+struct Exported<'a> {
+    handle: &'a DeviceHandle,
     data_type: DLDataType,
     device: DLDevice,
 }
 
-impl Exported {
+impl Exported<'_> {
     fn managed<M: ManagedTensorBase>(&self, py: Python<'_>) -> PyResult<Managed<M>> {
-        let Self { tensor, data_type, device } = self;
-        let lend = || tensor.gpu().lend(tensor.only_shard()?.handle());
-        let loan = py.detach(lend).map_err(raise)?;
-        let at = shareable(tensor).expect("a copy has rows");
+        let Self { handle, data_type, device } = self;
+        let loan = py.detach(|| handle.lend()).map_err(raise)?;
+        let at = shareable(&handle.tensor).expect("a copy has rows");
         let first = loan.address() + at.offset * data_type.element_size() as u64;
         let shape: Vec<i64> = at.shape.iter().map(|&extent| extent as i64).collect();
-        let managed = Dynamic::new(&shape[..], &at.strides[..]).initialize_as::<M>(Box::new(loan));
+        let managed = Dynamic::new(&shape[..], &at.strides[..]).initialize_as::<M>(loan);
         let mut managed = managed.map_err(|error| PyBufferError::new_err(error.to_string()))?;
         managed.set_data(first as *mut c_void).set_dtype(*data_type).set_device(*device);
         // SAFETY: the strides lie within the buffer, which the loan keeps until the deleter runs.
@@ -179,7 +184,10 @@ pub fn cuda_from_dlpack(array: Bound<'_, PyAny>, index: usize) -> PyResult<Devic
         let (gpu, span) = (Gpu::cuda(index)?, foreign.span);
         // SAFETY: `foreign` keeps the bytes, and its producer has said that they are on this device.
         let handle = unsafe { gpu.copy_from_cuda(span.addr() as u64, span.len() as u64) }?;
-        GpuTensor::from_strided(&gpu, handle, foreign.dtype, &foreign.at)
+        let tensor = GpuTensor::from_strided(&gpu, handle, foreign.dtype, &foreign.at)?;
+        // A column of a matrix comes with all that lies between its elements, which is not kept.
+        let own = foreign.dtype.checked_bytes(foreign.at.shape.iter().product());
+        if own.is_some_and(|own| own < span.len() as u64 / 2) { tensor.copy() } else { Ok(tensor) }
     };
     run(array.py(), copy).map(DeviceHandle::from)
 }

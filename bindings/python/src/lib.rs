@@ -151,7 +151,7 @@ impl Handle {
     }
 
     fn upload(&self, py: Python<'_>, index: usize) -> PyResult<ResidentHandle> {
-        run(py, || self.0.upload(&Gpu::cuda(index)?)).map(ResidentHandle)
+        run(py, || ResidentHandle::new(&self.0, Gpu::cuda(index)?))
     }
 
     fn arrays<'py>(&self, py: Python<'py>) -> PyResult<Vec<Stored<'py>>> {

@@ -21,8 +21,8 @@ pub struct Codes {
     table: Option<Vec<f32>>,
 }
 
-/// An operand's name, its elements and its block.
-type Operand<T> = (String, Py<T>, Vec<u64>);
+/// An operand's name, its elements and its block, and whether those are the bits of `float8_e8m0`.
+type Operand<T> = (String, Py<T>, Vec<u64>, bool);
 
 impl Codes {
     /// For the codes in a row-major array of `units`.
@@ -47,8 +47,9 @@ impl Codes {
         elements: impl Fn(&Py<T>) -> Result<(Vec<u64>, DType, B)>,
     ) -> Result<Option<Formula<Grid<B>>>> {
         let mut formula = Formula::new();
-        for (name, operand, block) in operands {
+        for (name, operand, block, are_powers) in operands {
             let (shape, dtype, data) = elements(operand)?;
+            let dtype = if *are_powers { DType::F8E8M0 } else { dtype };
             formula = formula.with(role(name)?, Grid { block: block.clone(), shape, dtype, data });
         }
         Ok(match &self.table {

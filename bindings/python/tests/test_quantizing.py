@@ -50,6 +50,14 @@ def test_a_quantized_csr_has_one_scale_or_is_refused():
         matrix.quantize("q4s", block="rows")
 
 
+def test_a_meter_tells_of_the_last_block_alone():
+    meter = bsp.Meter()
+    quantized = bsp.from_array(scipy.sparse.csr_array(PRUNED)).quantize("q4s", meter=meter)
+    for read in (quantized.to_numpy, lambda: bsp.save("a.h5", quantized) or bsp.open("a.h5")):
+        error = np.linalg.norm(np.asarray(read()) - PRUNED) / np.linalg.norm(PRUNED)
+        assert meter.relative_error == pytest.approx(error, rel=1e-4)
+
+
 def test_a_block_gives_the_same_values_in_stored_blocks():
     quantized = bsp.from_array(PRUNED).quantize("q4s", block=32)
     bsp.save("a.h5", quantized, format="bsr:16x16")

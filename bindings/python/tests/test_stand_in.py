@@ -168,6 +168,15 @@ def test_free_memory_is_bounded(driver):
         assert peak < 400 * MiB
         on_device(500 * MiB).__dlpack__()
         assert counter("ALLOCATED") < MiB
+        on_device(500 * MiB)
+        assert counter("ALLOCATED") < MiB
+
+        rows, waits = on_device((100, 3 * MiB)), counter("DEVICE_WAITS")
+        for row in rows:
+            row.__dlpack__()
+        assert counter("DEVICE_WAITS") == waits
+        for ask in (bool, np.asarray, lambda rows: rows == 1, lambda rows: 1 in rows):
+            pytest.raises(bsp.RequestError, ask, rows)
         """,
         MEMORY=2 << 30,
     )

@@ -48,6 +48,7 @@ def test_dense_tensors_keep_their_type(name):
     whole = pruned(6, 10).to(getattr(torch, name)).to(DEVICE)
     for x in (whole, whole.T, whole[1:, 3::2], whole[2, 3], whole[:0], whole[:1].expand(3, 10)):
         assert same(to_torch(bsp.from_array(x)), x)
+        assert same(to_torch(pickle.loads(pickle.dumps(bsp.from_array(x)))), x)
         bsp.save("x.bsp.h5", x)
         assert same(bsp.open("x.bsp.h5").to_torch(DEVICE), x)
 
@@ -66,6 +67,18 @@ def test_packed_and_quantized_tensors_give_their_values():
     assert same(codes.to_torch(DEVICE), torch.from_numpy(codes.to_numpy()))
     small = torch.arange(-8, 7, dtype=torch.int8)
     assert same(bsp.from_array(small).astype("int4").to_torch(DEVICE), small)
+
+
+def test_casts_and_quantizing_work_wherever_a_tensor_is():
+    x = pruned(4, 64)
+    for change in (
+        lambda tensor: tensor.astype(torch.bfloat16),
+        lambda tensor: tensor.astype("int64"),
+        lambda tensor: tensor[:1, :7].astype("int4"),
+        lambda tensor: tensor.quantize("mxfp4"),
+    ):
+        expected = change(bsp.from_array(x % 8)).to_torch()
+        assert same(to_torch(change(bsp.from_array((x % 8).to(DEVICE)))), expected)
 
 
 def test_gradients_and_lazy_conjugates_are_resolved():
@@ -101,7 +114,11 @@ def test_sparse_layouts_stay(layout, dtype):
 
 def test_a_sparse_result_in_another_format_or_none():
     tensor = bsp.open(BSR)
-    for sparse, layout in [(True, torch.sparse_csr), ("csc", torch.sparse_csc)]:
+    for sparse, layout in [
+        (True, torch.sparse_csr),
+        ("csc", torch.sparse_csc),
+        (torch.sparse_coo,) * 2,
+    ]:
         found = tensor.to_torch(DEVICE, sparse)
         assert found.layout == layout and same(found.to_dense(), tensor.to_torch())
     cube = tensor.reshape(11, 1, 37)
@@ -160,7 +177,19 @@ def test_a_callers_codes_and_scales(unit):
     looked_up = bsp.from_packed(packed, "uint4", 2.0, table=table)
     assert same(to_torch(looked_up), torch.from_numpy(table[codes.numpy()] * 2))
 
-    for wrong, words in [({"block": 8}, "blocks of"), ({"shape": (6, 40)}, "cannot be")]:
+    powers = torch.tensor([[126, 130]], dtype=torch.uint8).view(torch.float8_e8m0fnu)
+    for scale, factor in [(powers, [0.5, 8]), (torch.tensor(2.0).double(), [2.0, 2])]:
+        scaled = bsp.from_packed(packed, "uint4", scale.to(DEVICE))
+        assert same(to_torch(scaled), codes * torch.tensor(factor).repeat_interleave(16))
+    assert bsp.from_packed(packed[:0], "uint4", 1.0).shape == (0, 32)
+    assert bsp.from_array(powers.to(DEVICE)).to_numpy().tolist() == [[0.5, 8]]
+
+    for wrong, words in [
+        ({"block": 8}, "blocks of"),
+        ({"block": 0}, "1 or more"),
+        ({"shape": (6, 40)}, "cannot be"),
+        ({"offsets": np.array([0.1])}, "rounded"),
+    ]:
         with pytest.raises(bsp.RequestError, match=words):
             bsp.from_packed(packed, "uint4", scales, **wrong)
     with pytest.raises(bsp.RequestError, match="not an operand"):

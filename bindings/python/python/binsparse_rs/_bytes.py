@@ -1,5 +1,6 @@
 """Other libraries' dense arrays, as the bytes that the core takes."""
 
+import sys
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -27,6 +28,9 @@ def flat(values: ArrayLike, dtype: str | None = None) -> Flat:
 
 def from_host(x: object) -> tuple[str, NDArray[Any]]:
     """The type of a DLPack array in the host's memory, and a view of its bits."""
+    if (torch := sys.modules.get("torch")) and isinstance(x, torch.Tensor):
+        # Asked by the protocol, it names one device for pinned memory and then gives another.
+        x = torch.utils.dlpack.to_dlpack(x)
     dtype, span, shape, strides, offset = _core.host_from_dlpack(x)
     bits = carrier(dtype)
     steps = [stride * bits.itemsize for stride in strides]

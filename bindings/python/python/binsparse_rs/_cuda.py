@@ -17,7 +17,7 @@ def index_of(device: object) -> int:
     """The index in `"cuda:1"`, in a `torch.device` or in an integer."""
     named = re.fullmatch(r"cuda|gpu|(?:cuda:)?([0-9]{1,4})", str(device))
     if not named:
-        raise RequestError(f'the device must be "cuda" or such as "cuda:1", not {device!r}')
+        raise RequestError(f'{device!r} is not a CUDA device, such as "cuda" or "cuda:1"')
     if named[1]:
         return int(named[1])
     torch = sys.modules.get("torch")

@@ -55,6 +55,19 @@ class DeviceTensor(Views):
         """The values, in a new tensor of `float32`, `float16` or `bfloat16`."""
         return self._then("dequantize", type_name(dtype))
 
+    def astype(self, dtype: Any) -> "DeviceTensor":
+        """The values in another type. Unless `dequantize` gives it, they pass through the host."""
+        floats = ("float32", "float16", "bfloat16")
+        if type_name(dtype) in floats and (
+            self._handle.is_quantized or self.element_type in floats
+        ):
+            return self.dequantize(dtype)
+        return self.to_host().astype(dtype).to_device(self.device)
+
+    def quantize(self, *arguments: Any, **options: Any) -> "DeviceTensor":
+        """As `Tensor.quantize`, with the values passing through the host."""
+        return self.to_host().quantize(*arguments, **options).to_device(self.device)
+
     @property
     def operands(self) -> dict[str, tuple[str, tuple[int, ...]]]:
         """Each operand's type, and the block of codes that share one of its elements."""
@@ -107,13 +120,17 @@ class DeviceTensor(Views):
         return self.to_host().to_numpy()
 
     def __array__(self, *_: Any, **__: Any) -> Any:
-        raise RequestError(f"the tensor is on {self.device}; `to_numpy()` copies it to the host")
+        raise RequestError(f"the tensor is on {self.device}; use `to_torch()` or `to_numpy()`")
 
-    def to_torch(self) -> Any:
-        """The values as a `torch.Tensor`, which shares their memory where DLPack can."""
+    # Python's own answers to these would be wrong without a word.
+    __bool__ = __contains__ = __eq__ = __array__
+
+    def to_torch(self, device: object = None) -> Any:
+        """The values as a `torch.Tensor`, which on this device shares their memory if it can."""
         import torch
 
-        return torch.from_dlpack(self)
+        shared = torch.from_dlpack(self)
+        return shared if device is None else shared.to(device)
 
     def __dlpack__(
         self,
@@ -123,7 +140,10 @@ class DeviceTensor(Views):
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> Any:
-        """Shares the values. Quantized ones, and a view without rising strides, are copied."""
+        """Shares the values. Packed ones, and a view without rising strides, are copied."""
+        is_packed = self.element_type.startswith("packed") and not self._handle.is_quantized
+        if is_packed and copy is not False:
+            return self.astype(self.dtype)._call("dlpack", stream, max_version, dl_device, None)
         return self._call("dlpack", stream, max_version, dl_device, copy)
 
     def __dlpack_device__(self) -> tuple[int, int]:
@@ -133,10 +153,11 @@ class DeviceTensor(Views):
 class ResidentTensor:
     """A tensor on a CUDA device that is still sparse or packed. See `Tensor.upload`."""
 
-    __slots__ = ("_handle", "_index", "shape")
+    __slots__ = ("_handle", "_index", "dtype", "element_type", "shape")
 
-    def __init__(self, handle: _core.ResidentHandle, index: int, shape: tuple[int, ...]) -> None:
-        self._handle, self._index, self.shape = handle, index, shape
+    def __init__(self, handle: _core.ResidentHandle, index: int, source: Views) -> None:
+        self._handle, self._index = handle, index
+        self.shape, self.dtype, self.element_type = source.shape, source.dtype, source.element_type
 
     def __repr__(self) -> str:
         return f"<binsparse_rs.ResidentTensor {self.shape} on {self.device}>"

@@ -42,11 +42,17 @@ class Layout:
         return f"{self.kind}:{numbers}" if numbers else self.kind
 
 
+def as_values(handle: Handle, dtype: str) -> Handle:
+    """The values in this type. A needless cast would hide that it is sums that overflow."""
+    is_so = handle.element_type == dtype and not handle.is_quantized
+    return handle if is_so else handle.astype(dtype)
+
+
 def _encoded(handle: Handle, format: str | None) -> tuple[Handle, Layout]:
     """The tensor with its view applied, both triangles, and values of a type that NumPy has."""
     if handle.dtype == "float16":
         raise RequestError('SciPy and PyData/Sparse lack float16; use `astype("float32")` first')
-    handle = handle.astype(handle.dtype).encode(format)
+    handle = as_values(handle, handle.dtype).encode(format)
     return handle, Layout.nearest(handle)
 
 

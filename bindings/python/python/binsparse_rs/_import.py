@@ -46,7 +46,10 @@ def to_handle(x: Any) -> _core.Handle | _core.DeviceHandle:
         if x.layout != torch.strided:
             return _from_torch.from_sparse(x.detach())
         x = x.detach().resolve_conj().resolve_neg()
-        x = x if x.is_cuda else x.cpu()
+        if x.is_cuda:
+            with torch.cuda.device(x.device):  # PyTorch exports only from its current device.
+                return _from_dlpack(x)
+        x = x.cpu()
     if hasattr(x, "__dlpack__"):
         return _from_dlpack(x)
     known = "NumPy, SciPy, PyData/Sparse, PyTorch or DLPack"
@@ -64,6 +67,10 @@ def shares_memory(x: object, array: NDArray[Any]) -> bool:
 
 
 def _from_numpy(x: Any, dtype: str | None = None) -> _core.Handle:
+    if dtype == "float8_e8m0" or x.dtype.name == "float8_e8m0fnu":
+        # That type is for scales only, so a tensor gets its values.
+        powers = np.append(np.exp2(np.arange(-127, 128)), np.nan).astype(np.float32)
+        x, dtype = powers[x.view(np.uint8)], None
     fortran = x.flags.f_contiguous and not x.flags.c_contiguous
     return _core.from_dense(x.shape, flat(x.T if fortran else x, dtype), fortran)
 

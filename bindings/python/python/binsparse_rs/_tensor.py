@@ -59,6 +59,9 @@ def from_array(x: object) -> "Tensor | DeviceTensor":
     handle = to_handle(x)
     if isinstance(handle, _core.DeviceHandle):
         return DeviceTensor(handle)
+    # What came by DLPack may be impossible to copy or to pickle.
+    if hasattr(x, "__dlpack__") and not isinstance(x, np.ndarray):
+        return from_own_handle(handle)
     return Tensor(handle, (_from_host_array, (x,)), ())
 
 
@@ -69,7 +72,7 @@ def _from_host_array(x: object) -> "Tensor":
 
 
 class _Parts:
-    """The source of a tensor that the core has made. Only a pickle takes its arrays out."""
+    """A tensor's own handle as its source. Only a copy or a pickle takes its arrays out."""
 
     def __init__(self, handle: _core.Handle) -> None:
         self.handle = handle
@@ -86,7 +89,7 @@ class _Parts:
 
 
 def from_own_handle(handle: _core.Handle) -> "Tensor":
-    """The tensor of a handle that has no view, and neither a file nor an array behind it."""
+    """The tensor of a handle that has no view and no cast."""
     return _Parts(handle).tensor()
 
 
@@ -225,7 +228,7 @@ class Tensor(Views, ArrayBehaviour):
 
     toarray = to_numpy
 
-    def to_torch(self, device: object = "cpu", sparse: bool | str = False) -> Any:
+    def to_torch(self, device: object = "cpu", sparse: object = False) -> Any:
         """The values as a `torch.Tensor`. On a CUDA device they are made dense there.
 
         `bfloat16` and the 8-bit floats keep their type. With `sparse=True` CSR, CSC and BSR stay
@@ -241,7 +244,7 @@ class Tensor(Views, ArrayBehaviour):
         """Checks the stored data and sends it to a CUDA device, to be made dense many times."""
         index = index_of(device)
         handle = on_device(index, lambda: self._handle.upload(index))
-        return ResidentTensor(handle, index, self.shape)
+        return ResidentTensor(handle, index, self)
 
     def to_scipy(self, format: str | None = None, *, copy: bool = True) -> Any:
         """A SciPy sparse array. CSR, CSC and BSR stay what they are; all else becomes COO.

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 from . import _core
 from ._cuda import index_of, on_device
 from ._device import DeviceTensor
-from ._errors import RequestError
-from ._export import Layout, stored_arrays
+from ._errors import DeviceError, RequestError
+from ._export import Layout, as_values, stored_arrays
 from ._types import NARROW_FLOATS, carrier
 
 
@@ -19,14 +19,21 @@ def to_device(handle: _core.Handle, device: object) -> DeviceTensor:
     return DeviceTensor(on_device(index, lambda: handle.to_device(index)))
 
 
-def to_torch(handle: _core.Handle, device: object, sparse: bool | str) -> Any:
+def to_torch(handle: _core.Handle, device: object, sparse: object) -> Any:
     """See `Tensor.to_torch`."""
-    import torch  # noqa: F401 (if it is missing, that is said before any work is done)
+    import torch
+
+    if not _is_cpu(device):
+        index_of(device)
+        if not torch.backends.cuda.is_built():
+            raise DeviceError("this PyTorch is built without CUDA; install one with it")
 
     keeps_type = handle.element_type in NARROW_FLOATS and not handle.is_quantized
-    handle = handle.astype(handle.element_type if keeps_type else handle.dtype)
+    handle = as_values(handle, handle.element_type if keeps_type else handle.dtype)
     if sparse:
-        return _sparse(handle.encode(None if sparse is True else sparse), device, sparse is True)
+        is_named = isinstance(sparse, str | torch.layout)
+        format = str(sparse).removeprefix("torch.sparse_") if is_named else None
+        return _sparse(handle.encode(format), device, may_choose=not is_named)
     if not _is_cpu(device):
         return to_device(handle, device).to_torch()
     if not keeps_type:

@@ -66,7 +66,7 @@ impl Pool {
         let handle = self.client.empty(size as usize).offset_end(size - bytes);
         if self.requested.fetch_add(size, Relaxed) + size >= WORTH_A_WAIT {
             self.requested.store(0, Relaxed);
-            _ = self.trim(self.most_idle());
+            _ = self.trim_to_share();
         }
         handle
     }
@@ -86,6 +86,11 @@ impl Pool {
     /// Gives the driver all the memory that no tensor holds.
     pub(super) fn empty(&self) -> Result<()> {
         self.take_back(0).and_then(|()| self.trim(0))
+    }
+
+    /// Gives the driver the free buffers, if they have more than their share.
+    pub(super) fn trim_to_share(&self) -> Result<()> {
+        self.trim(self.most_idle())
     }
 
     fn most_idle(&self) -> u64 {

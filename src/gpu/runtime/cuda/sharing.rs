@@ -1,9 +1,11 @@
 //! Device memory that passes between this library and others in the same process.
 
+use std::sync::Mutex;
+
 use cubecl::server::Handle;
 use cudarc::driver::result as driver;
 
-use super::{Context, Pool, address, failure};
+use super::{Context, Pool, address, failure, lock};
 use crate::{
     Error, Gpu, Result,
     gpu::{
@@ -16,7 +18,7 @@ use crate::{
 pub struct CudaLoan {
     address: u64,
     bytes: u64,
-    hold: Option<Box<dyn Send>>,
+    hold: Mutex<Option<Box<dyn Send>>>,
     pool: &'static Pool,
 }
 
@@ -30,7 +32,7 @@ impl CudaLoan {
 impl Drop for CudaLoan {
     fn drop(&mut self) {
         // A device that fails here also fails the next call, which can report it.
-        _ = self.hold.take().map(|hold| self.pool.give_back(hold, self.bytes));
+        _ = lock(&self.hold).take().map(|hold| self.pool.give_back(hold, self.bytes));
     }
 }
 
@@ -59,7 +61,7 @@ impl Gpu {
     pub fn lend(&self, handle: &Handle) -> Result<CudaLoan> {
         let (_, pool) = self.shared()?;
         let (address, hold) = address(self.client(), handle)?;
-        Ok(CudaLoan { address, bytes: handle.size(), hold: Some(hold), pool })
+        Ok(CudaLoan { address, bytes: handle.size(), hold: Some(hold).into(), pool })
     }
 
     /// Waits for all work on the device, such as another library's writes to a lent buffer.
@@ -68,8 +70,13 @@ impl Gpu {
         guard(self.client(), || context.synchronize())
     }
 
-    /// Gives the driver the memory that no tensor holds. Otherwise up to a sixteenth of the device's
-    /// is kept for later results.
+    /// Gives the driver the free memory, if that is more than a sixteenth of the device's. Later
+    /// allocations do this too, so it is for a program that has dropped its tensors and makes no more.
+    pub fn trim_cache(&self) -> Result<()> {
+        self.shared()?.1.trim_to_share()
+    }
+
+    /// Gives the driver all the memory that no tensor holds.
     pub fn empty_cache(&self) -> Result<()> {
         self.shared()?.1.empty()
     }
