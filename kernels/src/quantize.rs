@@ -4,6 +4,8 @@
 //! store the same scales. With signed peaks, the block `[1.0, -4.0, 2.2]` is measured as -4, gets
 //! the scale `-4 / -8 = 0.5`, and so the codes `[2, -8, 4]`.
 
+#![allow(clippy::manual_rotate, reason = "CubeCL has no rotation")]
+
 use cubecl::prelude::*;
 
 use crate::{
@@ -123,7 +125,7 @@ pub(crate) fn key(value: u32, #[comptime] fit: Fit, #[comptime] which: u32) -> u
         value & MAGNITUDE
     } else if comptime!(fit == Fit::SignedPeak) {
         // The sign moves below the magnitude.
-        (value << 1) + (value >> 31)
+        (value << 1) | (value >> 31)
     } else {
         // The first key orders as the float does, and the second the other way round.
         let ordered = select(value & SIGN == 0, value | SIGN, value ^ 0xffff_ffffu32);
@@ -195,7 +197,7 @@ impl Fitter {
     pub(crate) fn scale_of_peak(&self, key: u32) -> (u32, u32) {
         let mut peak = key;
         if comptime!(self.codes.fit == Fit::SignedPeak) {
-            peak = ((key >> 1) + (key << 31)) ^ SIGN;
+            peak = ((key >> 1) | (key << 31)) ^ SIGN;
         }
         self.scale(self.finite(peak))
     }

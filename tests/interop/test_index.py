@@ -11,7 +11,7 @@ FOLDER = Path(os.environ["BINSPARSE_INTEROP"]).resolve()
 ENTRIES = json.loads((FOLDER / "index.json").read_text())
 MESSAGES = {
     "no tensor at the root; lists the groups": '"real"',
-    "unsorted; suggests convert --repair": "convert --repair",
+    "unsorted; suggests convert --repair": "(--repair)",
     "older than Binsparse 0.1": "older than Binsparse 0.1",
     "refused at once, with little memory": "error",
 }

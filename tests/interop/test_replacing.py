@@ -25,7 +25,9 @@ READERS = {
 
 def members(path: str) -> dict[str, tuple[object, ...]]:
     with np.load(path) as archive:
-        return {name: (a.dtype, a.shape, a.tobytes()) for name, a in archive.items()}
+        # SciPy's releases differ in the width that they give these.
+        arrays = {name: np.int64(a) if name == "coords" else a for name, a in archive.items()}
+    return {name: (a.dtype, a.shape, a.tobytes()) for name, a in arrays.items()}
 
 
 @pytest.mark.parametrize(
