@@ -63,11 +63,6 @@ pub fn compile(
     let exchanges = kernel.body.to_string().contains("atomic.exchange");
     let printed = CppCompiler::<Cuda>::default().compile(kernel, &options)?;
     let prelude = if exchanges || printed.source.contains("#include") { "" } else { PLAIN_STORES };
-    let prelude = match env::var("BSP_STORES").as_deref() {
-        Ok("0") => String::new(),
-        Ok("1") => prelude.replace("volatile ", ""),
-        _ => prelude.into(),
-    };
     let source = format!("{prelude}{}", printed.source);
     Ok(NvptxModule {
         ptx: Program::new(&source)?.compile(capability)?,

@@ -309,8 +309,7 @@ impl Launch {
     /// Queues the scatter kernel, if that is the launch's, with another codec.
     pub fn scatter(&self, gpu: &Gpu, codec: CodecArgs, passes: Passes, output: &Handle) {
         let Work::Scatter(plan, tables) = &self.work else { return };
-        let units = (plan.words / super::tune("WPU", WORDS_PER_UNIT))
-            .clamp(LEAST_UNITS, CUBE_UNITS.into()) as u32;
+        let units = (plan.words / WORDS_PER_UNIT).clamp(LEAST_UNITS, CUBE_UNITS.into()) as u32;
 
         let layers = (self.inputs.layers.iter().zip(&plan.sources).zip(tables))
             .map(|((input, source), table)| self.fixed.layer(input, source, table.as_ref(), units));

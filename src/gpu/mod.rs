@@ -51,16 +51,6 @@ mod upload;
 #[cfg(feature = "cubecl")]
 mod wrap;
 
-pub(crate) fn tune(name: &str, default: u64) -> u64 {
-    static ALL: std::sync::LazyLock<std::collections::HashMap<String, u64>> =
-        std::sync::LazyLock::new(|| {
-            std::env::vars()
-                .filter_map(|(k, v)| Some((k.strip_prefix("BSP_")?.to_string(), v.parse().ok()?)))
-                .collect()
-        });
-    ALL.get(name).copied().unwrap_or(default)
-}
-
 #[cfg(feature = "cubecl")]
 pub use device::Gpu;
 #[cfg(feature = "cubecl")]

@@ -202,10 +202,9 @@ impl Job {
                 return Kernel::Transpose(transpose);
             }
         }
-        let few = self.stored.is_some_and(|stored| {
-            u128::from(stored) * crate::gpu::tune("SPARSE", VERY_SPARSE as u64) as u128
-                <= count(stages[0].shape())
-        });
+        let few = self
+            .stored
+            .is_some_and(|stored| u128::from(stored) * VERY_SPARSE <= count(stages[0].shape()));
         let direct = (few && self.bits == 32 && !self.scaled)
             .then(|| self.scatter_in(self.tile_words, &stages, None, BITS_PER_RANGE));
         let direct = direct.flatten().filter(|tiles| self.keeps_lines_whole(tiles));
@@ -233,12 +232,7 @@ impl Job {
     /// ranges or cut many memory lines.
     pub fn scatter(&self, stages: &[&Stage], boundary: Option<u64>) -> Option<Scatter> {
         let small = self
-            .scatter_in(
-                self.tile_words / crate::gpu::tune("SMALL", SMALL_TILES),
-                stages,
-                boundary,
-                2 * BITS_PER_RANGE,
-            )
+            .scatter_in(self.tile_words / SMALL_TILES, stages, boundary, 2 * BITS_PER_RANGE)
             .filter(|tiles| self.keeps_lines_whole(tiles));
         small.or_else(|| self.scatter_in(self.tile_words, stages, boundary, BITS_PER_RANGE))
     }

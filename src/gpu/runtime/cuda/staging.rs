@@ -26,7 +26,7 @@ use crate::{
 
 /// Enough for a copy to run near the link's speed. The link idles while the first slots are filled,
 /// so more would be slower.
-const SLOT_BYTES: usize = 2 << 20;
+const SLOT_BYTES: usize = 1 << 20;
 /// The threads of one upload. Half as many fill the link, unless they inflate what they read.
 const MOST_THREADS: usize = 32;
 
@@ -47,10 +47,6 @@ struct Part<'a> {
     address: u64,
 }
 
-fn slot_bytes() -> usize {
-    crate::gpu::tune("SLOT", 1 << 20) as usize
-}
-
 impl Uploader {
     fn new() -> Result<Self, DriverError> {
         // SAFETY: the memory is zeroed before it is lent as bytes.
@@ -69,7 +65,7 @@ impl Uploader {
     fn send(&mut self, Part { slices, offset, address }: &Part) -> Result<()> {
         checkpoint()?;
         self.slots.swap(0, 1);
-        let ((memory, copied), len) = (self.slots[0], (slices.len() - offset).min(slot_bytes()));
+        let ((memory, copied), len) = (self.slots[0], (slices.len() - offset).min(SLOT_BYTES));
         // SAFETY: once its last copy has ended, nothing else reads the slot. The part lies within
         // its buffer, which the caller keeps until the stream has ended.
         unsafe {
@@ -83,7 +79,7 @@ impl Uploader {
 }
 
 fn threads() -> usize {
-    rayon::current_num_threads().min(crate::gpu::tune("THREADS", MOST_THREADS as u64) as usize)
+    rayon::current_num_threads().min(MOST_THREADS)
 }
 
 impl Context {
@@ -100,7 +96,7 @@ impl Context {
         for (handle, slices) in transfers {
             let (start, hold) = address(client, handle)?;
             let part = |offset| Part { slices, offset, address: start + offset as u64 };
-            parts.extend((0..slices.len()).step_by(slot_bytes()).map(part));
+            parts.extend((0..slices.len()).step_by(SLOT_BYTES).map(part));
             held.push(hold);
         }
         // Queued launches may still use this memory under its last owner.
