@@ -7,7 +7,6 @@ use rayon::prelude::*;
 use super::{BAND_BYTES, SharedOutput, to_buffer};
 use crate::{
     Buffer, DType, Dense, Grid, Result,
-    format::bits,
     layout::{Layout, Region, bands, bytes, corner, count, grid_shape, position},
     plan::Gather,
     system::memory,
@@ -39,9 +38,11 @@ pub(crate) fn quantize(gather: &Gather, rule: &Rule, block: &[u64]) -> Result<De
             let fitted = job.quantize(&output, position(corner(&region), &shape) as usize)?;
             let first = position(grid_shape(&corner(&region), block), &grid) as usize;
             for (index, operand) in operands.iter_mut().enumerate() {
-                for (place, fitted) in (first..).zip(&fitted) {
-                    let element = fitted.elements[index].into();
-                    bits::set(bytemuck::cast_slice_mut(operand), width, place, element);
+                let bytes = &mut bytemuck::cast_slice_mut(operand)[first * width / 8..];
+                match width {
+                    8 => write_elements::<1>(bytes, &fitted, index),
+                    16 => write_elements::<2>(bytes, &fitted, index),
+                    _ => write_elements::<4>(bytes, &fitted, index),
                 }
             }
         }
@@ -59,6 +60,14 @@ pub(crate) fn quantize(gather: &Gather, rule: &Rule, block: &[u64]) -> Result<De
         },
     );
     Ok(Dense::from_lanes(shape, dtype, codes)?.with_formula(formula))
+}
+
+/// Writes each block's element of the operand with this `index`, in `N` bytes.
+fn write_elements<const N: usize>(bytes: &mut [u8], fitted: &[Fitted], index: usize) {
+    let places = bytes.as_chunks_mut::<N>().0.par_iter_mut().with_min_len(PART / 32);
+    places.zip(fitted).for_each(|(place, fitted)| {
+        place.copy_from_slice(&fitted.elements[index].to_le_bytes()[..N]);
+    });
 }
 
 /// A part of the view that cuts no block. It is one band, unless a row of blocks is larger.
@@ -93,9 +102,11 @@ impl WholeBlocks<'_> {
             });
             kept = (regions.len() == 1).then_some(values);
         }
-        let fitted = extremes.into_par_iter().with_min_len(PART / 32);
-        let fitted: Vec<Fitted> =
-            fitted.map(|keys| rule.fit(keys.map(AtomicU32::into_inner))).collect::<Result<_>>()?;
+        // Collecting results in parallel would copy them all once more.
+        let mut fitted = vec![Fitted::default(); extremes.len()];
+        fitted.par_iter_mut().zip(extremes).with_min_len(PART / 32).try_for_each(
+            |(own, keys)| rule.fit(keys.map(AtomicU32::into_inner)).map(|fitted| *own = fitted),
+        )?;
 
         // The output holds zeros, so blocks that would get nothing else are skipped.
         let skips_zeros = rule.code_of_zero() == 0;
