@@ -182,6 +182,31 @@ fn quantizing_on_the_cpu() {
 
 #[cfg(feature = "cubecl")]
 mod on_the_gpu {
+    use super::*;
+
+    /// Any bits, so NaNs and values that are out of range too.
+    #[test]
+    fn casts_give_the_bits_or_the_refusal_of_the_cpu() {
+        for_seeds(150, |rng| {
+            let any = Some(pick(rng, DType::ALL)).filter(|dtype| dtype.is_value());
+            let dtype = any.filter(|dtype| dtype.is_operand()).unwrap_or(DType::F32);
+            let kind = Kind { dtype, quantized: false, value: &|rng| any_bits(rng, dtype) };
+            let (tensor, mut cells) = random::tensor(rng, kind);
+            let ops = random::ops(rng, &mut cells, 3);
+            let wanted = pick(rng, &[DType::F32, DType::F16, DType::BF16]);
+            let cast = viewed(&tensor, &ops).astype(wanted).unwrap();
+            match (gpu(rng, &cast, &[], None), cast.to_dense(&Device::Cpu)) {
+                (Ok(found), Ok(expected)) => {
+                    let bits = |dense| oracle::cells(dense).mapv(|(bits, _)| bits);
+                    assert_same(&bits(&found), &bits(&expected), &tensor, &ops);
+                }
+                (Err(found), Err(_)) => {
+                    assert!(matches!(found.detail(), Some(binsparse::Detail::Value { .. })))
+                }
+                (found, expected) => panic!("{:?}, not {:?}", found.err(), expected.err()),
+            }
+        });
+    }
     #[test]
     fn plain_values() {
         super::plain_values_move(400, super::gpu);
