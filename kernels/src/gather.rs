@@ -110,9 +110,11 @@ fn write_chunk(
             ComptimeOption::None => {}
         }
         let mut run = Array::<u32>::new(width);
-        let (stored, length) = read_run(values, second, lists, row, column, done, &mut run, size);
         let row_end = done + rows.columns - column;
-        let next = (done + length.min(size)).min(row_end).min(stop);
+        let wanted = row_end.min(stop) - done;
+        let (stored, length) =
+            read_run(values, second, lists, row, column, done, wanted, &mut run, size);
+        let next = done + length.min(wanted);
         #[unroll]
         for word in 0..width {
             let absent = fill_word(fill, chunk * comptime!(width as u32) + comptime!(word as u32));
@@ -152,8 +154,8 @@ pub(crate) fn fill_word(fill: &Sequence<Number>, index: u32) -> u32 {
     select(index % 4 < 2, select(odd, words[1], words[0]), select(odd, words[3], words[2]))
 }
 
-/// Reads `size` elements, of which those from `skipped` on start at (`row`, `column`). Gives whether
-/// they are stored, and the length of their run.
+/// Reads `size` elements, of which those from `skipped` on start at (`row`, `column`), and at most
+/// `wanted` lie in the output. Gives whether they are stored, and the length of their run.
 #[cube]
 #[expect(clippy::too_many_arguments, reason = "kernels pass their context by hand")]
 fn read_run(
@@ -163,6 +165,7 @@ fn read_run(
     row: u32,
     column: u32,
     skipped: u32,
+    wanted: u32,
     words: &mut Array<u32>,
     #[comptime] size: u32,
 ) -> (bool, u32) {
@@ -187,7 +190,7 @@ fn read_run(
             (stored, 1u32.runtime())
         }
         Second::Formula(operands) => {
-            operands.dequantize(values, lists, row, column, skipped, words, size)
+            operands.dequantize(values, lists, row, column, skipped, wanted, words, size)
         }
     }
 }

@@ -141,7 +141,8 @@ pub struct Operands {
 #[cube]
 impl Operands {
     /// Fills `words` with the `size` values of a chunk, of which those from `skipped` on start at
-    /// (`row`, `column`). Gives whether they are stored, and how many of them are right.
+    /// (`row`, `column`). Gives whether they are stored, and how many of them are right. A run may
+    /// go on past the `wanted` values of the output, where nothing is at fault.
     #[expect(clippy::too_many_arguments, reason = "kernels pass their context by hand")]
     pub(crate) fn dequantize(
         &self,
@@ -150,6 +151,7 @@ impl Operands {
         row: u32,
         column: u32,
         skipped: u32,
+        wanted: u32,
         words: &mut Array<u32>,
         #[comptime] size: u32,
     ) -> (bool, u32) {
@@ -196,7 +198,7 @@ impl Operands {
                 length = 1;
             }
         }
-        if found.stored && overflows != 0 && overflows.trailing_zeros() < length.min(size) {
+        if found.stored && overflows != 0 && overflows.trailing_zeros() < length.min(wanted) {
             self.decoder.report_overflow();
         }
         (found.stored, length)

@@ -121,7 +121,10 @@ impl BlockGrid {
     fn reads_directly(&self, window: &Gather) -> bool {
         // A tile neither measures what is not stored, nor gives it any other code than 0.
         let skips_zeros = self.rule.recipe.fit != Fit::Span && self.rule.code_of_zero() == 0;
+        // It also measures the mirror of a diagonal, which has the right magnitude but maybe not sign.
+        let measures_right = self.rule.recipe.fit == Fit::Magnitude || window.mirror.is_none();
         window.layers().iter().all(|layer| layer.layout.single_stage().is_some())
+            && measures_right
             && !(window.dequantizes || window.kernels_convert())
             && !window.tests_triangle()
             && window.storage.fill == 0

@@ -74,6 +74,27 @@ fn a_failed_allocation_is_an_error() -> Result<()> {
     Ok(())
 }
 
+#[test]
+fn a_value_beside_a_view_is_not_at_fault() -> Result<()> {
+    let row = Tensor::from_ndarray(ndarray::arr1(&[1.0_f32, 2.0, 1e9]))?.to_gpu(&gpu())?;
+    assert!(row.dequantize(DType::F16).is_err());
+    let halves = row.slice([..2])?.dequantize(DType::F16)?.to_dense()?;
+    assert_eq!(*halves.values, [0x00, 0x3c, 0x00, 0x40]);
+    Ok(())
+}
+
+#[test]
+fn the_diagonal_of_a_skew_matrix_keeps_its_sign_in_a_scale() -> Result<()> {
+    let mut descriptor = binsparse::Descriptor::named("COO", vec![2, 2], DType::F32, 1)?;
+    let symmetry = binsparse::Symmetry::Skew;
+    descriptor.structure = Some(binsparse::Structure { symmetry, lower: true });
+    let index = |name: &str| (name.into(), vec![0_u64].into());
+    let arrays = [index("indices_0"), index("indices_1"), ("values".into(), vec![8.0_f32].into())];
+    let codes = Tensor::from_parts(descriptor, arrays)?.quantize(Scheme::new(Codes::Q4_0))?;
+    assert_holds(&codes.to_gpu(&gpu())?, &codes);
+    Ok(())
+}
+
 /// Entries on a pattern that repeats in no tile.
 fn scattered(shape: [u64; 2], count: u64) -> Tensor {
     let coordinates = [(shape[0], 7919), (shape[1], 104_729)].map(|(extent, prime)| {
