@@ -181,7 +181,8 @@ fn upload_layer(gpu: &Gpu, layer: Layer, region: &[Range<u64>]) -> Result<Option
     }
     // The layout counts within `region`, so no less of a block may be read, though less may show.
     let selection = layer.select().with_block(&region[tail..]);
-    let is_as_stored = !layer.converts() && !selection.skips();
+    // Operands are read by the selection, and must get the same blocks as their codes.
+    let is_as_stored = !layer.converts() && selection.is_box(region);
     let parts = match is_as_stored.then(|| gather.storage.stretch(region)).transpose()?.flatten() {
         Some(stretch) => vec![(stretch.keys, stretch.values)],
         None => gather.storage.walk_selection(&selection, |batch| {

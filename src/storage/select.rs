@@ -113,6 +113,12 @@ impl Selection {
         Self { footprint: self.read.clone(), ..self }
     }
 
+    /// Whether what is read is just this box.
+    #[cfg(feature = "cubecl")]
+    pub fn is_box(&self, region: &[Range<u64>]) -> bool {
+        self.boxes() == 1 && self.region(0) == region
+    }
+
     /// The box with this `number`.
     pub(super) fn region(&self, mut number: u64) -> Region {
         let mut region = vec![0..0; self.read.len()];
