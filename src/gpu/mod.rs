@@ -11,7 +11,7 @@
 //! | `arguments` | Turns that choice into the kernel's arguments |
 //! | `tensor` | Holds the result |
 //!
-//! Only `runtime` knows wgpu from CUDA.
+//! `runtime` starts wgpu or CUDA, and has each one's way to allocate and upload.
 
 #[cfg(feature = "cubecl")]
 mod arguments;

@@ -21,7 +21,7 @@ pub(crate) use select::Selection;
 pub(crate) use slices::{ArraySlice, JoinedSlices};
 pub(crate) use walk::{Batch, gather_faults};
 
-use indices::IndexArray;
+use indices::{Column, IndexArray, check_order, check_range};
 
 use crate::{
     DType, Descriptor, Diagnostic, Diagnostics, Formula, Level, Number, Result, Structure,
@@ -88,6 +88,23 @@ impl SparseLevel {
         let len = self.indices[0].len();
         let Some(pointers) = &self.pointers else { return Ok(vec![0, len]) };
         pointers.read_pointers(parents.start..parents.end + 1, len, self.allows_empty)
+    }
+
+    /// The checked indices at `positions`, of fibres with these `starts`, in dimensions of `extents`.
+    /// Also gives how many entries the columns have before the first position: the one there shows
+    /// whether the order holds across the cut.
+    fn read_checked(
+        &self,
+        positions: Range<u64>,
+        starts: &[u64],
+        extents: &[u64],
+    ) -> Result<(Vec<Column<'_>>, usize)> {
+        let from = positions.start.saturating_sub(1).max(starts[0]);
+        let columns = self.indices.iter().map(|array| array.read(from..positions.end));
+        let columns = columns.collect::<Result<Vec<_>>>()?;
+        check_range(&columns, extents)?;
+        check_order(&columns, starts)?;
+        Ok((columns, (positions.start - from) as usize))
     }
 }
 

@@ -7,10 +7,7 @@
 
 use std::{ops::Range, sync::Arc};
 
-use super::{
-    ArraySlice, SparseLevel, Storage, StoredLevel,
-    indices::{check_order, check_range},
-};
+use super::{ArraySlice, SparseLevel, Storage, StoredLevel};
 use crate::{
     DType, Result,
     format::array::Array,
@@ -74,12 +71,7 @@ impl Keys {
     /// Writes the keys from position `start` of the level on.
     fn make(&self, start: u64, keys: &mut [[u8; 4]]) -> Result<()> {
         let (Self { level, extents, starts }, end) = (self, start + keys.len() as u64);
-        // The entry before shows whether the order holds across the cut.
-        let from = start.saturating_sub(1).max(starts[0]);
-        let columns = level.indices.iter().map(|array| array.read(from..end));
-        let columns = columns.collect::<Result<Vec<_>>>()?;
-        check_range(&columns, extents)?;
-        check_order(&columns, starts)?;
+        let (columns, before) = level.read_checked(start..end, starts, extents)?;
         let (first, fibre_size) = (starts.partition_point(|&at| at <= start) - 1, count(extents));
         for fibre in (first..starts.len() - 1).take_while(|&fibre| starts[fibre] < end) {
             let own = starts[fibre].max(start) - start..starts[fibre + 1].min(end) - start;
@@ -87,7 +79,7 @@ impl Keys {
             keys[own.start as usize..own.end as usize].fill(corner.to_ne_bytes());
         }
         for (column, stride) in columns.iter().zip(row_major(extents)) {
-            column.add_to(keys, (start - from) as usize, stride as u32);
+            column.add_to(keys, before, stride as u32);
         }
         Ok(())
     }

@@ -19,7 +19,6 @@ use super::{Selection, SparseLevel, Storage, StoredLevel};
 use crate::{
     Diagnostic, Error, Result,
     layout::{Columns, Region, bands, count, extents, whole},
-    storage::indices::{check_order, check_range},
 };
 
 /// The positions that one thread takes at a time: their columns stay in its cache.
@@ -251,18 +250,13 @@ impl<T: Send> Descent<'_, T> {
         let only_checks = is_last && self.visit.is_none() && self.storage.structure.is_none();
         let chunk = if is_last { self.blocks_per_batch() } else { BATCH_POSITIONS };
         in_chunks(children, chunk, |positions| {
-            // The entry before the chunk shows whether the order holds across the cut.
-            let from = positions.start.saturating_sub(1).max(starts[0]);
-            let read = indices.iter().map(|array| array.read(from..positions.end));
-            let read = read.collect::<Result<Vec<_>>>()?;
-            check_range(&read, &self.storage.shape[*dim..])?;
-            check_order(&read, &starts)?;
+            let extents = &self.storage.shape[*dim..];
+            let (read, before) = level.read_checked(positions.clone(), &starts, extents)?;
             if only_checks {
                 return Ok(Vec::new());
             }
             let mut columns = inherit(&parents.columns, &starts, &positions);
-            columns
-                .extend(read.iter().map(|column| column.widen((positions.start - from) as usize)));
+            columns.extend(read.iter().map(|column| column.widen(before)));
             self.descend(depth + 1, Frontier { positions, columns })
         })
     }

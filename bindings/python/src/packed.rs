@@ -86,11 +86,12 @@ pub fn cuda_from_packed(
 ) -> PyResult<DeviceHandle> {
     // A copy has no pitch that the caller's rows lack, and no consumer that could write to it.
     let elements = |handle: &DeviceHandle| {
-        handle.tensor.gpu().synchronize()?;
         let rows = handle.tensor.copy()?;
         Ok((rows.shape().to_vec(), rows.element_type(), rows.only_shard()?.handle().clone()))
     };
     run(py, || {
+        // All the parts are on one device, so one wait serves them.
+        units.tensor.gpu().synchronize()?;
         let (shape, dtype, buffer) = elements(units)?;
         let formula = codes.formula(&operands, |operand| elements(operand.get()))?;
         let packing = codes.packing(dtype, &shape)?;

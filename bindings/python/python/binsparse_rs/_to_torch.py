@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import _core
+from ._bytes import flat
 from ._cuda import index_of, on_device
 from ._device import DeviceTensor
 from ._errors import DeviceError, RequestError
@@ -59,7 +60,7 @@ def _moved(array: NDArray[Any], device: object, dtype: str | None = None) -> Any
     dtype = dtype or array.dtype.name
     if _is_cpu(device):
         return _on_cpu(array, dtype)
-    handle = _core.from_dense(array.shape, (dtype, array.reshape(-1).view(np.uint8)), False)
+    handle = _core.from_dense(array.shape, flat(array, dtype), False)
     return to_device(handle, device).to_torch()
 
 
