@@ -64,14 +64,16 @@ pub fn with_progress<T: Send>(
     work: impl FnOnce() -> Result<T> + Send,
 ) -> Result<T> {
     thread_local! {
-        /// One set of threads serves all the files that a command is given.
-        static IDLE: Cell<Option<Watcher>> = const { Cell::new(None) };
+        /// One set of threads serves all the files that a command is given. It is never dropped,
+        /// since Windows has ended those threads by the time that it would be.
+        static IDLE: Cell<Option<&'static mut Watcher>> = const { Cell::new(None) };
     }
     let style = |template| ProgressStyle::with_template(template).expect("the template is valid");
     let bar =
         ProgressBar::hidden().with_message(label).with_style(style("{spinner} {msg} {elapsed}"));
     let is_terminal = std::io::stderr().is_terminal();
-    let mut watcher = IDLE.take().map_or_else(Watcher::new, Ok)?;
+    let start = || Watcher::new().map(|watcher| Box::leak(Box::new(watcher)));
+    let watcher = IDLE.take().map_or_else(start, Ok)?;
     let result = watcher.run(work, |Progress { done, total, .. }| {
         if is_terminal && bar.is_hidden() && bar.elapsed() >= PATIENCE {
             bar.set_draw_target(ProgressDrawTarget::stderr());

@@ -34,7 +34,7 @@ pub(super) fn encode(view: &Tensor, pending: &Quantizer, job: Job) -> Result<Enc
         together if count(&together) == 1 => vec![1; shape.len()],
         _ => shape.into(),
     };
-    let block = pending.scheme.block_for(shape, &together)?;
+    let block = pending.block_within(&together)?;
     let viewed = view.steps.iter().fold(Layout::blocks(shape, &block), Layout::then).grain();
     let (group, is_single) = (stored_group(target, &viewed), block == whole(shape));
     if count(&group) == 1 && count(&block) > 1 && !is_single {

@@ -24,7 +24,7 @@ use super::{
     replace_file, reserve_disk, saved,
     source::{Bytes, Source},
 };
-use crate::{DType, Detail, Error, Library, Result};
+use crate::{DType, Descriptor, Detail, Error, Library, Result, format::descriptor::Provenance};
 
 /// The most bytes that deflate can make of one.
 const DEFLATE_RATIO: u64 = 1032;
@@ -147,6 +147,13 @@ impl Npz {
         members::assemble(&text, &names, || size, |name| self.member(name)?.vector())
     }
 
+    /// The keys beside the descriptor, for which another library's file has no place.
+    fn user_keys(&mut self) -> Vec<String> {
+        let text = self.member(DESCRIPTOR).and_then(|member| member.text()).unwrap_or_default();
+        let parsed = Descriptor::parse(&text, Provenance::Written, None);
+        parsed.into_iter().flat_map(|(found, _)| found.user_keys).map(|(key, _)| key).collect()
+    }
+
     /// The members that are no part of the archive's tensor.
     fn others(&mut self) -> Vec<String> {
         let own = match self.member(DESCRIPTOR).and_then(|member| member.text()) {
@@ -242,6 +249,9 @@ pub(super) fn survey(path: &Path, library: Option<Library>) -> Result<Option<Npz
     let Some(old) = Source::existing(path)?.filter(is_zip) else { return Ok(None) };
     let mut old = Npz::open(Arc::new(old)).map_err(members::unreadable(path))?;
     members::keep_others(path, &old.others(), "write to a new file")?;
+    if library.is_some() {
+        members::keep_others(path, &old.user_keys(), "write to a new file")?;
+    }
     match old.library() {
         Some(owner) if Some(owner) != library => Err(Error::request(format!(
             "{path:?} was saved by {}, which could no longer read it; write to a new file, or \

@@ -75,6 +75,25 @@ impl Revision {
     }
 }
 
+/// Makes the next write through a memory map, such as `np.memmap`'s, give the file a new revision.
+///
+/// Only the first write to a page since it was flushed does so. So a file is flushed if some program
+/// has it open for writing, which shows in the refusal of a lease.
+#[cfg(target_os = "linux")]
+pub(super) fn expose_mapped_writes(file: &fs::File) {
+    /// Chooses the signal for a writer that comes during the lease. The usual one would end us.
+    const F_SETSIG: libc::c_int = 10;
+    let descriptor = std::os::fd::AsRawFd::as_raw_fd(file);
+    // SAFETY: these commands take integers, and the file is open.
+    let control =
+        |command, argument: libc::c_int| unsafe { libc::fcntl(descriptor, command, argument) };
+    if control(F_SETSIG, libc::SIGURG) == 0 && control(libc::F_SETLEASE, libc::F_RDLCK) == 0 {
+        control(libc::F_SETLEASE, libc::F_UNLCK);
+    } else if std::io::Error::last_os_error().kind() == std::io::ErrorKind::WouldBlock {
+        _ = file.sync_data();
+    }
+}
+
 /// A time that is no later than the one that a write would get now.
 fn file_clock() -> SystemTime {
     #[cfg(target_os = "linux")]

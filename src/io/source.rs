@@ -44,6 +44,8 @@ impl Source {
             return Err(at(path)(io::Error::other("not a regular file")));
         }
         let file = File::open(path).map_err(at(path))?;
+        #[cfg(target_os = "linux")]
+        super::revision::expose_mapped_writes(&file);
         let revision = Revision::of(&file.metadata().map_err(at(path))?).settled();
         Ok(Self { file, path: path.into(), len: revision.len, revision })
     }

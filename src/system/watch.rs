@@ -11,6 +11,7 @@ use std::{
         atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
         mpsc::{RecvTimeoutError, channel},
     },
+    thread::{self, JoinHandle},
     time::Duration,
 };
 
@@ -57,6 +58,19 @@ thread_local! {
 pub struct Watcher {
     threads: ThreadPool,
     state: Arc<State>,
+    /// Dropped after the pool, which only tells its threads to end.
+    _ending: Joined,
+}
+
+/// Waits for threads when it is dropped. A thread that ends while the process exits can crash it:
+/// both free what a GPU's driver keeps for that thread.
+#[derive(Default)]
+struct Joined(Vec<JoinHandle<()>>);
+
+impl Drop for Joined {
+    fn drop(&mut self) {
+        self.0.drain(..).for_each(|thread| drop(thread.join()));
+    }
 }
 
 impl Watcher {
@@ -65,10 +79,15 @@ impl Watcher {
         let state = Arc::<State>::default();
         let shared = state.clone();
         let introduce = move |_| WATCHED.with(|watched| drop(watched.set(shared.clone())));
-        let threads = ThreadPoolBuilder::new().start_handler(introduce).build();
+        let mut ending = Joined::default();
+        let spawn = |worker: rayon::ThreadBuilder| {
+            thread::Builder::new().spawn(|| worker.run()).map(|thread| ending.0.push(thread))
+        };
+        let threads =
+            ThreadPoolBuilder::new().start_handler(introduce).spawn_handler(spawn).build();
         let threads =
             threads.map_err(|error| Error::too_large(format!("cannot start threads: {error}")))?;
-        Ok(Self { threads, state })
+        Ok(Self { threads, state, _ending: ending })
     }
 
     /// Does `work`, and meanwhile calls `tick` on this thread 20 times a second.
@@ -121,4 +140,17 @@ pub(crate) fn report(done: u64, total: u64) {
             state.total.store(total, Relaxed);
         }
     });
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn its_threads_have_ended_once_a_watcher_is_dropped() {
+        let watcher = Watcher::new().unwrap();
+        let state = Arc::downgrade(&watcher.state);
+        drop(watcher);
+        assert_eq!(state.strong_count(), 0);
+    }
 }

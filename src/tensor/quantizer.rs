@@ -18,18 +18,31 @@ pub(crate) struct Quantizer {
     /// A tensor of `float32` values.
     pub input: Tensor,
     pub scheme: Scheme,
-    /// The block along each axis of the input.
-    pub block: Vec<u64>,
+    /// The block along each axis of the input. The first result that needs it fits it to its layout,
+    /// and all later ones keep it, so that the tensor has only one set of values.
+    block: OnceLock<Vec<u64>>,
+    /// The block if that first result is dense.
+    dense_block: Vec<u64>,
     rule: OnceLock<Rule>,
     on_cpu: OnceLock<Tensor>,
 }
 
 impl Quantizer {
-    /// The quantizer for a dense result.
     pub fn new(input: Tensor, scheme: Scheme) -> Result<Self> {
         scheme.check()?;
-        let block = scheme.block_for(input.shape(), input.shape())?;
-        Ok(Self { input, scheme, block, rule: OnceLock::new(), on_cpu: OnceLock::new() })
+        let dense_block = scheme.block_for(input.shape(), input.shape())?;
+        let (block, rule, on_cpu) = Default::default();
+        Ok(Self { input, scheme, block, dense_block, rule, on_cpu })
+    }
+
+    fn block(&self) -> &[u64] {
+        self.block.get_or_init(|| self.dense_block.clone())
+    }
+
+    /// The block for a result whose layout stores `together` as one dense block.
+    pub fn block_within(&self, together: &[u64]) -> Result<Vec<u64>> {
+        let fitted = self.scheme.block_for(self.input.shape(), together)?;
+        Ok(self.block.get_or_init(|| fitted).clone())
     }
 
     fn rule(&self) -> Result<&Rule> {
@@ -48,7 +61,7 @@ impl Quantizer {
             Operand { dtype, block: Some(layout.grain()) }
         };
         let single = |_| operand(DType::F32, shape);
-        Ok(self.rule()?.formula(|_, dtype| operand(dtype, &self.block), single))
+        Ok(self.rule()?.formula(|_, dtype| operand(dtype, self.block()), single))
     }
 
     /// All the codes, in memory. Those of the CPU are kept for the next call.
@@ -70,8 +83,7 @@ impl Quantizer {
         device: &Device,
         mut sink: impl FnMut(Tensor) -> Result<()>,
     ) -> Result<()> {
-        let (shape, mut rule, mut block) =
-            (self.input.shape(), self.rule()?.clone(), &self.block[..]);
+        let (shape, mut rule, mut block) = (self.input.shape(), self.rule()?.clone(), self.block());
         // With one scale in all, a pass of its own measures the block, and then bands may cut it.
         if count(shape) > most.into() && block == shape {
             (rule.floor, block) = (rule.recipe.fit.measure(&self.survey()?), &[]);
@@ -84,10 +96,10 @@ impl Quantizer {
     fn run(&self, region: &[Range<u64>], rule: &Rule, device: &Device) -> Result<Dense> {
         let gather = self.input.values(device)?.window(region);
         let codes = match device {
-            Device::Cpu => cpu::quantize(&gather, rule, &self.block)?,
+            Device::Cpu => cpu::quantize(&gather, rule, self.block())?,
             #[cfg(feature = "cubecl")]
             Device::Gpu(gpu) => {
-                gpu.upload_quantized(&gather, rule, &self.block)?.materialize()?.to_dense()?
+                gpu.upload_quantized(&gather, rule, self.block())?.materialize()?.to_dense()?
             }
         };
         self.measure(&gather, || Ok(codes.clone())).map(|()| codes)
@@ -97,14 +109,14 @@ impl Quantizer {
     #[cfg(feature = "cubecl")]
     pub fn upload(&self, gpu: &crate::Gpu) -> Result<crate::Resident> {
         let gather = self.input.values(&Device::Gpu(gpu.clone()))?;
-        let resident = gpu.upload_quantized(&gather, self.rule()?, &self.block)?;
+        let resident = gpu.upload_quantized(&gather, self.rule()?, self.block())?;
         self.measure(&gather, || resident.materialize()?.to_dense()).map(|()| resident)
     }
 
     /// Tells the scheme's meter, if it has one, how near the codes of `input` came to it.
     fn measure(&self, input: &Gather, codes: impl FnOnce() -> Result<Dense>) -> Result<()> {
         let Some(meter) = &self.scheme.meter else { return Ok(()) };
-        meter.set_block(&self.block);
+        meter.set_block(self.block());
         meter.compare(input, &Tensor::from_dense(codes()?)?.values(&Device::Cpu)?)
     }
 

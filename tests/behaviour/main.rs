@@ -42,7 +42,9 @@ fn for_seeds(cases: u64, check: impl Fn(&mut fastrand::Rng)) {
         let (start, end) = range.split_once("..").expect("a range such as 100..200");
         start.parse().unwrap()..end.parse().unwrap()
     });
-    for seed in chosen.unwrap_or(0..cases) {
+    /// With this seed, sparse codes and their operands once got different blocks on the GPU.
+    const ONCE_FAILED: u64 = 1069;
+    for seed in chosen.unwrap_or(0..cases).chain([ONCE_FAILED]) {
         let run = std::panic::AssertUnwindSafe(|| check(&mut fastrand::Rng::with_seed(seed)));
         assert!(std::panic::catch_unwind(run).is_ok(), "seed {seed} fails");
     }

@@ -49,6 +49,24 @@ fn narrow_codes_get_blocks_wherever_the_layout_holds_them() -> Result<()> {
 }
 
 #[test]
+fn the_first_result_fixes_the_default_block() -> Result<()> {
+    let weights = Tensor::from_ndarray(layer([64, 128], 0.02))?;
+    let quantized = || weights.quantize(Scheme::new(Codes::Q4S));
+    for format in ["CSR", "bsr:16x16"] {
+        let saved_first = quantized()?;
+        assert_eq!(
+            to(&saved_first, format)?.to_ndarray::<f32>()?,
+            saved_first.to_ndarray::<f32>()?
+        );
+    }
+    let read_first = quantized()?;
+    let values = read_first.to_ndarray::<f32>()?;
+    assert_eq!(to(&read_first, "bsr:16x16")?.to_ndarray::<f32>()?, values);
+    assert!(to(&read_first, "CSR").unwrap_err().to_string().contains("one scale for the whole"));
+    Ok(())
+}
+
+#[test]
 fn a_block_means_the_same_in_every_layout() -> Result<()> {
     let pruned = layer([48, 96], 1.0)
         * Array2::from_shape_fn((48, 96), |(i, j)| ((i / 16 + j / 16) % 2) as f32);

@@ -123,3 +123,20 @@ def test_a_file_that_is_overwritten_in_place_is_not_read():
     np.save("a.npy", np.zeros(100_000))
     with pytest.raises(bsp.ChangedError):
         tensor.to_numpy()
+
+
+def test_a_write_through_a_map_that_was_never_flushed_is_noticed():
+    mapped = np.lib.format.open_memmap("a.npy", "w+", np.float32, (100_000,))
+    mapped[:] = 1
+    tensor = bsp.open("a.npy")
+    assert tensor[-1] == 1
+    mapped[50_000:] = 2
+    with pytest.raises(bsp.ChangedError):
+        tensor.to_numpy()
+
+
+def test_the_users_keys_are_not_lost_to_a_file_for_scipy():
+    bsp.save("a.npz", MATRIX, format="csr", user_keys={"epoch": 12})
+    with pytest.raises(bsp.RequestError, match='would drop "epoch"'):
+        bsp.save("a.npz", bsp.open("a.npz"), library="scipy")
+    assert bsp.open("a.npz").descriptor["epoch"] == 12

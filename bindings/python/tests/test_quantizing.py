@@ -50,12 +50,14 @@ def test_a_quantized_csr_has_one_scale_or_is_refused():
         matrix.quantize("q4s", block="rows")
 
 
-def test_a_meter_tells_of_the_last_block_alone():
+def test_what_is_saved_is_what_is_read():
     meter = bsp.Meter()
     quantized = bsp.from_array(scipy.sparse.csr_array(PRUNED)).quantize("q4s", meter=meter)
-    for read in (quantized.to_numpy, lambda: bsp.save("a.h5", quantized) or bsp.open("a.h5")):
-        error = np.linalg.norm(np.asarray(read()) - PRUNED) / np.linalg.norm(PRUNED)
-        assert meter.relative_error == pytest.approx(error, rel=1e-4)
+    bsp.save("a.h5", quantized)
+    for same in (quantized, pickle.loads(pickle.dumps(quantized))):
+        assert_array_equal(same, bsp.open("a.h5"))
+    error = np.linalg.norm(quantized - PRUNED) / np.linalg.norm(PRUNED)
+    assert meter.relative_error == pytest.approx(error, rel=1e-4)
 
 
 def test_a_block_gives_the_same_values_in_stored_blocks():

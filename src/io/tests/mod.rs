@@ -221,7 +221,8 @@ fn zarr_chunks_may_be_absent_but_neither_vast_nor_bombs() {
     fs::write(&chunk, codec::deflate(&[], 1 << 20, 1, true).unwrap()).unwrap();
     refused(values(&path, None), "more than its 12 bytes");
     fs::remove_file(chunk).unwrap();
-    edit(&metadata, |array| array["fill_value"] = json!(5));
+    refused(values(&path, None), "its file is missing");
+    edit(&metadata, |array| (array["fill_value"], array["attributes"]) = (json!(5), json!({})));
     assert_eq!(values(&path, None).unwrap(), [5; 3]);
     edit(&metadata, |array| array["shape"] = json!([1 << 22]));
     refused(open(&path, None), "error[limit]");

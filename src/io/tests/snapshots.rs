@@ -123,7 +123,8 @@ fn a_chunk_that_appears_later_is_not_seen() {
     let before = crate::open(&path).unwrap();
     fs::rename(&aside, &chunk).unwrap();
     let after = crate::open(&path).unwrap();
-    assert_eq!([only_value(&before).unwrap(), only_value(&after).unwrap()], [0, 1]);
+    refused(only_value(&before), "its file is missing");
+    assert_eq!(only_value(&after).unwrap(), 1);
     assert_ne!(before.file_version(), after.file_version());
 }
 

@@ -134,6 +134,9 @@ impl Decoder for Files {
     fn decode(&self, index: u64, out: &mut [u8]) -> Result<()> {
         let size = self.metadata.dtype.bytes(1);
         let Some((file, range)) = self.locate(index)? else {
+            if self.metadata.is_complete {
+                return Err(self.damaged(index, "its file is missing"));
+            }
             bits::fill(out, self.metadata.fill, 8 * size);
             if self.metadata.encoding.big_endian {
                 swap_bytes(out, self.metadata.dtype);

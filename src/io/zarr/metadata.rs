@@ -23,6 +23,9 @@ const ARRAY_FIELDS: [&str; 8] = [
     "dimension_names",
 ];
 
+/// The attribute of an array whose chunks were all written, so that an absent one has been lost.
+pub(super) const COMPLETE: &str = "binsparse_complete";
+
 /// How an array is stored.
 pub(super) struct Metadata {
     pub dtype: DType,
@@ -33,6 +36,8 @@ pub(super) struct Metadata {
     pub prefix: &'static str,
     /// The bits of each element of a chunk that is absent.
     pub fill: u128,
+    /// Whether it has the attribute [`COMPLETE`].
+    pub is_complete: bool,
     pub encoding: Encoding,
     pub shard: Option<Shard>,
 }
@@ -56,9 +61,7 @@ pub(super) struct Shard {
 impl Metadata {
     pub(super) fn read(store: &Directory, place: &Path, name: &str) -> Result<Self> {
         let metadata = match Node::read(store, place, "zarr.json")? {
-            Some(node) => {
-                node.check_fields(&ARRAY_FIELDS).and_then(|()| Self::version_3(&node.fields))
-            }
+            Some(node) => node.check_fields(&ARRAY_FIELDS).and_then(|()| Self::version_3(&node)),
             None => match Node::read(store, place, ".zarray")? {
                 Some(node) => Self::version_2(&node.fields),
                 None => Err("has no zarr.json or .zarray".into()),
@@ -83,10 +86,11 @@ impl Metadata {
             fill: fill(&metadata["fill_value"], dtype)?,
             encoding: Encoding { big_endian: descr.starts_with('>'), codec, checksum: false },
             shard: None,
+            is_complete: false,
         })
     }
 
-    fn version_3(metadata: &Value) -> Result<Self, String> {
+    fn version_3(Node { fields: metadata, attributes }: &Node) -> Result<Self, String> {
         if metadata["node_type"] != "array" {
             return Err("is a group".into());
         }
@@ -121,7 +125,9 @@ impl Metadata {
             (chunk, codecs) = (inner, &sharding["codecs"]);
         }
         let (fill, encoding) = (fill(&metadata["fill_value"], dtype)?, encoding(codecs)?);
-        Ok(Self { dtype, len, chunk, prefix, fill, encoding, shard })
+        // A program that copies the attributes to an array of its own leaves out chunks of zeros.
+        let is_complete = attributes.contains_key(COMPLETE) && fill != 0;
+        Ok(Self { dtype, len, chunk, prefix, fill, is_complete, encoding, shard })
     }
 }
 

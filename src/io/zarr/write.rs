@@ -10,9 +10,9 @@ use std::{
 use rayon::prelude::*;
 use serde_json::{Value, json};
 
-use super::node::Node;
+use super::{metadata::COMPLETE, node::Node};
 use crate::{
-    Error, Result,
+    DType, Error, Result,
     io::{
         Outgoing, WriteOptions, codec,
         directory::{self, Directory},
@@ -108,7 +108,8 @@ fn others(
             continue;
         }
         let array = Node::array(store, &place.join(&name))?.unwrap_or_default();
-        let notes = array.attributes.keys().chain(array.optional_fields());
+        let notes =
+            array.attributes.keys().filter(|key| *key != COMPLETE).chain(array.optional_fields());
         others.extend(notes.map(|key| format!("{name}/{key}")));
         let is_chunk = |file: &str| file.trim_start_matches("c.").parse::<u64>().is_ok();
         for inner in [name.clone(), format!("{name}/c")] {
@@ -126,7 +127,15 @@ fn describe(place: &Path, metadata: &impl Display) -> io::Result<()> {
     fs::write(place.join("zarr.json"), format!("{metadata:#}\n"))
 }
 
-/// Chunks of zeros are written too, so that no array passes the reader's limit on unwritten data.
+/// A value that no chunk is likely to be full of, since zarr-python removes such a chunk on an edit.
+fn unlikely_fill(dtype: DType) -> Value {
+    match dtype {
+        DType::F16 | DType::F32 | DType::F64 => json!("NaN"),
+        _ => json!(101),
+    }
+}
+
+/// Every chunk is written, so that a reader can tell when one is lost.
 fn write_array(path: &Path, group: &Path, array: Outgoing, level: Option<u8>) -> Result<()> {
     let (place, carrier) = (group.join(&array.name), array.dtype.carrier());
     let chunk = array.bytes()?.clamp(carrier.bytes(1) as u64, CHUNK as u64) as usize;
@@ -140,7 +149,8 @@ fn write_array(path: &Path, group: &Path, array: Outgoing, level: Option<u8>) ->
         "data_type": carrier.name(),
         "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": [chunk / carrier.bytes(1)]}},
         "chunk_key_encoding": {"name": "default", "configuration": {"separator": "/"}},
-        "fill_value": 0,
+        "fill_value": unlikely_fill(carrier),
+        "attributes": {COMPLETE: true},
         "codecs": codecs,
     });
     // Not `create_dir_all`, which would hide that the group has been taken away.

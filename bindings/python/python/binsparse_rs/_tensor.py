@@ -88,6 +88,16 @@ class _Parts:
         return Tensor(self.handle, (_Parts.tensor, (self,)), ())
 
 
+class _DefaultBlock:
+    """The block that a quantized tensor's first result chooses, which a copy must have too."""
+
+    def __init__(self, handle: _core.Handle) -> None:
+        self.handle = handle
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, (self.handle.scale_block(),)
+
+
 def from_own_handle(handle: _core.Handle) -> "Tensor":
     """The tensor of a handle that has no view and no cast."""
     return _Parts(handle).tensor()
@@ -121,7 +131,7 @@ class Tensor(Views, ArrayBehaviour):
         """A file's tensor cannot change, so it is not opened again for each of xarray's copies."""
         if self._handle.file_version:
             return self
-        return _rebuild(deepcopy(self._source, memo), self._calls)
+        return _rebuild(deepcopy(self._source, memo), deepcopy(self._calls, memo))
 
     def __dask_tokenize__(self) -> object:
         from dask.base import tokenize
@@ -154,7 +164,7 @@ class Tensor(Views, ArrayBehaviour):
 
     @property
     def scale_block(self) -> tuple[int, ...] | None:
-        """The elements that share a scale in a dense output, or None if there are no scales."""
+        """The elements that share a scale, or None if there are no scales."""
         block = self._handle.scale_block()
         return None if block is None else tuple(block)
 
@@ -203,10 +213,11 @@ class Tensor(Views, ArrayBehaviour):
         gives their values. A `meter` then has the block that was used, and the error.
         """
         extents = block if block is None or isinstance(block, str) else tuple(integers(block))
-        arguments = scheme, extents, None if scale_type is None else type_name(scale_type)
+        scales = None if scale_type is None else type_name(scale_type)
+        handle = self._handle.quantize(scheme, extents, scales, meter)
         # A pickle leaves the meter out, since another process could not report to it.
-        calls = (*self._calls, ("quantize", arguments))
-        return Tensor(self._handle.quantize(*arguments, meter), self._source, calls)
+        arguments = scheme, _DefaultBlock(handle) if block is None else extents, scales
+        return Tensor(handle, self._source, (*self._calls, ("quantize", arguments)))
 
     def to_numpy(self, out: NDArray[Any] | None = None) -> NDArray[Any]:
         """Reads the values into a new array in C order, or into `out`, which is returned.
