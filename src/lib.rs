@@ -7,7 +7,7 @@
 //! # Ok::<(), binsparse::Error>(())
 //! ```
 //!
-//! Start from [`open`] and [`Tensor`].
+//! Start from [`open`] and [`Tensor`], or from [`open_all`] for a model.
 
 #![deny(missing_docs)]
 #![cfg_attr(not(feature = "containers"), allow(dead_code, reason = "the containers share helpers"))]
@@ -22,6 +22,7 @@ mod plan;
 mod storage;
 mod system;
 mod tensor;
+mod tensors;
 mod values;
 
 #[cfg(feature = "cubecl")]
@@ -29,7 +30,7 @@ pub use cubecl;
 pub use encode::{EncodeOptions, Format};
 pub use format::{
     array::Buffer,
-    descriptor::{Descriptor, Level, Structure},
+    descriptor::{Descriptor, Groups, Level, Structure},
     diagnostic::{Diagnostic, Diagnostics, Severity},
     dtype::DType,
     element::Element,
@@ -62,8 +63,9 @@ pub use tensor::{
     StoredArray, Tensor,
     open::{OpenOptions, Validation, open, open_group, validate},
     pattern::{Pattern, PatternCell},
-    save::{SaveOptions, Stamp, write_file},
+    save::{CheckpointPacking, SaveOptions, Stamp, write_file},
 };
+pub use tensors::{Listing, Tensors, open_all};
 pub use values::{
     dense::{Dense, Grid},
     meter::Meter,

@@ -4,7 +4,7 @@ use std::{fs, path::Path};
 
 use binsparse::{Result, Tensor, ndarray::array};
 
-const FEATURES: [(&str, &str, bool); 7] = [
+const FEATURES: [(&str, &str, bool); 8] = [
     ("h5", "hdf5", cfg!(feature = "hdf5")),
     ("npz", "npz", cfg!(feature = "npz")),
     ("zarr", "zarr", cfg!(feature = "zarr")),
@@ -12,6 +12,7 @@ const FEATURES: [(&str, &str, bool); 7] = [
     ("mtx", "matrix-market", cfg!(feature = "matrix-market")),
     ("mtx.gz", "matrix-market", cfg!(feature = "matrix-market")),
     ("safetensors", "safetensors", cfg!(feature = "safetensors")),
+    ("gguf", "gguf", cfg!(feature = "gguf")),
 ];
 
 #[track_caller]
@@ -45,7 +46,8 @@ fn each_container_works_or_names_its_feature() -> Result<()> {
         assert_eq!(path.exists(), is_built);
         let frozen = format!("fixtures/frozen/csr-0.1.0.{extension}");
         let input = match extension {
-            "safetensors" | "mtx.gz" => continue,
+            "gguf" | "mtx.gz" => continue,
+            "safetensors" => Path::new("fixtures/frozen/dense-0.1.0.safetensors"),
             "mtx" => {
                 fs::write(&path, "%%MatrixMarket matrix array real general\n1 1\n1\n").unwrap();
                 &path

@@ -1,6 +1,7 @@
 //! What the fuzz targets share: all that a user would go on to do with a tensor.
 
 pub mod built;
+pub mod layers;
 pub mod saved;
 
 use std::{
@@ -9,7 +10,7 @@ use std::{
 };
 
 use binsparse::{
-    Codes, DType, Dense, Descriptor, Device, EncodeOptions, Format, Level, Result, Scheme, Tensor,
+    Codes, DType, Dense, Descriptor, Device, EncodeOptions, Format, Level, Result, SaveOptions, Scheme, Tensor,
     ViewOp,
 };
 use fastrand::Rng;
@@ -70,6 +71,18 @@ pub fn exercise(opened: Result<Tensor>, input: &[u8]) {
         shown(tensor.inspect().map(|inspection| inspection.to_string()));
         load(rng, tensor);
         encode(rng, tensor, valid, quick);
+    }
+}
+
+/// Lists the tensors at `path`, uses each, and writes them to `output` in a new folder.
+pub fn exercise_all(path: &std::path::Path, output: &str, options: &SaveOptions, input: &[u8]) {
+    let Some(all) = shown(binsparse::open_all(path)) else { return };
+    let listings = shown(all.list()).unwrap_or_default();
+    all.names().for_each(|name| exercise(all.get(name), input));
+    if listings.iter().all(|listing| count(&listing.shape) < SMALL) {
+        let folder = tempfile::tempdir().expect("a temporary folder");
+        shown(all.save(folder.path().join("a.safetensors"), &SaveOptions::new()));
+        shown(all.save(folder.path().join(output), options));
     }
 }
 

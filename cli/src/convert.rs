@@ -1,19 +1,21 @@
 use std::path::PathBuf;
 
-use binsparse::{Detail, Error, Format, Library, Result, SaveOptions, Stamp, Tensor};
+use binsparse::{
+    CheckpointPacking, Detail, Error, Format, Library, Result, SaveOptions, Stamp, Tensor, Tensors,
+};
 
 use crate::{
-    options::{Input, Views, has_extension, of_output},
+    options::{Input, Views, has_extension, of_output, unnamed},
     signals, terminal,
     values::Values,
 };
 
-/// Store a tensor in another container or layout, without making it dense
+/// Store a tensor, or all of a file's, in another container, layout or type
 #[derive(clap::Args)]
 #[command(
     mut_arg("file", |file| file.value_name("IN").index(1)),
     mut_arg("group", |group| group.help(
-        "The tensor's group in IN and in OUT, where they are HDF5 or Zarr; other groups are kept"
+        "The one tensor to convert, by its name in IN and in OUT, which keeps its others [default: all]"
     )),
     after_help = "\
 Examples:
@@ -22,21 +24,30 @@ Examples:
   binsparse convert tensor.npy tensor.zarr --permute 2,0,1 --format gcxs:0,2
   binsparse convert weights.npy weights.h5 --format bsr:32x32 --quantize q4_0
   binsparse convert layer.npz model.h5 --group layers/0
+  binsparse convert model.gguf model.safetensors --dtype bfloat16
+  binsparse convert awq/ shard0/ --match '*down_proj.weight' --slice :,:2752 --packing compressed-tensors
   binsparse convert unsorted.h5 unsorted.h5 --repair"
 )]
 pub struct Convert {
     #[command(flatten)]
     input: Input,
-    /// .h5, .hdf5, .npz, .zarr, .bspnpy, .json, .mtx, .mtx.gz, or dense .npy or .safetensors; it may be IN
+    /// .h5, .hdf5, .npz, .zarr, .bspnpy, .json, .safetensors, .gguf, .mtx, .mtx.gz, dense .npy, or a checkpoint's folder/; it may be IN
     #[arg(value_name = "OUT", index = 2)]
     output: PathBuf,
-    /// A name such as CSR, bsr:RxC, gcxs:AXES, or DESCRIPTOR.json for its levels, reshaping keys
+    /// A name such as CSR or dense, bsr:RxC, gcxs:AXES, or DESCRIPTOR.json for its levels, reshaping keys
     /// and index types [default: keep the layout]
     #[arg(long, value_parser = FormatChoice::parse)]
     format: Option<FormatChoice>,
     /// Write the .npz file that this library's load_npz reads: scipy or pydata
     #[arg(long = "as", value_name = "LIBRARY")]
     library: Option<Library>,
+    /// Give the views, the format and the values' options only to the tensors whose whole name
+    /// matches; the others pass through (repeatable)
+    #[arg(long = "match", value_name = "GLOB")]
+    matching: Vec<String>,
+    /// Write a checkpoint's folder, with its layers packed for this tool: compressed-tensors
+    #[arg(long, value_name = "TOOL")]
+    packing: Option<CheckpointPacking>,
     /// Another group for OUT; / is the root
     #[arg(long, value_name = "NAME")]
     out_group: Option<String>,
@@ -90,7 +101,9 @@ fn user_key(text: &str) -> Result<(String, String), &'static str> {
 
 impl Convert {
     pub fn run(&self) -> Result<()> {
-        let has_groups = has_extension(&self.output, &["h5", "hdf5", "zarr"]);
+        let has_groups =
+            has_extension(&self.output, &["h5", "hdf5", "zarr", "safetensors", "gguf"])
+                || self.packing.is_some();
         let shared_group =
             self.input.location.group.clone().filter(|_| has_groups && self.out_group.is_none());
         let mut options = SaveOptions::new()
@@ -102,15 +115,39 @@ impl Convert {
         options.compress = self.compress;
         options.library = self.library;
         options.user_keys = self.user_keys.clone();
+        options.packing = self.packing;
+        options.matching = self.matching.clone();
         options.check(&self.output).map_err(of_output)?;
+
+        let names_one = options.group.is_some() || self.input.location.group.is_some();
         terminal::with_progress("converting", || {
-            let tensor =
-                self.values.apply(self.views.apply(self.open(shared_group.is_some())?)?)?;
+            let tensor = if names_one || !options.holds_many(&self.output) {
+                self.open(shared_group.is_some())?
+            } else {
+                let all = self.input.open_all()?;
+                let Some(tensor) = unnamed(&all).filter(|_| all.metadata().is_empty()) else {
+                    return self.convert_all(all, &options);
+                };
+                tensor?
+            };
+            let tensor = self.values.apply("", self.views.apply(tensor)?)?;
             signals::defer();
             tensor.save(&self.output, &options).map_err(of_output)
         })?;
         self.values.report();
         Ok(())
+    }
+
+    fn convert_all(&self, mut all: Tensors, options: &SaveOptions) -> Result<()> {
+        // A tensor that nothing changes may be copied as it is, even if its type is not read.
+        if self.values.changes_any() || !self.views.0.is_empty() {
+            let (views, values) = (self.views.clone(), self.values.clone());
+            all = all.map(&self.matching, move |name, tensor| {
+                values.apply(name, views.apply(tensor)?)
+            })?;
+        }
+        signals::defer();
+        all.save(&self.output, options)
     }
 
     /// A group that serves the output need not exist in an input whose only tensor is at the root.
@@ -123,7 +160,7 @@ impl Convert {
         };
         match &opened {
             _ if !group_serves_output => opened,
-            // Only HDF5 and Zarr have groups.
+            // The input is of a kind that has no groups.
             Err(error) if error.detail() == Some(&Detail::Option { name: "group" }) => open_root(),
             Err(Error::Invalid(faults))
                 if faults.iter().any(|fault| fault.groups() == ["/"])

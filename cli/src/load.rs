@@ -21,7 +21,7 @@ pub struct Load {
     /// .npy for plain values; .safetensors or a container to keep codes packed [default: print a summary]
     #[arg(short, long, value_name = "OUT")]
     output: Option<PathBuf>,
-    /// The group of an HDF5 or Zarr output; other groups are kept, and / is the root
+    /// The tensor's name in an HDF5, Zarr, safetensors or GGUF output; others are kept, and / is the root
     #[arg(long, value_name = "NAME", requires = "output")]
     out_group: Option<String>,
     #[arg(long, default_value = "auto", value_parser = parse_device, help = DEVICE_HELP)]
@@ -54,7 +54,7 @@ impl Load {
     }
 
     fn tensor(&self) -> Result<Tensor> {
-        self.values.apply(self.views.apply(self.input.open()?)?)
+        self.values.apply("", self.views.apply(self.input.open()?)?)
     }
 
     fn summarize(&self) -> Result<()> {

@@ -5,15 +5,18 @@ use std::{
     str::FromStr,
 };
 
-use binsparse::{Detail, Device, DeviceName, Error, OpenOptions, Result, Tensor, ViewOp};
+use binsparse::{Detail, Device, DeviceName, Error, OpenOptions, Result, Tensor, Tensors, ViewOp};
 use clap::{Arg, ArgAction, ArgMatches, Args, FromArgMatches};
 
 /// Where a file has its tensor.
 #[derive(Args)]
 pub struct Location {
-    /// The group that holds the tensor in an HDF5 or Zarr container
-    #[arg(long, value_name = "NAME")]
+    /// The one tensor to take from a file that has many: its group, in HDF5 and Zarr
+    #[arg(long, visible_alias = "tensor", value_name = "NAME")]
     pub group: Option<String>,
+    /// Take the parts of a checkpoint's packed layers as tensors, and GGUF's blocks as bytes
+    #[arg(long)]
+    raw: bool,
     /// Read a .zarr or .bspnpy directory whose files are symbolic links, as DVC makes them
     #[arg(long)]
     follow_links: bool,
@@ -21,7 +24,7 @@ pub struct Location {
 
 impl Location {
     pub fn options(&self) -> OpenOptions {
-        let options = OpenOptions::new().with_follow_links(self.follow_links);
+        let options = OpenOptions::new().with_follow_links(self.follow_links).with_raw(self.raw);
         self.group.iter().fold(options, OpenOptions::with_group)
     }
 }
@@ -29,7 +32,7 @@ impl Location {
 /// A tensor in a file.
 #[derive(Args)]
 pub struct Input {
-    /// A binsparse container, or a SciPy, PyData/Sparse, Matrix Market or NumPy file
+    /// A binsparse container, a checkpoint's folder, or a safetensors, GGUF, SciPy, PyData/Sparse, Matrix Market or NumPy file
     pub file: PathBuf,
     #[command(flatten)]
     pub location: Location,
@@ -46,6 +49,15 @@ impl Input {
     pub fn open(&self) -> Result<Tensor> {
         self.options().open(&self.file)
     }
+
+    pub fn open_all(&self) -> Result<Tensors> {
+        self.options().open_all(&self.file)
+    }
+}
+
+/// The tensor of a file that has one, without a name.
+pub fn unnamed(all: &Tensors) -> Option<Result<Tensor>> {
+    all.names().eq(["/"]).then(|| all.get("/"))
 }
 
 /// For `map_err` around an output, whose group has a flag of its own.
@@ -61,6 +73,7 @@ pub fn has_extension(path: &Path, known: &[&str]) -> bool {
 }
 
 /// The view operations, in the order typed.
+#[derive(Clone)]
 pub struct Views(pub Vec<ViewOp>);
 
 type Parse = fn(&str) -> Result<ViewOp, String>;

@@ -54,6 +54,7 @@ pub fn flag(field: &str) -> String {
     match field {
         "user_keys" => "--key".into(),
         "library" => "--as".into(),
+        "matching" => "--match".into(),
         field => format!("--{}", field.replace('_', "-")),
     }
 }

@@ -11,7 +11,7 @@ use crate::{Status, options::Location, terminal};
     after_help = "Examples:\n  binsparse validate descriptor.json\n  binsparse validate --strict --json *.bsp.h5"
 )]
 pub struct Validate {
-    /// Containers, or JSON descriptors
+    /// Containers, models, or JSON descriptors
     #[arg(required = true, value_name = "FILE")]
     files: Vec<PathBuf>,
     #[command(flatten)]
@@ -40,6 +40,7 @@ impl Validate {
             };
             worst = worst.max(status);
             let has_arrays = result.as_ref().ok().map(|valid| valid.has_arrays);
+            let tensors = result.as_ref().map_or(0, |valid| valid.tensors);
             let name = file.to_string_lossy();
             if self.json {
                 let (valid, error) = (status == Status::Fine, failure.map(Error::to_string));
@@ -60,6 +61,9 @@ impl Validate {
                 (Status::Fine, Some(false)) => terminal::print(format_args!(
                     "{name}: valid descriptor; it has no arrays to check"
                 ))?,
+                (Status::Fine, _) if tensors > 1 => {
+                    terminal::print(format_args!("{name}: valid, all {tensors} tensors"))?
+                }
                 (Status::Fine, _) => terminal::print(format_args!("{name}: valid"))?,
                 (_, Some(_)) => terminal::message(format_args!("{name}: invalid with --strict")),
                 (_, None) => terminal::message(format_args!("{name}: invalid")),

@@ -1,12 +1,16 @@
 //! What the values become, after the view operations.
 
-use std::{num::ParseIntError, sync::OnceLock};
+use std::{
+    collections::BTreeMap,
+    num::ParseIntError,
+    sync::{Arc, Mutex, PoisonError},
+};
 
 use binsparse::{Codes, DType, Meter, Result, Scheme, Tensor};
 
 use crate::terminal;
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 #[command(next_help_heading = "Values")]
 pub struct Values {
     /// Convert the values to this type; one that is out of its range is an error
@@ -22,11 +26,11 @@ pub struct Values {
     #[arg(long, value_name = "TYPE", requires = "quantize")]
     scale_type: Option<DType>,
     #[arg(skip)]
-    meter: Meter,
-    /// The shape of the tensor that is quantized.
-    #[arg(skip)]
-    shape: OnceLock<Vec<u64>>,
+    meters: Arc<Mutex<BTreeMap<String, Measured>>>,
 }
+
+/// The shape of a tensor that is quantized, and its meter.
+type Measured = (Vec<u64>, Meter);
 
 fn schemes() -> String {
     let names: Vec<_> = Codes::ALL.iter().map(|codes| codes.name()).collect();
@@ -49,30 +53,48 @@ impl Block {
 }
 
 impl Values {
-    pub fn apply(&self, tensor: Tensor) -> Result<Tensor> {
+    pub fn changes_any(&self) -> bool {
+        self.dtype.is_some() || self.quantize.is_some()
+    }
+
+    /// `name` tells the tensor from others in the report.
+    pub fn apply(&self, name: &str, tensor: Tensor) -> Result<Tensor> {
         let Some(codes) = self.quantize else {
             return self.dtype.into_iter().try_fold(tensor, |tensor, dtype| tensor.astype(dtype));
         };
-        let scheme = Scheme::new(codes).with_meter(&self.meter);
+        let meter = Meter::new();
+        let scheme = Scheme::new(codes).with_meter(&meter);
         let scheme = match &self.block {
             None => scheme,
             Some(Block::All) => scheme.with_one_scale(),
             Some(Block::Extents(extents)) => scheme.with_block(extents.clone()),
         };
-        self.shape.get_or_init(|| tensor.shape().into());
+        let measured = (tensor.shape().into(), meter);
+        self.meters.lock().unwrap_or_else(PoisonError::into_inner).insert(name.into(), measured);
         tensor.quantize(self.scale_type.into_iter().fold(scheme, Scheme::with_scale_type))
     }
 
     /// Says what quantizing did, once the result is made.
     pub fn report(&self) {
-        let (Some(codes), Some(block)) = (self.quantize, self.meter.block()) else { return };
-        let blocks = match self.shape.get() == Some(&block) {
-            true => "with one scale".into(),
-            false => format!("in blocks of {block:?}"),
+        let meters = self.meters.lock().unwrap_or_else(PoisonError::into_inner);
+        let percent = |(_, meter): &Measured| 100.0 * meter.relative_error();
+        let worst = meters.iter().max_by(|a, b| percent(a.1).total_cmp(&percent(b.1)));
+        let Some((codes, (name, measured @ (shape, meter)))) = self.quantize.zip(worst) else {
+            return;
         };
-        let percent = 100.0 * self.meter.relative_error();
-        terminal::message(format_args!(
-            "quantized to {codes} {blocks}; relative error {percent:.2}%"
-        ));
+        let blocks = match meter.block() {
+            None => return,
+            Some(block) if block == *shape => "with one scale".into(),
+            Some(block) => format!("in blocks of {block:?}"),
+        };
+        let (most, count) = (percent(measured), meters.len());
+        let mean = meters.values().map(percent).sum::<f64>() / count as f64;
+        terminal::message(match count {
+            1 => format!("quantized to {codes} {blocks}; relative error {most:.2}%"),
+            _ => format!(
+                "quantized {count} tensors to {codes}; relative error {mean:.2}% on average, and \
+                 at most {most:.2}%, for {name:?} {blocks}"
+            ),
+        });
     }
 }

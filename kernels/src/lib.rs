@@ -22,6 +22,7 @@ pub mod scatter;
 pub mod source;
 pub mod tile;
 pub mod transpose;
+pub mod unpack;
 
 /// The units of a cube. Only a scatter into small tiles has fewer.
 pub const CUBE_UNITS: u32 = 256;

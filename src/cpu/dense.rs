@@ -7,6 +7,7 @@ use crate::{
     Result,
     layout::{Layout, Program, Region, bands, corner, count, extents, position},
     plan::Gather,
+    storage::Batch,
     system::watch,
 };
 
@@ -72,6 +73,18 @@ fn for_each(
 /// Writes a band from element `start` of the output on. The stored triangle covers its mirror.
 fn copy_window(window: &Gather, start: usize, output: &SharedOutput) -> Result<()> {
     let shape = window.shape();
+    // Values that are computed in the output's own order need no copy on their way there.
+    let is_computed = window.dequantizes || !window.casts.is_empty();
+    if is_computed && output.is_aligned() && window.is_whole_box() {
+        let (layer, bounds) = (window.layers()[0], window.layout.bounds());
+        let convert = |batch: Batch| {
+            let corner = batch.tail.iter().zip(&bounds).map(|(part, all)| part.start - all.start);
+            let first = start + position(corner, &extents(&bounds)) as usize;
+            // SAFETY: each thread has its own band of the output, and each batch its own part of that.
+            layer.convert_into(&batch, unsafe { output.part(first, batch.elements()) })
+        };
+        return layer.walk(convert).map(drop);
+    }
     for layer in window.layers() {
         let (values, positions) = layer.dense_values()?;
         let triangle = window.triangle().filter(|_| !layer.mirrored);

@@ -40,6 +40,23 @@ impl<'a> SharedOutput<'a> {
         self.start.wrapping_add(at)
     }
 
+    /// Whether elements are whole bytes, at addresses that suit their type.
+    pub fn is_aligned(&self) -> bool {
+        self.bits >= 8 && self.unit == (self.bits / 8).min(size_of::<AtomicU64>())
+    }
+
+    /// The bytes of `len` elements from `first` on, which are whole bytes.
+    ///
+    /// # Safety
+    ///
+    /// Nothing else may use them meanwhile.
+    #[expect(clippy::mut_from_ref, reason = "threads share the output, and each has its own part")]
+    pub unsafe fn part(&self, first: usize, len: usize) -> &mut [u8] {
+        let (at, len) = (first * self.bits / 8, len * self.bits / 8);
+        // SAFETY: `place` checks the bounds, and the caller has the bytes to itself.
+        unsafe { std::slice::from_raw_parts_mut(self.place(at, len), len) }
+    }
+
     /// `UNIT` is `self.unit`, and `at` the start of an element.
     #[inline(always)]
     fn write<const UNIT: usize>(&self, at: usize, bytes: &[u8]) {

@@ -13,7 +13,8 @@ use crate::{
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Format {
-    /// A named format, such as `CSR`. `COO` is a list of entries at any rank.
+    /// A named format, such as `CSR`. At any rank, `COO` is a list of entries, and `DENSE` is
+    /// row-major.
     Named(&'static str),
     /// Compressed rows of row-major blocks of this height and width, padded where they overhang.
     Bsr([u64; 2]),
@@ -36,6 +37,7 @@ impl Format {
     pub(crate) fn for_shape(&self, shape: &[u64]) -> Result<Descriptor> {
         match self {
             Self::Named("COO") => Ok(Descriptor::coo(shape, ANY, 0)),
+            Self::Named("DENSE") => Ok(Descriptor::dense(shape, ANY, false)),
             Self::Named(name) => Descriptor::named(name, shape.into(), ANY, 0),
             Self::Bsr(block) => Descriptor::bsr(shape, *block, ANY, 0).map_err(Error::request),
             Self::Gcxs(axes) => Descriptor::gcxs(shape, axes, ANY, 0).map_err(Error::request),
@@ -64,6 +66,7 @@ impl FromStr for Format {
                 (block.map(Self::Bsr), "a block's height and width, as in bsr:4x4")
             }
             ("coo", "") => return Ok(Self::Named("COO")),
+            ("dense", "") => return Ok(Self::Named("DENSE")),
             ("gcxs", axes) => {
                 (numbers(axes, ',').map(Self::Gcxs), "the compressed axes, as in gcxs:0,2")
             }

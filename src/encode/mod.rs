@@ -15,7 +15,7 @@ mod structure;
 pub use format::Format;
 
 use crate::{
-    Buffer, DType, Descriptor, Device, Result, Tensor,
+    Buffer, DType, Descriptor, Device, Groups, Result, Tensor,
     format::{
         array::{Arrays, MemoryArray},
         bits,
@@ -113,7 +113,7 @@ impl Tensor {
     }
 
     /// Whether the descriptor and the arrays are this tensor, with nothing left to apply.
-    fn is_as_stored(&self) -> bool {
+    pub(crate) fn is_as_stored(&self) -> bool {
         matches!(*self.origin, Origin::Stored(_)) && self.steps.is_empty() && self.casts.is_empty()
     }
 }
@@ -189,7 +189,16 @@ impl Job<'_> {
     fn store_codes(self, tensor: &Tensor, pattern: &Tensor) -> Result<Encoded> {
         let mut encoded = Encoded { descriptor: self.target.clone(), arrays: Arrays::new() };
         if self.is_dense() {
-            encoded.put_dense(self.in_stored_order(tensor).to_dense(&Device::Cpu)?)?;
+            let view = self.in_stored_order(tensor);
+            match view.regrouped() {
+                None => encoded.put_dense(view.to_dense(&Device::Cpu)?)?,
+                Some(found) => {
+                    encoded.put_dense(view.to_dense_in(&found)?)?;
+                    let (dim, count) = (found.axis, found.firsts.len() as u64);
+                    encoded.descriptor.groups = Some(Groups { dim, count, dtype: DType::U32 });
+                    encoded.put(Groups::ARRAY, DType::U32, found.groups.into());
+                }
+            }
         } else {
             // Only a stored block of several elements can take in one that was not stored.
             let tail = self.target.tail_start();

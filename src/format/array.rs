@@ -10,7 +10,7 @@ use std::{
 use bytemuck::NoUninit;
 use rayon::prelude::*;
 
-use crate::{DType, Result, system::memory};
+use crate::{DType, Result, storage::fields::FieldArray, system::memory};
 
 /// An array whose contents are not checked yet. Many threads read ranges of it at once.
 pub(crate) trait Array: Send + Sync {
@@ -25,6 +25,11 @@ pub(crate) trait Array: Send + Sync {
 
     /// The whole array, if it is in memory.
     fn in_memory(&self) -> Option<&Buffer> {
+        None
+    }
+
+    /// The bit fields that its elements are put together from, if that is how it is read.
+    fn fields(&self) -> Option<&FieldArray> {
         None
     }
 

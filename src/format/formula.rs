@@ -194,7 +194,7 @@ impl<T> Formula<T> {
     }
 
     /// The formula in which the scales or the offsets are the codes, if they are quantized.
-    #[cfg(feature = "cubecl")]
+    #[cfg(any(feature = "cubecl", feature = "safetensors"))]
     pub(crate) fn nested(&self, role: Role) -> Option<Formula<&T>> {
         let pairs = role.operands()?.into_iter().zip(Role::Codes.operands()?);
         let operands: BTreeMap<_, _> =

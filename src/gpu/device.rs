@@ -12,6 +12,7 @@ use cubecl::{client::Client, server::Handle};
 
 use super::{
     fault::{check_not_forked, explain, finish, guard},
+    records::SentRecords,
     runtime::{Runtime, write_by_client},
 };
 use crate::{Detail, Error, Result, gpu::choice::TILE_WORDS, human_size, storage::JoinedSlices};
@@ -28,6 +29,8 @@ pub struct Gpu {
     pub(super) queued: Arc<AtomicU64>,
     /// The bytes of the largest buffer, a multiple of 16.
     pub(super) limit: u64,
+    /// Only during the upload of one tensor.
+    pub(super) sent: Option<Arc<SentRecords>>,
 }
 
 impl Gpu {
@@ -44,6 +47,7 @@ impl Gpu {
             memory,
             software: false,
             queued: Arc::default(),
+            sent: None,
             limit: limit - limit % 256,
         }
     }
@@ -116,7 +120,8 @@ impl Gpu {
     }
 
     pub(super) fn upload(&self, slices: &JoinedSlices) -> Result<Handle> {
-        self.upload_all([slices]).map(|[handle]| handle)
+        check_not_forked()?;
+        self.unpacked(slices)?.map_or_else(|| self.upload_all([slices]).map(|[handle]| handle), Ok)
     }
 
     /// A buffer for each of `all`, which are read and sent side by side.

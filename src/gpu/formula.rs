@@ -189,8 +189,11 @@ impl OperandInput {
         let (per_block, slices) = match operand.is_single() {
             true => (0, vec![ArraySlice::of(vec![storage.first_value()?], dtype.bits())]),
             false => {
-                let read = |batch| {
-                    Ok(ArraySlice::of(storage.read(&batch)?, batch.elements() * dtype.bits()))
+                let read = |batch| match storage.array_slice(&batch) {
+                    Some(slice) => Ok(slice),
+                    None => {
+                        Ok(ArraySlice::of(storage.read(&batch)?, batch.elements() * dtype.bits()))
+                    }
                 };
                 (
                     if storage.is_sparse() { each as u64 } else { 0 },

@@ -37,6 +37,8 @@ mod operands;
 #[cfg(feature = "cubecl")]
 mod quantize;
 #[cfg(feature = "cubecl")]
+mod records;
+#[cfg(feature = "cubecl")]
 mod resident;
 #[cfg(feature = "cubecl")]
 mod runtime;

@@ -101,10 +101,11 @@ impl Gpu {
             oversized.fold(dtype.lane().bits(), |bits, operand| bits.max(operand.dtype().bits()));
         let regions = self.shards(&shape, dtype, widest)?;
         let part = |region: &Region| {
-            let operand = |_, operand: &Gather| self.dense_operand(&operand.window(region));
+            let gpu = self.for_one_upload();
+            let operand = |_, operand: &Gather| gpu.dense_operand(&operand.window(region));
             let operands = formula.map(|formula| formula.try_map(operand)).transpose()?;
             let launches =
-                self.launches(&elements.window(region), &padded(&extents(region), dtype))?;
+                gpu.launches(&elements.window(region), &padded(&extents(region), dtype))?;
             Ok(ShardWork::Moved(launches, operands))
         };
         let parts = regions.iter().map(part).collect::<Result<_>>()?;

@@ -34,7 +34,10 @@ impl Gpu {
             let flat = [count(extents(&region)) as u64];
             let array = DeviceArray::allocate(self, dtype, &flat);
             let mut band = GpuTensor::single(self, array.clone(), None);
-            band.run(&array.handle, &self.launches(&gather.window(&region), &extents(&region))?);
+            band.run(
+                &array.handle,
+                &self.for_one_upload().launches(&gather.window(&region), &extents(&region))?,
+            );
             band.wait().map_err(|error| name_the_value(&gather.window(&region), error))?;
             sink(&self.download(&array.handle)?, flat[0] as usize)?;
         }

@@ -23,22 +23,20 @@ features! {
     NPZ "npz" "NPZ",
     ZARR "zarr" "Zarr",
     BSPNPY "bspnpy" ".bspnpy directories",
+    MATRIX_MARKET "matrix-market" "Matrix Market",
+    SAFETENSORS "safetensors" "safetensors",
+    GGUF "gguf" "GGUF",
 }
 
-#[cfg(not(feature = "matrix-market"))]
-features!(MATRIX_MARKET "matrix-market" "Matrix Market",);
-#[cfg(not(feature = "safetensors"))]
-features!(SAFETENSORS "safetensors" "safetensors",);
-
 impl Feature {
-    pub(super) fn missing(&self, path: &Path) -> Error {
+    pub(crate) fn missing(&self, path: &Path) -> Error {
         let Self { name, files, .. } = self;
         Error::request(format!(
             "{path:?} needs support for {files}; build binsparse with its cargo feature `{name}`"
         ))
     }
 
-    pub(super) fn require(&self, path: &Path) -> Result<()> {
+    pub(crate) fn require(&self, path: &Path) -> Result<()> {
         if self.is_built { Ok(()) } else { Err(self.missing(path)) }
     }
 }
@@ -55,21 +53,5 @@ pub(crate) mod mtx {
 
     pub(crate) fn write(path: &Path, _: &crate::storage::Contents) -> Result<()> {
         Err(MATRIX_MARKET.missing(path))
-    }
-}
-
-/// Stands in for the writer, likewise.
-#[cfg(not(feature = "safetensors"))]
-pub(crate) mod safetensors {
-    use std::collections::BTreeMap;
-
-    use super::{Path, Result, SAFETENSORS};
-
-    pub(crate) fn write(
-        path: &Path,
-        _: Vec<(crate::io::Outgoing, Vec<u64>)>,
-        _: BTreeMap<String, String>,
-    ) -> Result<()> {
-        Err(SAFETENSORS.missing(path))
     }
 }

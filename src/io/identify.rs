@@ -2,13 +2,23 @@
 
 use std::{io::Read, path::Path};
 
-use super::{fault::broken, npy, source::Source};
+use super::{
+    directory,
+    fault::broken,
+    feature::{self, Feature},
+    npy,
+    source::Source,
+};
 use crate::{Error, Result};
 
 /// The files that describe a Zarr group, in version 3 and in version 2.
 pub(super) const ZARR_GROUP_FILES: [&str; 3] = ["zarr.json", ".zgroup", ".zattrs"];
 /// The file that holds the descriptor of a `.bspnpy` directory.
 pub(super) const BSPNPY_DESCRIPTOR: &str = "binsparse.json";
+
+pub(super) const SAFETENSORS_ENDING: &str = ".safetensors";
+pub(super) const SAFETENSORS_INDEX_ENDING: &str = ".safetensors.index.json";
+pub(super) const GGUF_MAGIC: &[u8] = b"GGUF";
 
 const HDF5_MAGIC: &[u8] = b"\x89HDF\r\n\x1a\n";
 /// The bytes at the start of a file that tell its kind.
@@ -22,43 +32,78 @@ pub(super) enum Found {
     Json,
     /// Plain, or in gzip or bzip2.
     MatrixMarket,
+    Gguf,
+    Safetensors,
+    SafetensorsIndex,
+}
+
+/// A directory of a known kind.
+pub(super) enum Folder {
+    Zarr,
+    Bspnpy,
+    Checkpoint,
+}
+
+impl Found {
+    pub fn feature(&self) -> Option<Feature> {
+        match self {
+            Self::Hdf5 => Some(feature::HDF5),
+            Self::Zip => Some(feature::NPZ),
+            Self::MatrixMarket => Some(feature::MATRIX_MARKET),
+            Self::Gguf => Some(feature::GGUF),
+            Self::Safetensors | Self::SafetensorsIndex => Some(feature::SAFETENSORS),
+            Self::Npy | Self::Json => None,
+        }
+    }
 }
 
 pub(super) fn unknown(path: &Path, why: &str) -> Error {
     broken("container-format", format!("{path:?} {why}"))
 }
 
-/// Whether a directory is a Zarr store. If not, it is a `.bspnpy` container.
-pub(super) fn is_zarr(path: &Path) -> Result<bool> {
+pub(super) fn folder(path: &Path) -> Result<Folder> {
     let holds = |name: &&str| path.join(name).symlink_metadata().is_ok();
-    match ZARR_GROUP_FILES.iter().any(holds) {
-        false if !holds(&BSPNPY_DESCRIPTOR) => {
-            Err(unknown(path, "is a directory with no zarr.json, .zgroup or binsparse.json"))
+    let has_weights = |name: &String| {
+        name.ends_with(SAFETENSORS_ENDING) || name.ends_with(SAFETENSORS_INDEX_ENDING)
+    };
+    Ok(match () {
+        () if ZARR_GROUP_FILES.iter().any(holds) => Folder::Zarr,
+        () if holds(&BSPNPY_DESCRIPTOR) => Folder::Bspnpy,
+        () if directory::names(path)?.iter().any(has_weights) => Folder::Checkpoint,
+        () => {
+            let why =
+                "is a directory with no zarr.json, .zgroup, binsparse.json or safetensors file";
+            return Err(unknown(path, why));
         }
-        is_zarr => Ok(is_zarr),
-    }
+    })
+}
+
+/// Safetensors has no signature. It starts with the size of its header, which is a JSON object.
+fn is_safetensors(head: &[u8]) -> bool {
+    matches!(head, [_, _, _, _, 0, 0, 0, 0, b'{', ..])
 }
 
 pub(super) fn file(source: &Source) -> Result<Found> {
     let (path, head) = (&source.path, source.bytes(0, source.len.min(HEAD))?);
     let text = head.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&head).trim_ascii_start();
     let named_json = path.extension().is_some_and(|end| end.eq_ignore_ascii_case("json"));
+    let ends_in = |ending| path.to_string_lossy().ends_with(ending);
     Ok(match (&head[..], text) {
+        _ if is_safetensors(&head) => Found::Safetensors,
+        _ if head.starts_with(GGUF_MAGIC) => Found::Gguf,
         ([b'P', b'K', 3, 4, ..] | [b'P', b'K', 5, 6, ..], _) => Found::Zip,
         _ if head.starts_with(npy::MAGIC) => Found::Npy,
         _ if hdf5_start(source)?.is_some() => Found::Hdf5,
         ([0x1f, 0x8b, ..] | [b'B', b'Z', b'h', ..], _) => Found::MatrixMarket,
         (_, [b'%', b'%', ..] | [b'%', b'M' | b'm', ..]) => Found::MatrixMarket,
+        (_, [b'{', ..]) if ends_in(SAFETENSORS_INDEX_ENDING) => Found::SafetensorsIndex,
         (_, [b'{', ..]) => Found::Json,
         _ if let Some(why) = foreign(&head) => return Err(unknown(path, why)),
-        _ if path.extension().is_some_and(|end| end == "safetensors") => {
-            return Err(unknown(path, "is safetensors, which is written but not read"));
-        }
+        _ if ends_in(SAFETENSORS_ENDING) => Found::Safetensors,
         // Broken JSON gets a better message from its parser.
         _ if named_json => Found::Json,
         _ => {
-            let why =
-                "is not HDF5, NPZ, NPY, JSON or Matrix Market (which starts with %%MatrixMarket)";
+            let why = "is not HDF5, NPZ, NPY, JSON, safetensors, GGUF or Matrix Market (which starts with %%MatrixMarket)";
             return Err(unknown(path, why));
         }
     })

@@ -12,6 +12,11 @@ use crate::{Descriptor, Diagnostic, Result, human_size};
 /// The most text that is read for a descriptor or a container's own metadata.
 const MAX_METADATA: u64 = 2 * Descriptor::MAX_BYTES as u64;
 
+/// The header of a safetensors or GGUF file, or an index of shards. It is safetensors' own limit.
+pub(super) const MAX_HEADER: u64 = 100_000_000;
+/// The tensors or the keys of a GGUF file, and the links of an HDF5 file that is listed.
+pub(super) const MAX_TENSORS: u64 = 1 << 20;
+
 /// What a tensor may declare without holding it: in all, in one chunk, and in chunks of one array.
 const MAX_UNWRITTEN_BYTES: u128 = 16 << 30;
 const MAX_UNWRITTEN_CHUNK: u128 = 2 << 30;
@@ -47,6 +52,12 @@ fn check_unwritten(what: impl Display, declared: u128, stored: u64, most: u128) 
     let message = format!("{what} declares {declared}, in a container of only {stored}");
     let limit = format!("at most {} that were never written", human_size(most));
     Err(Diagnostic::error("limit", message).expected(limit, declared).into())
+}
+
+/// Refuses a header of more than [`MAX_HEADER`].
+pub(super) fn check_header_size(path: &std::path::Path, bytes: u64) -> Result<()> {
+    let refusal = || broken("limit", format!("the header of {path:?} is over the limit of 100 MB"));
+    (bytes <= MAX_HEADER).then_some(()).ok_or_else(refusal)
 }
 
 /// Refuses a descriptor or metadata of more than [`MAX_METADATA`].

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, path::Path, sync::Arc};
 
-use super::{Contents, limits::check_written, replace::is_staged};
+use super::{Contents, catalog::ROOT, limits::check_written, replace::is_staged};
 use crate::{
     Descriptor, Detail, Diagnostic, Error, Result,
     format::{
@@ -71,18 +71,42 @@ pub(super) const MAX_SEARCHED: usize = 1000;
 
 /// There is no descriptor in `group`; there is one in each of `tensors`.
 pub(super) fn no_descriptor(group: &[&str], tensors: &[String]) -> Error {
-    let place = match group {
-        [] => "at the root".into(),
-        steps => format!("in the group {:?}", steps.join("/")),
-    };
+    no_tensor(Some(group.join("/")).filter(|name| !name.is_empty()).as_deref(), tensors)
+}
+
+/// No tensor has this `name`, or none is without one. There are these `tensors`.
+pub(crate) fn no_tensor(name: Option<&str>, tensors: &[String]) -> Error {
+    /// Comparing two names costs the product of their lengths, and no real one is so long.
+    const LONGEST_COMPARED: usize = 256;
+    let place = name.map_or("at the root".into(), |name| format!("in the group {name:?}"));
     let fault = Diagnostic::error("container-descriptor", format!("there is no tensor {place}"));
-    let fault = match tensors {
-        [] => fault.help("no group has the attribute \"binsparse\""),
-        [root] if root == "/" => fault.help("the only tensor is at the root, so name no group"),
+    let nearest = name.filter(|name| name.len() <= LONGEST_COMPARED).and_then(|name| {
+        let short = tensors.iter().filter(|other| other.len() <= LONGEST_COMPARED);
+        short.min_by_key(|other| strsim::osa_distance(name, other))
+    });
+    let fault = match (tensors, nearest) {
+        ([], _) => fault.help("no group has the attribute \"binsparse\""),
+        ([root], _) if root == ROOT => {
+            fault.help("the only tensor is at the root, so name no group")
+        }
+        (_, Some(nearest)) if tensors.len() > SHOWN => {
+            fault.help(format!("did you mean {nearest:?}?"))
+        }
+        (_, Some(nearest)) => fault
+            .help(format!("did you mean {nearest:?}? Pick one of the groups {}", quoted(tensors))),
         _ => fault.help(format!("pick one of the groups {}", quoted(tensors))),
     }
     .with_groups(tensors);
     if tensors.is_empty() { fault } else { fault.with_option("group") }.into()
+}
+
+/// The steps to the group of a tensor that is to have just this `name`.
+pub(super) fn steps_of(name: &str) -> Result<Vec<&str>> {
+    let steps = group_steps(Some(name))?;
+    let refusal = || Error::request(format!("{name:?} cannot be the name of a group"));
+    (name == ROOT || !name.is_empty() && steps.join("/") == name)
+        .then_some(steps)
+        .ok_or_else(refusal)
 }
 
 /// Refuses to replace `path` if that would drop `others`.
@@ -105,8 +129,10 @@ pub(super) fn about_group(error: Error) -> Error {
     error.with(Detail::Option { name: "group" })
 }
 
+/// The most names in a message.
+const SHOWN: usize = 20;
+
 fn quoted(names: &[String]) -> String {
-    const SHOWN: usize = 20;
     let list: Vec<_> = names.iter().take(SHOWN).map(|name| format!("{name:?}")).collect();
     match names.len().saturating_sub(SHOWN) {
         0 => list.join(", "),
@@ -115,7 +141,7 @@ fn quoted(names: &[String]) -> String {
 }
 
 /// For `map_err`: a container that cannot be read may hold anything, so it is not replaced.
-pub(super) fn unreadable(path: &Path) -> impl Fn(Error) -> Error {
+pub(crate) fn unreadable(path: &Path) -> impl Fn(Error) -> Error {
     move |error| match error {
         Error::Invalid(faults) if !faults.is_empty() => Error::request(format!(
             "cannot tell what {path:?} holds, so it is not replaced; remove it first ({:?})",

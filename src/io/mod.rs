@@ -3,19 +3,24 @@
 mod access;
 #[cfg(feature = "bspnpy")]
 mod bspnpy;
+pub(crate) mod catalog;
+#[cfg(feature = "safetensors")]
+pub(crate) mod checkpoint;
 mod chunks;
 #[cfg(any(feature = "hdf5", feature = "npz", feature = "zarr", feature = "matrix-market"))]
 mod codec;
 mod crc;
 mod directory;
 pub(crate) mod fault;
-mod feature;
+pub(crate) mod feature;
+#[cfg(feature = "gguf")]
+pub(crate) mod gguf;
 #[cfg(feature = "hdf5")]
 mod hdf5;
 mod identify;
 pub(crate) mod json;
 mod limits;
-mod members;
+pub(crate) mod members;
 #[cfg(feature = "matrix-market")]
 pub(crate) mod mtx;
 pub(crate) mod npy;
@@ -24,10 +29,11 @@ mod npz;
 mod open;
 mod outgoing;
 mod replace;
-mod revision;
+pub(crate) mod revision;
 #[cfg(feature = "safetensors")]
 pub(crate) mod safetensors;
 pub(crate) mod saved;
+mod shipment;
 pub(crate) mod source;
 mod sync;
 #[cfg(all(test, feature = "containers"))]
@@ -39,11 +45,10 @@ use std::path::Path;
 
 #[cfg(not(feature = "matrix-market"))]
 pub(crate) use feature::mtx;
-#[cfg(not(feature = "safetensors"))]
-pub(crate) use feature::safetensors;
-pub(crate) use open::open;
+pub(crate) use open::{Listed, list, open};
 pub(crate) use outgoing::{Outgoing, put};
 pub(crate) use replace::{replace_file, reserve_disk};
+pub(crate) use shipment::{DenseForm, Parcel, ParcelSink, Shipment};
 
 use crate::{Descriptor, Detail, Diagnostics, Error, Result, storage::Contents};
 
@@ -91,6 +96,8 @@ pub(crate) enum Kind {
     Zarr,
     Bspnpy,
     Json,
+    Safetensors,
+    Gguf,
 }
 
 impl Kind {
@@ -105,21 +112,24 @@ impl Kind {
             Some("zarr") => Self::Zarr,
             Some("bspnpy") => Self::Bspnpy,
             Some("json") => Self::Json,
+            Some("safetensors") => Self::Safetensors,
+            Some("gguf") => Self::Gguf,
             _ => {
                 return Err(refusal(
-                    "the extension must be .h5, .hdf5, .npz, .zarr, .bspnpy or .json for a \
-                     container, or else .mtx, .mtx.gz, .npy or .safetensors",
+                    "the extension must be .h5, .hdf5, .npz, .zarr, .bspnpy, .json or .safetensors for a \
+                     container, or else .gguf, .mtx, .mtx.gz or .npy; the path of a checkpoint's \
+                     folder ends in a slash",
                 ));
             }
         };
         kind.feature().map_or(Ok(()), |feature| feature.require(path))?;
         match (kind, options.level()) {
             (_, Some(10..)) => refuse("compress", "the compression level goes from 0 to 9"),
-            (Self::Bspnpy | Self::Json, Some(_)) => {
+            (Self::Bspnpy | Self::Json | Self::Safetensors | Self::Gguf, Some(_)) => {
                 refuse("compress", "only HDF5, NPZ and Zarr compress")
             }
             (Self::Npz | Self::Bspnpy | Self::Json, _) if options.group.is_some() => {
-                refuse("group", "only HDF5 and Zarr have groups")
+                refuse("group", "only HDF5, Zarr, safetensors and GGUF take a group")
             }
             _ => Ok(kind),
         }
@@ -131,6 +141,8 @@ impl Kind {
             Self::Npz => Some(feature::NPZ),
             Self::Zarr => Some(feature::ZARR),
             Self::Bspnpy => Some(feature::BSPNPY),
+            Self::Safetensors => Some(feature::SAFETENSORS),
+            Self::Gguf => Some(feature::GGUF),
             Self::Json => None,
         }
     }
@@ -159,6 +171,24 @@ pub(crate) fn write(
         Kind::Bspnpy => bspnpy::write(path, descriptor, arrays),
         Kind::Json => json::write(path, descriptor, arrays),
         #[allow(unreachable_patterns, reason = "only a build without some container comes here")]
-        _ => unreachable!("`for_output` refuses a container that is not built"),
+        _ => unreachable!(
+            "`for_output` refuses a container that is not built, and the others are written whole"
+        ),
+    }
+}
+
+/// Writes a container of many tensors, whole or not at all.
+#[cfg_attr(not(feature = "containers"), allow(unused_variables))]
+pub(crate) fn write_all(path: &Path, shipment: &Shipment, options: &WriteOptions) -> Result<()> {
+    match Kind::for_output(path, options)? {
+        #[cfg(feature = "hdf5")]
+        Kind::Hdf5 => hdf5::write_all(path, shipment, options.level()),
+        #[cfg(feature = "npz")]
+        Kind::Npz => npz::write_all(path, shipment, options.level()),
+        #[cfg(feature = "zarr")]
+        Kind::Zarr => zarr::write_all(path, shipment, options.level()),
+        #[cfg(feature = "safetensors")]
+        Kind::Safetensors => safetensors::write(path, shipment),
+        _ => unreachable!("the caller has a container that holds many tensors"),
     }
 }

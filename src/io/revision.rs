@@ -10,7 +10,7 @@ use std::{
 
 /// One version of a file. Every write to the file gives it another.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) struct Revision {
+pub(crate) struct Revision {
     pub len: u64,
     modified: Option<SystemTime>,
     inode: u64,
@@ -41,7 +41,7 @@ impl Revision {
     }
 
     /// The revision of whatever is at `path` now.
-    pub(super) fn at(path: &Path) -> Option<Self> {
+    pub(crate) fn at(path: &Path) -> Option<Self> {
         fs::metadata(path).ok().as_ref().map(Self::of)
     }
 

@@ -115,15 +115,55 @@ impl Layer<'_> {
     /// The batch's values in the gather's type. One that cannot be converted is an error only if
     /// the view shows it: padding may hold anything.
     pub fn values(&self, batch: &Batch) -> Result<Buffer> {
+        let Gather { dequantizes, casts, .. } = self.gather;
+        if !dequantizes && casts.is_empty() {
+            return self.elements(batch);
+        }
+        let bytes = self.gather.dtype().bytes(batch.elements());
+        Buffer::build(bytes as u64, "a batch of values", |out| self.convert_into(batch, out))
+    }
+
+    /// Like [`values`](Self::values), where there is a formula or a cast. The last of those writes to
+    /// `out`, which is aligned for its type.
+    pub fn convert_into(&self, batch: &Batch, out: &mut [u8]) -> Result<()> {
+        let (Gather { storage, casts, dequantizes, .. }, len) = (self.gather, batch.elements());
+        let formula = storage.formula.as_ref().filter(|_| *dequantizes);
+        let types = Vec::from_iter(formula.map(|_| DType::F32).into_iter().chain(casts.clone()));
+        let (mut values, mut from) = (self.elements(batch)?, storage.dtype);
+        for (step, &to) in types.iter().enumerate() {
+            let convert = |out: &mut [u8]| {
+                if let Some(formula) = formula.filter(|_| step == 0) {
+                    let out = bytemuck::cast_slice_mut(out);
+                    return dequantize(&values, storage, formula, batch, out);
+                }
+                let failed = cast(&values, len, [from, to], out);
+                let Some(index) = self.first_shown(batch, failed)? else { return Ok(()) };
+                let number = Number::decode(from, bits::get(&values, from.bits(), index));
+                Err(out_of_range("the value", number, to))
+            };
+            if step + 1 == types.len() {
+                return convert(out);
+            }
+            (values, from) =
+                (Buffer::build(to.bytes(len) as u64, "a batch of values", convert)?, to);
+        }
+        Ok(())
+    }
+
+    /// The batch's stored elements, or their mirrors.
+    fn elements(&self, batch: &Batch) -> Result<Buffer> {
         let storage = &self.gather.storage;
-        let (mut values, mut dtype, len) = (storage.read(batch)?, storage.dtype, batch.elements());
+        let (mut values, dtype, len) = (storage.read(batch)?, storage.dtype, batch.elements());
         if dtype == DType::Bool {
             values = values.iter().map(|&byte| byte != 0).collect::<Vec<_>>().into();
         }
         if self.symmetry() != Symmetry::Symmetric {
             let symmetry = self.symmetry();
-            let (mirrored, failed) =
-                map_by_table(&values, len, dtype, dtype, |bits| symmetry.mirror_bits(dtype, bits));
+            let (mirror, mut failed) = (|bits| symmetry.mirror_bits(dtype, bits), Vec::new());
+            let mirrored = Buffer::build(dtype.bytes(len) as u64, "a batch of values", |out| {
+                failed = map_by_table((&values, len), [dtype; 2], out, mirror);
+                Ok(())
+            })?;
             if let Some(index) = self.first_shown(batch, failed)? {
                 let number = Number::decode(dtype, bits::get(&values, dtype.bits(), index));
                 let fault = Diagnostic::error(
@@ -135,17 +175,7 @@ impl Layer<'_> {
             }
             values = mirrored;
         }
-        if let Some(formula) = storage.formula.as_ref().filter(|_| self.gather.dequantizes) {
-            (values, dtype) = (dequantize(&values, storage, formula, batch)?, DType::F32);
-        }
-        for &to in &self.gather.casts {
-            let (converted, failed) = cast(&values, len, dtype, to);
-            if let Some(index) = self.first_shown(batch, failed)? {
-                let number = Number::decode(dtype, bits::get(&values, dtype.bits(), index));
-                return Err(out_of_range("the value", number, to));
-            }
-            (values, dtype) = (converted, to);
-        }
+
         Ok(values)
     }
 

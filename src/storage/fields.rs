@@ -10,12 +10,17 @@
 //! codes:   Field::new(4, 8, &[(2, 4), (2, 8)])    start at the bits 8, 16, 12 and 20
 //! ```
 
-use std::sync::Arc;
+use std::{
+    cell::RefCell,
+    ops::Range,
+    sync::{Arc, Weak},
+};
 
 use crate::{
-    Buffer, DType, Number, Result,
+    Buffer, DType, Result,
     format::{array::Array, bits},
     layout::{Layout, count},
+    system::simd::vectorized,
 };
 
 /// The same run of bits in each element of a record, counted from the lowest bit of its first byte.
@@ -49,38 +54,187 @@ impl<'a> Field<'a> {
     }
 }
 
+/// Neighbouring elements that are taken apart at once, if they lie evenly: one vector of bytes.
+const RUN: usize = 16;
+/// The elements that get all their fields before the next ones are begun, within the nearest cache.
+const STRIP: usize = 8 << 10;
+
+/// Where the elements of one field lie in a record.
+pub(crate) struct Placed {
+    pub bits: u32,
+    /// The first bit of each element.
+    pub starts: Vec<u64>,
+}
+
 /// An array whose elements are put together from the fields of another's bytes, as it is read.
+#[derive(Clone)]
 pub(crate) struct FieldArray {
-    records: Arc<dyn Array>,
-    record_bytes: u64,
-    /// Each field's width and starts. A later field gives higher bits.
-    fields: Vec<(u32, Vec<u64>)>,
-    dtype: DType,
-    /// For a type of at most 8 bits: what each sum of fields becomes in the type's lane.
-    in_lane: Vec<u8>,
-    len: u64,
+    pub records: Arc<dyn Array>,
+    pub record_bytes: u64,
+    /// A later field gives higher bits.
+    pub fields: Arc<[Placed]>,
+    /// The type that the fields make.
+    pub declared: DType,
+    /// What is added to an element's bits. The sum wraps around.
+    pub bias: i32,
+    /// The type that is read: the declared one, as a file has it, or its lane.
+    pub dtype: DType,
+    pub len: u64,
 }
 
 impl FieldArray {
-    /// `len` elements of `dtype`, in its lane. The fields lie inside a record, have one length, and
-    /// together are as wide as the type. `bias` is added to an integer, and wraps around.
-    pub fn shared(
+    /// `len` elements of `dtype`. The fields lie inside a record, have one length, and together are
+    /// no wider than the type. The last record may be cut short after the last element.
+    pub fn new(
         records: Arc<dyn Array>,
         record_bytes: u64,
         fields: &[Field],
         (dtype, bias): (DType, i32),
         len: u64,
-    ) -> Arc<dyn Array> {
-        let (patterns, lane) =
-            (if dtype.bits() <= 8 { 1 << dtype.bits() } else { 0 }, dtype.lane());
-        let in_lane = |pattern: i32| {
-            let bits = (pattern + bias).rem_euclid(patterns) as u128;
-            let widened = (lane != dtype).then(|| Number::decode(dtype, bits).encode(lane));
-            widened.flatten().unwrap_or(bits) as u8
+    ) -> Self {
+        let place = |field: &Field| Placed { bits: field.bits, starts: field.starts() };
+        let fields = fields.iter().map(place).collect();
+        Self { records, record_bytes, fields, declared: dtype, bias, dtype, len }
+    }
+
+    pub fn per_record(&self) -> u64 {
+        self.fields[0].starts.len() as u64
+    }
+
+    /// The bytes of the records that hold these elements.
+    pub fn bytes_of(&self, elements: Range<u64>) -> Range<u64> {
+        let end = elements.end.div_ceil(self.per_record()) * self.record_bytes;
+        elements.start / self.per_record() * self.record_bytes..end.min(self.records.len())
+    }
+
+    /// Those records, whole. A batch's codes and operands ask for the same ones in turn, so each
+    /// thread keeps what it last read from a file.
+    fn read_records(&self, elements: Range<u64>) -> Result<Buffer> {
+        const MOST_KEPT: usize = 2 << 20;
+        type Kept = (Weak<dyn Array>, Range<u64>, Buffer);
+        thread_local!(static KEPT: RefCell<Option<Kept>> = const { RefCell::new(None) });
+        let (range, array) = (self.bytes_of(elements), Arc::downgrade(&self.records));
+        let records = match KEPT.take() {
+            Some((kept, bytes, records)) if kept.ptr_eq(&array) && bytes == range => records,
+            _ => self.records.read(range.clone())?,
         };
-        let fields = fields.iter().map(|field| (field.bits, field.starts())).collect();
-        let in_lane = (0..patterns).map(in_lane).collect();
-        Arc::new(Self { records, record_bytes, fields, dtype: lane, in_lane, len })
+        if self.records.in_memory().is_none() && records.len() <= MOST_KEPT {
+            KEPT.set(Some((array, range, records.clone())));
+        }
+        let missing = records.len().next_multiple_of(self.record_bytes as usize) - records.len();
+        Ok(if missing == 0 { records } else { [&records[..], &vec![0; missing]].concat().into() })
+    }
+
+    /// A byte for each element of `records`, with the sign of a signed type carried through.
+    #[inline(always)]
+    fn narrow_elements(&self, records: &[u8]) -> Vec<u8> {
+        let (size, each) = (self.record_bytes as usize, self.per_record() as usize);
+        let mut elements = vec![0; records.len() / size * each];
+        let (together, unused) = (STRIP.div_ceil(each), 8 - self.declared.bits());
+        for (records, out) in
+            records.chunks(together * size).zip(elements.chunks_mut(together * each))
+        {
+            let mut lowest = 0;
+            for field in self.fields.iter() {
+                for (run, starts) in field.starts.chunks(RUN).enumerate() {
+                    let places = out.chunks_exact_mut(each).map(|own| &mut own[run * RUN..]);
+                    add_run(records.chunks_exact(size).zip(places), starts, field.bits, lowest);
+                }
+                lowest += field.bits;
+            }
+            let bias = self.bias as u8;
+            match self.declared.is_signed_integer() {
+                true => out.iter_mut().for_each(|element| {
+                    *element = ((element.wrapping_add(bias) << unused) as i8 >> unused) as u8;
+                }),
+                false if bias == 0 => {}
+                false => out.iter_mut().for_each(|element| {
+                    *element = element.wrapping_add(bias) & u8::MAX >> unused;
+                }),
+            }
+        }
+        elements
+    }
+
+    /// Fills `out` with elements of `N` bytes, after the first `skipped` of `records`.
+    fn wide_elements<const N: usize>(&self, records: &[u8], skipped: usize, out: &mut [u8]) {
+        let mut records = records.chunks_exact(self.record_bytes as usize);
+        let (mut record, mut place) = (records.next().unwrap_or_default(), skipped);
+        for element in out.as_chunks_mut::<N>().0 {
+            let bits = self.fields.iter().rfold(0, |higher, field| {
+                higher << field.bits | bits_at(record, field.starts[place], field.bits)
+            });
+            element.copy_from_slice(&bits.wrapping_add(self.bias as u64).to_le_bytes()[..N]);
+            place += 1;
+            if place == self.per_record() as usize {
+                (record, place) = (records.next().unwrap_or_default(), 0);
+            }
+        }
+    }
+}
+
+/// The `bits` from bit `start` of a record on.
+#[inline(always)]
+fn bits_at(record: &[u8], start: u64, bits: u32) -> u64 {
+    let (first, shift) = (start as usize / 8, start as u32 % 8);
+    let word = match record[first..].first_chunk() {
+        Some(&word) => u64::from_le_bytes(word),
+        None => record[first..].iter().rfold(0, |higher, &byte| higher << 8 | u64::from(byte)),
+    };
+    word >> shift & ((1 << bits) - 1)
+}
+
+/// Puts a field of `bits` into neighbouring elements, from their bit `lowest` on. Each of the `pairs`
+/// is a record and those elements of it, which lie at `starts`.
+#[inline(always)]
+fn add_run<'a>(
+    pairs: impl Iterator<Item = (&'a [u8], &'a mut [u8])>,
+    starts: &[u64],
+    bits: u32,
+    lowest: u32,
+) {
+    let (byte, shift) = (starts[0] as usize / 8, starts[0] as u32 % 8);
+    let steps_by = |step| starts.len() == RUN && starts.is_sorted_by(|a, b| *b == a + step);
+    let add = |out: &mut [u8], field: [u8; RUN]| {
+        out[..RUN].iter_mut().zip(field).for_each(|(element, field)| *element |= field << lowest);
+    };
+    if steps_by(8) && shift + bits <= 8 {
+        for (record, out) in pairs {
+            let bytes: &[u8; RUN] = record[byte..].first_chunk().expect("a field is in its record");
+            add(out, std::array::from_fn(|k| bytes[k] >> shift & u8::MAX >> (8 - bits)));
+        }
+    } else if steps_by(1) && (bits, shift) == (1, 0) {
+        for (record, out) in pairs {
+            let both = u16::from_le_bytes([record[byte], record[byte + 1]]);
+            add(out, std::array::from_fn(|k| u8::from(both & 1 << k != 0)));
+        }
+    } else {
+        for (record, out) in pairs {
+            for (element, &start) in out.iter_mut().zip(starts) {
+                let (first, last) = (start as usize / 8, (start as usize + bits as usize - 1) / 8);
+                let both = u16::from_le_bytes([record[first], record[last]]);
+                *element |= ((both >> (start % 8)) as u8 & u8::MAX >> (8 - bits)) << lowest;
+            }
+        }
+    }
+}
+
+/// The low `width` bits of each of the `elements`, side by side.
+#[inline(always)]
+fn pack(elements: &[u8], width: usize, out: &mut [u8]) {
+    #[inline(always)]
+    fn pack<const PER_BYTE: usize>(elements: &[u8], out: &mut [u8]) {
+        let width = 8 / PER_BYTE;
+        let join =
+            |some: &[u8]| some.iter().rfold(0, |all, one| all << width | one & !(!0 << width));
+        let (whole, rest) = elements.as_chunks::<PER_BYTE>();
+        out.iter_mut().zip(whole).for_each(|(byte, some)| *byte = join(some));
+        out[whole.len()..].fill(join(rest));
+    }
+    match width {
+        2 => pack::<4>(elements, out),
+        4 => pack::<2>(elements, out),
+        _ => out.copy_from_slice(elements),
     }
 }
 
@@ -94,30 +248,35 @@ impl Array for FieldArray {
     }
 
     fn read_into(&self, start: u64, out: &mut [u8]) -> Result<()> {
-        let (width, per_record) = (self.dtype.bits(), self.fields[0].1.len());
-        let first = start * (self.dtype().bits() / width) as u64;
-        let len = (out.len() * 8 / width).min((self.len - first) as usize);
-        let (record, skipped) = (first / per_record as u64, (first % per_record as u64) as usize);
-        let end = (record + (skipped + len).div_ceil(per_record) as u64) * self.record_bytes;
-        let records = self.records.read(record * self.record_bytes..end.min(self.records.len()))?;
-        // Spare zeros let every field be read as a whole word.
-        let records = [&records[..], &[0; 8]].concat();
-        out.fill(0);
-        let (mut record_start, mut place) = (0, skipped);
-        for index in 0..len {
-            let element = self.fields.iter().rfold(0, |higher, (width, starts)| {
-                let bit = record_start + starts[place] as usize;
-                let word = bits::get(&records[bit / 8..], 64, 0) as u64;
-                higher << width | word >> (bit % 8) & ((1 << width) - 1)
-            });
-            let element = self.in_lane.get(element as usize).map_or(element, |&lane| lane.into());
-            bits::set(out, width, index, element.into());
-            place += 1;
-            if place == per_record {
-                (record_start, place) = (record_start + 8 * self.record_bytes as usize, 0);
+        let width = self.dtype.bits() as u64;
+        let first_bit = start * self.dtype().bits() as u64;
+        let end = (first_bit + 8 * out.len() as u64).div_ceil(width).min(self.len);
+        let is_lane = self.dtype == self.dtype.lane();
+        // Of any width, every eighth element starts a byte.
+        let first = if is_lane { first_bit / width } else { first_bit / width / 8 * 8 };
+        if out.is_empty() {
+            return Ok(());
+        }
+        let records = self.read_records(first..end)?;
+        let (skipped, len) = ((first % self.per_record()) as usize, (end - first) as usize);
+        match width {
+            16 => self.wide_elements::<2>(&records, skipped, out),
+            32 => self.wide_elements::<4>(&records, skipped, out),
+            _ if is_lane => vectorized(
+                #[inline(always)]
+                || pack(&self.narrow_elements(&records)[skipped..][..len], width as usize, out),
+            ),
+            _ => {
+                let elements = &self.narrow_elements(&records)[skipped..][..len];
+                let flat = flattened(elements, 8, self.dtype, len)?;
+                out.copy_from_slice(&flat[(start - first * width / 8) as usize..][..out.len()]);
             }
         }
         Ok(())
+    }
+
+    fn fields(&self) -> Option<&FieldArray> {
+        Some(self)
     }
 }
 
@@ -128,13 +287,26 @@ pub(super) fn in_lanes(array: Arc<dyn Array>, dtype: DType) -> Arc<dyn Array> {
     }
     // Eight elements of 3 bits fill 3 bytes, and so for every width.
     let (width, len) = (dtype.bits() as u64, array.len() * 8 / dtype.bits() as u64);
-    let steps = [(8, width as i64)];
-    FieldArray::shared(array, width, &[Field::new(width as u32, 0, &steps)], (dtype, 0), len)
+    let fields = array.fields().cloned().unwrap_or_else(|| {
+        let steps = [(8, width as i64)];
+        FieldArray::new(
+            array.clone(),
+            width,
+            &[Field::new(width as u32, 0, &steps)],
+            (dtype, 0),
+            len,
+        )
+    });
+    Arc::new(FieldArray { dtype: dtype.lane(), ..fields })
 }
 
 /// The way back: `len` elements in the lane of `dtype`, as a flat array of `dtype`.
 pub(crate) fn from_lanes(lanes: &[u8], dtype: DType, len: usize) -> Result<Buffer> {
-    let (width, lane) = (dtype.bits(), dtype.lane().bits());
+    flattened(lanes, dtype.lane().bits(), dtype, len)
+}
+
+fn flattened(lanes: &[u8], lane: usize, dtype: DType, len: usize) -> Result<Buffer> {
+    let width = dtype.bits();
     Buffer::build(dtype.bytes(len) as u64, "the packed elements", |out| {
         for (record, eight) in out.chunks_mut(width).enumerate() {
             let indices = 8 * record..len.min(8 * record + 8);
@@ -157,8 +329,8 @@ mod tests {
         let field = Field::new(4, 8, &[(2, 4), (2, 8)]);
         assert_eq!(field.starts(), [8, 16, 12, 20]);
         let record = MemoryArray::shared(DType::U8, vec![0xff_u8, 0x20, 0x31]);
-        let codes = FieldArray::shared(record, 3, &[field], (DType::U4, 0), 4);
-        assert_eq!(*codes.read_all().unwrap(), [0x10, 0x32]);
+        let codes = FieldArray::new(record, 3, &[field], (DType::U4, 0), 4);
+        assert_eq!(*codes.read(0..2).unwrap(), [0x10, 0x32]);
     }
 
     #[test]

@@ -128,9 +128,10 @@ impl Storage {
             layout = Layout::blocks(stored_shape, &one_per_block);
         }
         let layout = layout.described_by(descriptor);
+        let listed = operands::listed_groups(contents)?;
         storage.formula = descriptor.quantization.as_ref().map(|formula| {
             formula.map(|role, operand| {
-                StoredOperand::new(&storage, operand, arrays[role.name()].clone())
+                StoredOperand::new(&storage, operand, arrays[role.name()].clone(), listed.as_ref())
             })
         });
         storage.structure = descriptor.structure.map(|structure| (structure, layout.clone()));

@@ -72,6 +72,12 @@ impl JoinedSlices {
         Ok(Self { slices: slices.into_iter().scan(0, place).collect(), bits })
     }
 
+    /// The one part, if there is no other.
+    #[cfg(feature = "cubecl")]
+    pub fn only(&self) -> Option<&ArraySlice> {
+        self.slices.first().filter(|_| self.slices.len() == 1).map(|(_, slice)| slice)
+    }
+
     /// The length in bytes.
     pub fn len(&self) -> usize {
         self.bits.div_ceil(8) as usize

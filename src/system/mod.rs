@@ -2,4 +2,5 @@
 
 pub(crate) mod memory;
 pub(crate) mod panics;
+pub(crate) mod simd;
 pub(crate) mod watch;

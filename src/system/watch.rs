@@ -37,6 +37,8 @@ struct State {
     cancelled: AtomicBool,
     done: AtomicU64,
     total: AtomicU64,
+    /// If the reports are of one part of the work: all before that part, its size, and the whole's.
+    part: [AtomicU64; 3],
 }
 
 thread_local! {
@@ -99,7 +101,8 @@ impl Watcher {
         work: impl FnOnce() -> Result<T> + Send,
         mut tick: impl FnMut(Progress) -> ControlFlow<()>,
     ) -> Result<T> {
-        let State { cancelled, done, total } = &*self.state;
+        let State { cancelled, done, total, part } = &*self.state;
+        part[2].store(0, Relaxed);
         cancelled.store(false, Relaxed);
         total.store(0, Relaxed);
         let (finished, outcome) = channel();
@@ -136,10 +139,23 @@ pub(crate) fn checkpoint() -> Result<()> {
 pub(crate) fn report(done: u64, total: u64) {
     WATCHED.with(|watched| {
         if let Some(state) = watched.get() {
-            state.done.store(done, Relaxed);
-            state.total.store(total, Relaxed);
+            let [before, size, whole] = state.part.each_ref().map(|number| number.load(Relaxed));
+            let share = (u128::from(done) * u128::from(size) / u128::from(total.max(1))) as u64;
+            state.done.store(if whole > 0 { before.saturating_add(share) } else { done }, Relaxed);
+            state.total.store(if whole > 0 { whole } else { total }, Relaxed);
         }
     });
+}
+
+/// Takes later reports to be of one `part` of the `whole` work, so that one bar shows all of it.
+pub(crate) fn begin_part(part: std::ops::Range<u64>, whole: u64) {
+    WATCHED.with(|watched| {
+        let places = watched.get().into_iter().flat_map(|state| &state.part);
+        places
+            .zip([part.start, part.end - part.start, whole])
+            .for_each(|(to, n)| to.store(n, Relaxed));
+    });
+    report(0, 1);
 }
 
 #[cfg(test)]

@@ -144,7 +144,8 @@ impl Tensor {
         shape: impl IntoIterator<Item: Integer>,
         record: &Record,
     ) -> Result<Self> {
-        let (descriptor, arrays) = record.unpack(buffer.into(), &to_shape(shape)?)?;
+        let (descriptor, arrays) =
+            record.unpack(MemoryArray::shared(DType::U8, buffer), &to_shape(shape)?)?;
         Self::from_arrays(descriptor, arrays)
     }
 

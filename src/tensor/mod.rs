@@ -12,6 +12,7 @@ mod into;
 pub(crate) mod open;
 pub(crate) mod pattern;
 mod quantizer;
+mod regroup;
 pub(crate) mod save;
 mod summary;
 

@@ -4,8 +4,8 @@ use std::{path::Path, sync::Arc};
 
 use super::{Origin, Tensor};
 use crate::{
-    Descriptor, Diagnostics, Error, Result,
-    io::{self, Opened},
+    Descriptor, Diagnostics, Error, Result, Tensors,
+    io::{self, Listed, Opened},
 };
 
 /// How a file is opened.
@@ -24,7 +24,7 @@ use crate::{
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct OpenOptions {
-    /// The group of an HDF5 or Zarr container that holds the tensor, if not the root.
+    /// The tensor's name in a file that has many: its group, in HDF5 and Zarr.
     pub group: Option<String>,
     /// Whether symbolic links inside a `.zarr` or `.bspnpy` directory are followed, as DVC and
     /// git-annex need. A link can lead to any file that this process may read.
@@ -32,6 +32,9 @@ pub struct OpenOptions {
     /// Whether unsorted indices are sorted and duplicates summed, as by [`Tensor::repaired`]. All
     /// indices are then read on opening. The file stays as it is.
     pub repair: bool,
+    /// Whether the parts of a checkpoint's packed layers are tensors of their own, and GGUF's blocks
+    /// are bytes.
+    pub raw: bool,
     /// The [`file_version`](Tensor::file_version) of an earlier tensor from the same path and group.
     /// If the file has another by now, opening fails with [`Error::Changed`].
     pub version: Option<String>,
@@ -58,6 +61,11 @@ impl OpenOptions {
         Self { repair, ..self }
     }
 
+    /// The same with [`raw`](Self::raw) set.
+    pub fn with_raw(self, raw: bool) -> Self {
+        Self { raw, ..self }
+    }
+
     /// The same with this [`version`](Self::version).
     pub fn with_version(self, version: Option<String>) -> Self {
         Self { version, ..self }
@@ -69,15 +77,11 @@ impl OpenOptions {
 
     /// Like [`validate`], with these options.
     pub fn validate(&self, path: impl AsRef<Path>) -> Result<Validation> {
-        match io::open(path.as_ref(), self)? {
-            Opened::DescriptorOnly(descriptor, warnings) => {
-                Ok(Validation { descriptor, warnings, has_arrays: false })
+        match io::list(path.as_ref(), self)? {
+            Listed::One(Opened::DescriptorOnly(descriptor, warnings)) => {
+                Ok(Validation { descriptor, warnings, has_arrays: false, tensors: 1 })
             }
-            Opened::Tensor { contents, .. } => {
-                Tensor::from_contents(contents.clone())?.validate()?;
-                let (descriptor, warnings) = (contents.descriptor, contents.warnings);
-                Ok(Validation { descriptor, warnings, has_arrays: true })
-            }
+            listed => Tensors::listed(listed, self)?.validate(),
         }
     }
 
@@ -95,7 +99,7 @@ pub fn open(path: impl AsRef<Path>) -> Result<Tensor> {
     OpenOptions::default().open(path)
 }
 
-/// Like [`open`], for the tensor in a group of an HDF5 or Zarr container.
+/// Like [`open`], for the tensor of this name in a file that has many.
 pub fn open_group(path: impl AsRef<Path>, group: Option<&str>) -> Result<Tensor> {
     OpenOptions::for_group(group).open(path)
 }
@@ -104,15 +108,17 @@ pub fn open_group(path: impl AsRef<Path>, group: Option<&str>) -> Result<Tensor>
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Validation {
-    /// Its descriptor.
+    /// The descriptor of its first tensor.
     pub descriptor: Descriptor,
     /// The dialects that it uses.
     pub warnings: Diagnostics,
     /// False for a JSON descriptor without arrays, which is checked alone.
     pub has_arrays: bool,
+    /// How many tensors were checked.
+    pub tensors: usize,
 }
 
-/// Checks a file's descriptor and all its data. A broken file gives [`Error::Invalid`].
+/// Checks the descriptor and all the data of a file's tensors, or of the one in `group`. A broken file gives [`Error::Invalid`].
 pub fn validate(path: impl AsRef<Path>, group: Option<&str>) -> Result<Validation> {
     OpenOptions::for_group(group).validate(path)
 }

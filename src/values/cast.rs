@@ -1,81 +1,142 @@
 //! Many elements at once, from one type to another.
 
-use crate::{Buffer, DType, Number, format::bits};
+use half::{f16, slice::HalfFloatSliceExt};
 
-/// The converted elements, and the indices of those that could not be converted.
+use crate::{DType, Number, format::bits, system::simd::vectorized};
+
+/// Converts `len` elements into `out`. Gives the indices of those that could not be converted.
 #[inline(always)]
 fn map(
-    values: &[u8],
-    len: usize,
-    from: DType,
-    to: DType,
+    (values, len): (&[u8], usize),
+    [from, to]: [DType; 2],
+    out: &mut [u8],
     convert: impl Fn(u128) -> Option<u128>,
-) -> (Buffer, Vec<usize>) {
-    let (mut words, mut failed) = (vec![0_u64; to.bytes(len).div_ceil(8)], Vec::new());
-    let out: &mut [u8] = bytemuck::cast_slice_mut(&mut words);
+) -> Vec<usize> {
+    let mut failed = Vec::new();
     for index in 0..len {
-        match convert(bits::get(values, from.bits(), index)) {
-            Some(converted) => bits::set(out, to.bits(), index, converted),
-            None => failed.push(index),
-        }
+        let converted = convert(bits::get(values, from.bits(), index));
+        failed.extend(converted.is_none().then_some(index));
+        bits::set(out, to.bits(), index, converted.unwrap_or(0));
     }
-    (Buffer::from(words).slice(0..to.bytes(len)), failed)
+    failed
 }
 
 /// [`map`], which converts each bit pattern of a narrow type only once.
 #[inline(always)]
 pub(crate) fn map_by_table(
-    values: &[u8],
-    len: usize,
-    from: DType,
-    to: DType,
+    values: (&[u8], usize),
+    types: [DType; 2],
+    out: &mut [u8],
     convert: impl Fn(u128) -> Option<u128>,
-) -> (Buffer, Vec<usize>) {
-    if from.bits() > 8 {
-        return map(values, len, from, to, convert);
+) -> Vec<usize> {
+    if types[0].bits() > 8 {
+        return map(values, types, out, convert);
     }
-    let table: Vec<_> = (0..1 << from.bits()).map(convert).collect();
-    map(values, len, from, to, |bits| table[bits as usize])
+    let table: Vec<_> = (0..1 << types[0].bits()).map(convert).collect();
+    map(values, types, out, |bits| table[bits as usize])
 }
 
-/// `len` elements in another type, and the indices of those that it cannot hold.
-pub(crate) fn cast(values: &[u8], len: usize, from: DType, to: DType) -> (Buffer, Vec<usize>) {
+/// Writes `len` elements to `out` in another type. Gives the indices of those that it cannot hold.
+pub(crate) fn cast(values: &[u8], len: usize, types: [DType; 2], out: &mut [u8]) -> Vec<usize> {
+    let values = &values[..types[0].bytes(len)];
+    if cast_finite(values, types, out) == Some(true) {
+        return Vec::new();
+    }
     // The common pairs get loops with their types compiled in.
     macro_rules! specialized {
         ($($from:ident $to:ident),*) => {
-            match (from, to) {
-                $((DType::$from, DType::$to) => map(values, len, DType::$from, DType::$to, |bits| {
+            match types {
+                $([DType::$from, DType::$to] => map((values, len), [DType::$from, DType::$to], out, |bits| {
                     Number::decode(DType::$from, bits).encode(DType::$to)
                 }),)*
-                _ => map_by_table(values, len, from, to, |bits| Number::decode(from, bits).encode(to)),
+                [from, to] => map_by_table((values, len), types, out, |bits| {
+                    Number::decode(from, bits).encode(to)
+                }),
             }
         };
     }
     specialized!(F64 F32, F32 F64, F32 F16, F32 BF16, F16 F32, BF16 F32)
 }
 
-/// Codes or operands as the `float32`s that they mean, after `look_up` if they have at most 8 bits.
-pub(crate) fn singles(
-    bytes: &[u8],
-    len: usize,
-    dtype: DType,
-    look_up: impl Fn(f32) -> f32,
-) -> Vec<f32> {
+/// A cast between `float32` and the floats of 16 bits, in vector instructions. Gives whether it is
+/// right, as it is if all results are finite; or nothing for other types and unaligned memory.
+fn cast_finite(values: &[u8], types: [DType; 2], out: &mut [u8]) -> Option<bool> {
+    use bytemuck::{cast_slice, try_cast_slice, try_cast_slice_mut};
+    /// Whether the greatest of these magnitudes is below that of `infinity`.
+    #[inline(always)]
+    fn are_finite(halves: &[u16], infinity: u16) -> bool {
+        halves.iter().fold(0, |most, half| most.max(half & 0x7fff)) < infinity
+    }
+    const INFINITIES: [u16; 2] = [f16::INFINITY.to_bits(), half::bf16::INFINITY.to_bits()];
+    vectorized(
+        #[inline(always)]
+        || match types {
+            [DType::F32, DType::F16] => {
+                let out: &mut [f16] = try_cast_slice_mut(out).ok()?;
+                out.convert_from_f32_slice(try_cast_slice(values).ok()?);
+                Some(are_finite(cast_slice(out), INFINITIES[0]))
+            }
+            [DType::F16, DType::F32] => {
+                let values: &[f16] = try_cast_slice(values).ok()?;
+                values.convert_to_f32_slice(try_cast_slice_mut(out).ok()?);
+                Some(are_finite(cast_slice(values), INFINITIES[0]))
+            }
+            [DType::F32, DType::BF16] => {
+                let (values, out): (&[u32], &mut [u16]) =
+                    (try_cast_slice(values).ok()?, try_cast_slice_mut(out).ok()?);
+                // Just under half a step is added, and one more to an odd number, so ties go to even.
+                // That sum could carry a NaN into a zero, which the test after it would miss.
+                for (half, &bits) in out.iter_mut().zip(values) {
+                    let magnitude = (bits & !(1 << 31)).min(f32::INFINITY.to_bits());
+                    let rounded = magnitude + 0x7fff + (magnitude >> 16 & 1);
+                    *half = ((rounded | bits & 1 << 31) >> 16) as u16;
+                }
+                Some(are_finite(out, INFINITIES[1]))
+            }
+            [DType::BF16, DType::F32] => {
+                let (values, out): (&[u16], &mut [u32]) =
+                    (try_cast_slice(values).ok()?, try_cast_slice_mut(out).ok()?);
+                out.iter_mut().zip(values).for_each(|(bits, &half)| *bits = u32::from(half) << 16);
+                Some(are_finite(values, INFINITIES[1]))
+            }
+            _ => None,
+        },
+    )
+}
+
+/// Fills `out` with the `float32`s that codes or operands mean, by their `table` if they have one.
+pub(crate) fn singles(bytes: &[u8], dtype: DType, table: Option<&[f32]>, out: &mut [f32]) {
     /// Converts all the elements of a byte at once.
-    fn by_bytes<const PER_BYTE: usize>(bytes: &[u8], numbers: &[f32]) -> Vec<f32> {
+    #[inline(always)]
+    fn by_bytes<const PER_BYTE: usize>(bytes: &[u8], numbers: &[f32], out: &mut [f32]) {
         let number = |byte: usize, k| numbers[bits::get(&[byte as u8], 8 / PER_BYTE, k) as usize];
         let table: [[f32; PER_BYTE]; 256] =
             std::array::from_fn(|byte| std::array::from_fn(|k| number(byte, k)));
-        bytes.iter().map(|&byte| table[usize::from(byte)]).collect::<Vec<_>>().into_flattened()
+        let (whole, rest) = out.as_chunks_mut::<PER_BYTE>();
+        whole.iter_mut().zip(bytes).for_each(|(some, &byte)| *some = table[usize::from(byte)]);
+        rest.iter_mut().zip(0..).for_each(|(one, k)| *one = number(bytes[whole.len()].into(), k));
     }
-    let numbers = || Vec::from_iter((0..1 << dtype.bits()).map(|bits| look_up(dtype.single(bits))));
-    let mut values = match dtype.bits() {
-        2 => by_bytes::<4>(bytes, &numbers()),
-        4 => by_bytes::<2>(bytes, &numbers()),
-        8 => by_bytes::<1>(bytes, &numbers()),
-        16 => bytemuck::pod_collect_to_vec(&cast(bytes, len, dtype, DType::F32).0),
-        _ => bytemuck::pod_collect_to_vec(bytes),
+    let number = |bits: usize| match table {
+        // The lane of an odd width has more patterns than its table has entries.
+        Some(table) => table.get(bits).copied().unwrap_or(f32::NAN),
+        None => dtype.single(bits as u128),
     };
-    values.truncate(len);
-    values
+    let numbers = || Vec::from_iter((0..1 << dtype.bits()).map(number));
+    match (dtype, dtype.bits()) {
+        (DType::I8 | DType::U8, _) if table.is_none() => vectorized(
+            #[inline(always)]
+            || match dtype {
+                DType::I8 => out.iter_mut().zip(bytes).for_each(|(x, &b)| *x = (b as i8).into()),
+                _ => out.iter_mut().zip(bytes).for_each(|(x, &byte)| *x = byte.into()),
+            },
+        ),
+        (_, 2) => by_bytes::<4>(bytes, &numbers(), out),
+        (_, 4) => by_bytes::<2>(bytes, &numbers(), out),
+        (_, 8) => by_bytes::<1>(bytes, &numbers(), out),
+        (_, 16) => _ = cast(bytes, out.len(), [dtype, DType::F32], bytemuck::cast_slice_mut(out)),
+        _ => {
+            let out: &mut [u8] = bytemuck::cast_slice_mut(out);
+            out.copy_from_slice(&bytes[..out.len()]);
+        }
+    }
 }

@@ -13,25 +13,24 @@ use num_integer::gcd;
 
 use super::cast::singles;
 use crate::{
-    Buffer, Formula, Result, Role,
+    Formula, Result, Role,
     format::formula::Operation,
-    layout::{Layout, Region, count, extents, grid_shape},
+    layout::{IndexList, Layout, Region, count, extents, grid_shape},
     storage::{Batch, Storage, StoredOperand},
+    system::simd::vectorized,
 };
 
-/// The `float32` values of a batch's `codes`.
+/// Fills `out` with the values of a batch's `codes`.
 pub(crate) fn dequantize(
     codes: &[u8],
     storage: &Storage,
     formula: &Formula<StoredOperand>,
     batch: &Batch,
-) -> Result<Buffer> {
+    out: &mut [f32],
+) -> Result<()> {
     let decoder = BatchDecoder { formula, batch, shape: &storage.shape[storage.tail..] };
-    let look_up = |code| formula.look_up(Role::Codes, code);
-    let numbers = singles(codes, batch.elements(), storage.dtype, look_up);
-    let mut values = Numbers { numbers, group: vec![1; decoder.shape.len()] };
-    decoder.apply_operands(Role::Codes, &mut values)?;
-    Ok(values.numbers.into())
+    singles(codes, storage.dtype, formula.table(Role::Codes), out);
+    decoder.apply_operands(Role::Codes, out, &vec![1; decoder.shape.len()])
 }
 
 /// One number for each group of a batch's codes, in the order of the stored blocks.
@@ -49,14 +48,17 @@ struct BatchDecoder<'a> {
 }
 
 impl BatchDecoder<'_> {
-    fn apply_operands(&self, role: Role, target: &mut Numbers) -> Result<()> {
+    /// Applies the operands of `role` to its `numbers`, which are one for each `group`.
+    fn apply_operands(&self, role: Role, numbers: &mut [f32], group: &[u64]) -> Result<()> {
         for (operation, role, operand) in self.formula.operations(role) {
             let source = self.decode(role, operand)?;
             // With the operation known at compile time, each loop becomes vector instructions.
             macro_rules! combine_by {
                 ($($known:ident)*) => {
                     match operation {$(Operation::$known => {
-                        self.combine(target, &source, |a, b| Operation::$known.apply(a, b))
+                        vectorized(#[inline(always)] || {
+                            self.combine(numbers, group, &source, |a, b| Operation::$known.apply(a, b))
+                        })
                     })*}
                 };
             }
@@ -69,8 +71,11 @@ impl BatchDecoder<'_> {
     fn decode(&self, role: Role, operand: &StoredOperand) -> Result<Numbers> {
         let inner = operand.storage.tail..;
         let (elements, len) = operand.read(self.batch)?;
-        let look_up = |element| self.formula.look_up(role, element);
-        let numbers = singles(&elements, len, operand.storage.dtype, look_up);
+        let mut numbers = vec![0.0; len];
+        singles(&elements, operand.storage.dtype, self.formula.table(role), &mut numbers);
+        if let Some((dim, list)) = &operand.listed {
+            numbers = self.spread(&numbers, &operand.group, *dim, list);
+        }
         let mut decoded = Numbers { numbers, group: operand.group[inner.clone()].to_vec() };
         // The result changes wherever one of its parts does. A scale by 16 with a scale by 256
         // changes every 16 codes, but with a scale by 24 it can change every 8.
@@ -82,10 +87,25 @@ impl BatchDecoder<'_> {
             let each = count(extents(&self.groups(&group)));
             let mut finer =
                 Numbers { numbers: vec![0.0; each as usize * self.batch.blocks()], group };
-            self.combine(&mut finer, &decoded, |_, number| number);
+            self.combine(&mut finer.numbers, &finer.group, &decoded, |_, number| number);
             decoded = finer;
         }
-        self.apply_operands(role, &mut decoded).map(|()| decoded)
+        self.apply_operands(role, &mut decoded.numbers, &decoded.group).map(|()| decoded)
+    }
+
+    /// The `numbers` of the groups that the batch reaches, repeated for each coordinate along `dim`.
+    fn spread(&self, numbers: &[f32], group: &[u64], dim: usize, list: &IndexList) -> Vec<f32> {
+        let (range, grid) = (&self.batch.tail[dim], extents(&self.groups(group)));
+        let listed = &list.indices()[range.start as usize..range.end as usize];
+        let least = listed.iter().min().copied().unwrap_or(0);
+        let [outer, inner] = [&grid[..dim], &grid[dim + 1..]].map(|part| count(part) as usize);
+        let mut spread = Vec::with_capacity(outer * listed.len() * inner);
+        for all in numbers.chunks(numbers.len() / outer) {
+            for &group in listed {
+                spread.extend_from_slice(&all[(group - least) as usize * inner..][..inner]);
+            }
+        }
+        spread
     }
 
     /// The groups of a stored block that the batch reaches.
@@ -93,27 +113,33 @@ impl BatchDecoder<'_> {
         Layout::blocks(self.shape, group).window(&self.batch.tail).bounds()
     }
 
-    /// Updates each number of `target` with that of the group of `source` in which it lies.
+    /// Updates each number of `target`, which has one for each `group`, with that of the group of
+    /// `source` in which it lies.
     #[inline(always)]
-    fn combine(&self, target: &mut Numbers, source: &Numbers, update: impl Fn(f32, f32) -> f32) {
+    fn combine(
+        &self,
+        target: &mut [f32],
+        group: &[u64],
+        source: &Numbers,
+        update: impl Fn(f32, f32) -> f32 + Copy,
+    ) {
         let blocks = self.batch.blocks();
-        let (targets, sources) = (target.numbers.len() / blocks, source.numbers.len() / blocks);
-        let update_all = |numbers: &mut [f32], operand: f32| {
-            numbers.iter_mut().for_each(|number| *number = update(*number, operand));
-        };
+        let (targets, sources) = (target.len() / blocks, source.numbers.len() / blocks);
         if sources == 1 {
-            let pairs = target.numbers.chunks_mut(targets).zip(&source.numbers);
-            return pairs.for_each(|(numbers, &operand)| update_all(numbers, operand));
+            return update_runs(target, targets, &source.numbers, update);
         }
-        let places = Layout::blocks(
-            &grid_shape(self.shape, &target.group),
-            &grid_shape(&source.group, &target.group),
-        );
-        let places = places.window(&self.groups(&target.group)).positions_in_bounds();
+        let places =
+            Layout::blocks(&grid_shape(self.shape, group), &grid_shape(&source.group, group));
+        let places = places.window(&self.groups(group)).positions_in_bounds();
+        // Most often, equal runs of neighbours share a number, and those numbers follow each other.
+        let even = Layout::blocks(&[targets as u64], &[(targets / sources) as u64]);
+        if places.clone().coalesced(false) == even.coalesced(false) {
+            return update_runs(target, targets / sources, &source.numbers, update);
+        }
         let program = places.flattened(1).program();
         let stride = program.step.map_or(0, |(_, stride)| stride as usize);
         let mut registers = Vec::new();
-        let pairs = target.numbers.chunks_mut(targets).zip(source.numbers.chunks(sources));
+        let pairs = target.chunks_mut(targets).zip(source.numbers.chunks(sources));
         for (numbers, operands) in pairs {
             let mut done = 0;
             while done < targets {
@@ -121,7 +147,8 @@ impl BatchDecoder<'_> {
                 let end = done + run.min((targets - done) as u64) as usize;
                 let (run, operands) = (&mut numbers[done..end], &operands[place as usize..]);
                 match stride {
-                    0 => update_all(run, operands[0]),
+                    0 => update_runs(run, run.len(), operands, update),
+                    1 => update_runs(run, 1, operands, update),
                     _ => (run.iter_mut().zip(operands.iter().step_by(stride)))
                         .for_each(|(number, &operand)| *number = update(*number, operand)),
                 }
@@ -129,6 +156,31 @@ impl BatchDecoder<'_> {
             }
         }
     }
+}
+
+/// Updates each `run` of `numbers` with the next one of the `operands`.
+#[inline(always)]
+fn update_runs(
+    numbers: &mut [f32],
+    run: usize,
+    operands: &[f32],
+    update: impl Fn(f32, f32) -> f32,
+) {
+    // A short run of a known length is a few vector instructions, with no loop around them.
+    macro_rules! in_runs_of {
+        ($($known:literal)*) => {
+            match run {
+                $($known => in_runs_of!(@ numbers.as_chunks_mut::<$known>().0.iter_mut()),)*
+                _ => in_runs_of!(@ numbers.chunks_mut(run)),
+            }
+        };
+        (@ $runs:expr) => {
+            for (run, &operand) in $runs.zip(operands) {
+                run.iter_mut().for_each(|number| *number = update(*number, operand));
+            }
+        };
+    }
+    in_runs_of!(1 8 16 32)
 }
 
 /// The largest group of `shape` that lies within one group of `a` and one of `b`.

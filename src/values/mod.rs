@@ -5,6 +5,7 @@ pub(crate) mod cast;
 pub(crate) mod dense;
 pub(crate) mod dequantize;
 pub(crate) mod meter;
+mod packings;
 pub(crate) mod records;
 pub(crate) mod rule;
 pub(crate) mod scheme;

@@ -1,12 +1,12 @@
 //! Packings in which each block's codes and operands lie together in one record of bytes.
 //!
-//! Such a packing is data: an entry of the table at the end of this file.
+//! Such a packing is data: an entry of the table in `packings.rs`.
 
 use std::sync::Arc;
 
 use crate::{
-    Buffer, DType, Descriptor, Detail, Error, Field, Operand, Quantization, Result, Role,
-    format::array::{Array, Arrays, MemoryArray},
+    DType, Descriptor, Detail, Error, Field, Operand, Quantization, Result, Role,
+    format::array::{Array, Arrays},
     layout::count,
     storage::fields::FieldArray,
     values::dense::dense_descriptor,
@@ -34,7 +34,7 @@ pub struct Member<'a> {
     pub dtype: DType,
     /// Where the bits of an element lie, the lowest first.
     pub fields: &'a [Field<'a>],
-    /// What is added to an integer, such as -8 for signed codes that are stored as 0 to 15.
+    /// What is added to the bits, wrapping around, such as -8 for signed codes that are stored as 0 to 15.
     pub bias: i32,
     /// What each element means, or nothing if it means itself.
     pub table: &'a [f32],
@@ -67,11 +67,15 @@ const LARGEST_RECORD: u64 = 1 << 20;
 
 impl Record<'_> {
     /// The descriptor of a dense tensor of `shape` whose rows are records, and its arrays.
-    pub(crate) fn unpack(&self, bytes: Buffer, shape: &[u64]) -> Result<(Descriptor, Arrays)> {
+    pub(crate) fn unpack(
+        &self,
+        bytes: Arc<dyn Array>,
+        shape: &[u64],
+    ) -> Result<(Descriptor, Arrays)> {
         let code_type = self.check()?;
         let records = count(shape) / u128::from(self.elements);
         let whole_rows = shape.last().is_some_and(|row| row.is_multiple_of(self.elements));
-        if !whole_rows || records.saturating_mul(self.bytes.into()) != bytes.len() as u128 {
+        if !whole_rows || records.saturating_mul(self.bytes.into()) != bytes.len().into() {
             let why = format!(
                 "{} bytes are not the shape {shape:?} in rows of whole records, each {} values in {} bytes",
                 bytes.len(),
@@ -80,25 +84,53 @@ impl Record<'_> {
             );
             return Err(Error::request(why).with(Detail::Shape { shape: shape.into() }));
         }
-        let bytes: Arc<dyn Array> = MemoryArray::shared(DType::U8, bytes);
+
         let (mut formula, mut arrays) = (Quantization::new(), Arrays::new());
         for member @ &Member { role, dtype, fields, bias, table } in self.members {
             let len = (records * member.len()) as u64;
-            let array = FieldArray::shared(bytes.clone(), self.bytes, fields, (dtype, bias), len);
-            arrays.insert(role.name().into(), array);
+            let array = FieldArray::new(bytes.clone(), self.bytes, fields, (dtype, bias), len);
+            arrays.insert(role.name().into(), Arc::new(array));
             if role != Role::Codes {
-                let mut block = vec![1; shape.len()];
-                block[shape.len() - 1] = self.elements / member.len() as u64;
-                formula = formula.with(role, Operand { dtype: dtype.lane(), block: Some(block) });
+                let block = Some(self.block_of(member, shape.len()));
+                formula = formula.with(role, Operand { dtype, block });
             }
             if !table.is_empty() {
-                // An element is read in its lane, whose table has room for more codes.
-                let mut table = table.to_vec();
-                table.resize(table.len() << (dtype.lane().bits() - dtype.bits()), 0.0);
                 formula = formula.with_table(role, table);
             }
         }
-        Ok((dense_descriptor(shape, code_type.lane(), Some(formula))?, arrays))
+        Ok((dense_descriptor(shape, code_type, Some(formula))?, arrays))
+    }
+
+    /// The values of a tensor of this `rank` that share an element of `member`.
+    pub(crate) fn block_of(&self, member: &Member, rank: usize) -> Vec<u64> {
+        let mut block = vec![1; rank];
+        block[rank - 1] = self.elements / member.len() as u64;
+        block
+    }
+
+    /// Adds the elements of a `member`, which are in the lane of its type, to the records in `out`.
+    #[cfg(feature = "gguf")]
+    pub(crate) fn pack(&self, member: &Member, lanes: &[u8], out: &mut [u8]) {
+        use rayon::prelude::*;
+        let fields = Vec::from_iter(member.fields.iter().map(|field| (field.bits, field.starts())));
+        let (each, lane) = (member.len() as usize, member.dtype.lane().bits());
+        let records = out.par_chunks_mut(self.bytes as usize).with_min_len(1 << 10);
+        records.enumerate().for_each(|(number, record)| {
+            for place in 0..each {
+                let element = crate::format::bits::get(lanes, lane, number * each + place) as u64;
+                let mut rest = element.wrapping_sub(member.bias as u64);
+                for (bits, starts) in &fields {
+                    let mut word = (rest & ((1 << bits) - 1)) << (starts[place] % 8);
+                    for byte in &mut record[starts[place] as usize / 8..] {
+                        (*byte, word) = (*byte | word as u8, word >> 8);
+                        if word == 0 {
+                            break;
+                        }
+                    }
+                    rest >>= bits;
+                }
+            }
+        });
     }
 
     /// Checks that every field lies inside the record. Gives the type of the codes.
@@ -114,7 +146,7 @@ impl Record<'_> {
         {
             let (name, len) = (role.name(), member.len());
             let width: u64 = fields.iter().map(|field| u64::from(field.bits)).sum();
-            let is_integer = dtype.is_signed_integer() || dtype.is_unsigned_integer();
+
             let is_inside = |field: &Field| {
                 let spans = field
                     .steps
@@ -149,7 +181,7 @@ impl Record<'_> {
                 () if !fields.iter().all(is_inside) => {
                     format!("a field of `{name}` reaches outside its {} bytes", self.bytes)
                 }
-                () if *bias != 0 && !(is_integer && bias.unsigned_abs() < 1 << dtype.bits()) => {
+                () if u64::from(bias.unsigned_abs()) >= 1 << dtype.bits() => {
                     format!("`{name}` of {dtype} cannot have the bias {bias}")
                 }
                 () => continue,
@@ -160,59 +192,4 @@ impl Record<'_> {
             None => refuse("it has no codes".into()),
         }
     }
-}
-
-/// The steps through 16 bytes whose low halves are the first 16 codes, and high halves the rest.
-const HALVES: &[(u64, i64)] = &[(2, 4), (16, 8)];
-
-/// A `float16` scale at the start of the record.
-const LEADING_SCALE: Member = Member::new(Role::Scales, DType::F16, &[Field::new(16, 0, &[])]);
-
-/// The packings that have a name. A field's start and steps are in bits.
-impl Record<'static> {
-    /// GGUF's `Q4_0`: `(code - 8) * scale`.
-    pub const Q4_0: Self = Self {
-        elements: 32,
-        bytes: 18,
-        members: &[
-            LEADING_SCALE,
-            Member::new(Role::Codes, DType::I4, &[Field::new(4, 16, HALVES)]).with_bias(-8),
-        ],
-    };
-
-    /// GGUF's `Q4_1`: `code * scale + offset`.
-    pub const Q4_1: Self = Self {
-        elements: 32,
-        bytes: 20,
-        members: &[
-            LEADING_SCALE,
-            Member::new(Role::Offsets, DType::F16, &[Field::new(16, 16, &[])]),
-            Member::new(Role::Codes, DType::U4, &[Field::new(4, 32, HALVES)]),
-        ],
-    };
-
-    /// GGUF's `Q5_0`: `(code - 16) * scale`, with the top bits of the codes apart.
-    pub const Q5_0: Self = Self {
-        elements: 32,
-        bytes: 22,
-        members: &[
-            LEADING_SCALE,
-            Member::new(
-                Role::Codes,
-                DType::I5,
-                &[Field::new(4, 48, HALVES), Field::new(1, 16, &[(32, 1)])],
-            )
-            .with_bias(-16),
-        ],
-    };
-
-    /// GGUF's `Q8_0`: `code * scale`.
-    pub const Q8_0: Self = Self {
-        elements: 32,
-        bytes: 34,
-        members: &[
-            LEADING_SCALE,
-            Member::new(Role::Codes, DType::I8, &[Field::new(8, 16, &[(32, 8)])]),
-        ],
-    };
 }

@@ -24,6 +24,12 @@ fn files_that_a_release_wrote_still_open_whole() {
         assert_eq!((packed.element_type(), scales), (DType::I4, DType::F16));
         assert_eq!(packed.descriptor().user_keys["note"], "kept");
     }
+    let values = |name: &str| {
+        let tensor = binsparse::open(format!("fixtures/frozen/{name}-0.1.0.safetensors"));
+        tensor.unwrap().to_ndarray::<f32>().unwrap()
+    };
+    assert_eq!(values("dense"), expected.to_ndarray::<f32>().unwrap());
+    assert_eq!(values("q4s").as_slice().unwrap(), quantized);
 }
 
 /// Offsets, nested scales, a table and an odd width. The `.npy` file beside each has its values.

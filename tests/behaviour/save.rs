@@ -27,14 +27,20 @@ fn saved(tensor: &Tensor, path: &Path, options: &SaveOptions) -> Tensor {
 #[test]
 fn an_option_that_the_file_cannot_follow_is_named() {
     let (folder, new) = (tempfile::tempdir().unwrap(), SaveOptions::new);
-    let arrays = ["a.npy", "a.safetensors"];
-    let no_containers = ["a.npy", "a.safetensors", "a.mtx", "a.mtx.gz"];
+    let arrays = ["a.npy", "a.gguf"];
+    let no_containers = ["a.npy", "a.gguf", "a.mtx", "a.mtx.gz"];
+    let packed = || new().with_packing(binsparse::CheckpointPacking::CompressedTensors);
     for (name, options, files) in [
         ("format", new().with_format(Format::Bsr([2, 2])), &no_containers[..]),
         ("format", new().with_format(Format::Named("CSR")), &arrays),
         ("drop_zeros", new().with_drop_zeros(true), &arrays),
         ("drop_zeros", new().with_drop_zeros(true).with_format(Format::Named("DMATR")), &["a.h5"]),
-        ("group", new().with_group("g"), &no_containers),
+        ("group", new().with_group("g"), &["a.npy", "a.mtx", "a.npz"]),
+        ("group", packed(), &["model"]),
+        ("packing", packed(), &["a.safetensors", "a.h5", "a.npy"]),
+        ("format", packed().with_format(Format::Named("CSR")), &["model"]),
+        ("matching", new().with_match("*"), &["a.safetensors", "a.h5", "a.npy"]),
+        ("compress", new().with_compress(1), &["a.safetensors", "model/"]),
         ("compress", new().with_compress(1), &no_containers),
         ("stamp", new().with_stamp(Stamp::Short), &no_containers),
         ("library", new().with_library(Library::Scipy), &["a.npy", "a.mtx", "a.h5"]),
@@ -61,6 +67,9 @@ fn save_follows_the_format_and_the_extension() {
         ("a.h5", new(), "CSR", 2),
         ("a.h5", new().with_format("csc".parse().unwrap()).with_drop_zeros(true), "CSC", 1),
         ("a.npy", new(), "DMATR", 4),
+        ("a.gguf", new(), "DMATR", 4),
+        ("a.safetensors", new(), "CSR", 2),
+        ("a.safetensors", new().with_format(Format::Named("DMATR")), "DMATR", 4),
         ("a.mtx", new().with_drop_zeros(true), "COOR", 1),
         ("a.mtx", new().with_format(Format::Named("DMATR")), "DMATC", 4),
     ] {

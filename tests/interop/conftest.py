@@ -1,7 +1,8 @@
 """Tests against the real Python packages.
 
 BINSPARSE is the path of the command. BINSPARSE_INTEROP, if set, is a folder of files from other
-implementations, which its index.json lists.
+implementations, which its index.json lists. BINSPARSE_CHECKPOINTS is one of quantized checkpoints,
+each with its values in NAME.expected.npz.
 """
 
 import os
@@ -11,14 +12,14 @@ import numpy as np
 import pytest
 
 COMMAND = os.path.abspath(os.environ["BINSPARSE"])
-INTEROP = os.environ.get("BINSPARSE_INTEROP")
-collect_ignore = [] if INTEROP else ["test_index.py"]
+NEEDS = {"test_index.py": "BINSPARSE_INTEROP", "test_checkpoints.py": "BINSPARSE_CHECKPOINTS"}
+collect_ignore = [tests for tests, folder in NEEDS.items() if not os.environ.get(folder)]
 
 
 def pytest_terminal_summary(terminalreporter):
     """Unlike a header, this is printed under --quiet too."""
-    if not INTEROP:
-        message = "NOT RUN: the files of other implementations, as BINSPARSE_INTEROP is not set"
+    for tests in collect_ignore:
+        message = f"NOT RUN: {tests}, on the files of other tools, as {NEEDS[tests]} is not set"
         terminalreporter.write_line(message, yellow=True, bold=True)
 
 

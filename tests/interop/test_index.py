@@ -43,5 +43,5 @@ def test_converts_to_a_file_with_no_dialect(cli, entry):
 @entries_with("error")
 def test_is_refused(cli, entry, device):
     assert MESSAGES[entry["error"]] in cli("load", *source(entry), device, "-o", "a.npy", status=1)
-    assert MESSAGES[entry["error"]] in cli("convert", *source(entry), "a.npz", status=1)
+    assert MESSAGES[entry["error"]] in cli("convert", *source(entry), "a.bspnpy", status=1)
     assert not os.listdir()

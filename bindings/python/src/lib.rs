@@ -8,6 +8,7 @@ mod options;
 mod packed;
 mod quantizing;
 mod runtime;
+mod tensors;
 
 use std::path::PathBuf;
 
@@ -19,7 +20,7 @@ use serde_json::json;
 use arrays::Flat;
 use device::{DeviceHandle, ResidentHandle};
 use errors::raise;
-use options::SaveKeywords;
+use options::{OpenKeywords, SaveKeywords};
 use quantizing::{Block, Meter, scheme};
 use runtime::run;
 
@@ -170,17 +171,8 @@ impl Handle {
 type Stored<'py> = (String, &'static str, Bound<'py, PyArray1<u8>>);
 
 #[pyfunction]
-fn open(
-    py: Python<'_>,
-    path: PathBuf,
-    group: Option<String>,
-    repair: bool,
-    follow_links: bool,
-    version: Option<String>,
-) -> PyResult<Handle> {
-    let options = OpenOptions::new().with_follow_links(follow_links).with_repair(repair);
-    let options = group.into_iter().fold(options.with_version(version), OpenOptions::with_group);
-    run(py, || options.open(path)).map(Handle)
+fn open(py: Python<'_>, path: PathBuf, options: OpenKeywords) -> PyResult<Handle> {
+    run(py, || options.parse().open(path)).map(Handle)
 }
 
 /// The diagnostics, as JSON.
@@ -282,6 +274,7 @@ mod _core {
         dlpack::{cuda_from_dlpack, host_from_dlpack},
         from_bsr, from_coo, from_dense, from_gcxs, from_levels, from_parts, open,
         packed::{cuda_from_packed, host_from_packed},
+        tensors::{ManyHandle, open_all},
         validate,
     };
 

@@ -1,7 +1,25 @@
-//! The keywords of `save`, as the core's options. All their rules are the core's.
+//! The keywords of `open` and `save`, as the core's options. All their rules are the core's.
 
-use binsparse::{Format, Result, SaveOptions};
+use binsparse::{Format, OpenOptions, Result, SaveOptions};
 use pyo3::prelude::*;
+
+#[derive(FromPyObject)]
+pub struct OpenKeywords {
+    group: Option<String>,
+    repair: bool,
+    follow_links: bool,
+    raw: bool,
+    version: Option<String>,
+}
+
+impl OpenKeywords {
+    pub fn parse(self) -> OpenOptions {
+        let options =
+            OpenOptions::new().with_follow_links(self.follow_links).with_repair(self.repair);
+        let options = options.with_raw(self.raw).with_version(self.version);
+        self.group.into_iter().fold(options, OpenOptions::with_group)
+    }
+}
 
 #[derive(FromPyObject)]
 #[pyo3(from_item_all)]
@@ -14,6 +32,8 @@ pub struct SaveKeywords {
     stamp: Option<String>,
     library: Option<String>,
     user_keys: Vec<(String, String)>,
+    packing: Option<String>,
+    matching: Vec<String>,
 }
 
 impl SaveKeywords {
@@ -28,6 +48,8 @@ impl SaveKeywords {
         options.stamp = self.stamp.as_deref().map(str::parse).transpose()?.unwrap_or_default();
         options.library = self.library.as_deref().map(str::parse).transpose()?;
         options.user_keys = self.user_keys;
+        options.packing = self.packing.as_deref().map(str::parse).transpose()?;
+        options.matching = self.matching;
         Ok(options)
     }
 }

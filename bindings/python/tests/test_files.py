@@ -20,7 +20,7 @@ MATRIX = scipy.sparse.csr_array(([5.0, 0.0, 6.0], [1, 0, 2], [0, 1, 3]), shape=(
 @pytest.mark.parametrize(
     ("name", "option", "value"),
     [
-        ("a.safetensors", "format", "bsr:32x32"),
+        ("a.gguf", "format", "bsr:32x32"),
         ("a.npy", "format", "csr"),
         ("a.npy", "drop_zeros", True),
         ("a.npy", "user_keys", {"epoch": 1}),

@@ -15,7 +15,7 @@ fn inspected(arguments: &str) -> Value {
 fn a_refused_option_is_named_by_its_flag() {
     let folder = tempfile::tempdir().unwrap();
     for (job, name, flag) in [
-        ("convert --format bsr:32x32", "a.safetensors", "--format"),
+        ("convert --format bsr:32x32", "a.gguf", "--format"),
         ("convert --drop-zeros", "a.npy", "--drop-zeros"),
         ("convert --compress 1", "a.json", "--compress"),
         ("convert --out-group g", "a.npz", "--out-group"),

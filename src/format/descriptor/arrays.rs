@@ -1,7 +1,7 @@
 //! The rules on counts, and on the types and lengths of the arrays.
 
 use super::{
-    Level,
+    Groups, Level,
     draft::{Count, Draft, Key},
     indices_name, pointers_name, product,
     quantization::Grid,
@@ -60,10 +60,20 @@ pub(super) fn check(
     if !declared.iso {
         check.length("values", count, "the stored values");
     }
+    let mut grouped = shape.to_vec();
+    match draft.groups {
+        Key::Absent => {}
+        Key::Faulty => return None,
+        Key::Given((dim, groups)) => {
+            let blocks = operands.iter().filter_map(|(_, grid)| grid.block.as_deref());
+            check.groups(dim, shape, tail, blocks)?;
+            grouped[dim] = groups;
+        }
+    }
     for (role, Grid { block, .. }) in operands {
         match block {
             Some(block) => {
-                let grid = shape.iter().zip(block).skip(tail).map(|(n, b)| n.div_ceil(*b));
+                let grid = grouped.iter().zip(block).skip(tail).map(|(n, b)| n.div_ceil(*b));
                 check.length(role.name(), product(grid.chain([listed]))?, "the blocks");
             }
             None => check.length(role.name(), 1, "an operand without a `block`"),
@@ -179,6 +189,30 @@ impl Check<'_> {
         };
         let fault = Diagnostic::error("stored-count", message).expected(expected, count);
         self.report.at(Path::of(COUNT), fault);
+        None
+    }
+
+    /// Checks a list of groups along `dim`, for operands with these `blocks`.
+    fn groups<'b>(
+        &mut self,
+        dim: usize,
+        shape: &[u64],
+        tail: usize,
+        mut blocks: impl Iterator<Item = &'b [u64]>,
+    ) -> Option<()> {
+        let message = match shape.get(dim) {
+            _ if tail > 0 => "only a tensor without sparse levels can have `groups`".into(),
+            None => format!("there is no stored dimension {dim}"),
+            Some(_) if blocks.any(|block| block[dim] != 1) => {
+                format!("with `groups`, each `block` has the extent 1 along dimension {dim}")
+            }
+            Some(&extent) => {
+                self.length(Groups::ARRAY, extent, "its dimension");
+                return Some(());
+            }
+        };
+        let path = Path::of("quantization").join(Groups::ARRAY);
+        self.report.at(path, Diagnostic::error("quantization-groups", message));
         None
     }
 

@@ -4,7 +4,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::{
-    Descriptor, Level, Structure, arrays,
+    Descriptor, Groups, Level, Structure, arrays,
     names::NamedFormat,
     quantization::{self, Grid},
     report::{Path, Place, Report},
@@ -64,6 +64,8 @@ pub(super) struct Draft {
     pub fill: Key<bool>,
     pub structure: Option<Structure>,
     pub quantization: Key<Formula<Grid>>,
+    /// The dimension and the count of its `groups`.
+    pub groups: Key<(usize, u64)>,
 }
 
 impl Draft {
@@ -113,6 +115,8 @@ impl Draft {
             fill: declared.get("fill_value"),
             structure: draft.structure,
             quantization,
+            groups: (draft.groups.given().zip(declared.get(Groups::ARRAY)))
+                .map(|(&(dim, count), dtype)| Groups { dim, count, dtype }),
             ..Descriptor::new(draft.shape?, levels, declared.get("values")?, stored_values?)
         })
     }
@@ -161,6 +165,8 @@ impl Reader<'_> {
             fill: self.key("fill"),
             structure: self.key::<String>("structure").given().and_then(|s| Structure::find(s)),
             quantization: self.read(&Path::of("quantization"), quantization::read),
+            groups: self
+                .read(&Path::of("quantization").join(Groups::ARRAY), quantization::read_groups),
         }
     }
 

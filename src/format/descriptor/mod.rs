@@ -73,6 +73,8 @@ pub struct Descriptor {
     pub structure: Option<Structure>,
     /// How codes and their operands give values.
     pub quantization: Option<Quantization>,
+    /// The list through which codes find their operands along one stored dimension.
+    pub groups: Option<Groups>,
     /// The user's own keys, beside `binsparse`. An unquoted `NaN` or `Infinity` is a string here.
     pub user_keys: serde_json::Map<String, Value>,
     /// The source text of each user's key that a [`Value`] would respell or round, such as an
@@ -108,6 +110,7 @@ impl Descriptor {
             fill: None,
             structure: None,
             quantization: None,
+            groups: None,
             user_keys: serde_json::Map::new(),
             user_key_text: BTreeMap::new(),
         }
@@ -202,7 +205,7 @@ impl Descriptor {
     }
 
     /// The name and declared type, without `iso`, of each array: pointers and indices in level
-    /// order, then `values`, `fill_value` and the operands of `quantization`.
+    /// order, then `values`, `fill_value`, the operands of `quantization` and its `groups`.
     pub fn array_types(&self) -> Vec<(String, DType)> {
         let order = index_names(&self.levels);
         let mut types = self.index_types.clone();
@@ -211,6 +214,7 @@ impl Descriptor {
         types.extend(self.fill.map(|dtype| ("fill_value".into(), dtype)));
         let operands = self.quantization.iter().flat_map(Quantization::operands);
         types.extend(operands.map(|(role, operand)| (role.name().into(), operand.dtype)));
+        types.extend(self.groups.map(|groups| (Groups::ARRAY.into(), groups.dtype)));
         types
     }
 
@@ -235,6 +239,22 @@ impl Descriptor {
         }
         axes
     }
+}
+
+/// The key `quantization.groups`: along one stored dimension, the array `groups` says which element
+/// of each operand a code has. GPTQ's act-order needs this.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Groups {
+    /// That dimension.
+    pub dim: usize,
+    /// The elements that an operand has along it.
+    pub count: u64,
+    /// The type of the array.
+    pub dtype: DType,
+}
+
+impl Groups {
+    pub(crate) const ARRAY: &str = "groups";
 }
 
 /// One level of storage.

@@ -6,6 +6,7 @@
 use serde_json::{Map, Value, json};
 
 use super::{
+    Groups,
     draft::typed,
     report::{Path, Report},
     types::Declared,
@@ -53,6 +54,11 @@ pub(super) fn read(keys: &Value) -> Option<Formula<Grid>> {
     }
 }
 
+/// Reads the `dim` and the `count` of `quantization.groups`.
+pub(super) fn read_groups(keys: &Value) -> Option<(usize, u64)> {
+    typed(&keys["dim"]).zip(typed(&keys["count"]))
+}
+
 fn has_no_part<T>(formula: &Formula<T>) -> bool {
     formula.operands().count() + formula.tables().count() == 0
 }
@@ -93,11 +99,11 @@ fn check_table(role: Role, table: &[f32], codes: Option<DType>, report: &mut Rep
 
 /// The JSON of a formula. It has the short form, which is all that the first release of this
 /// library reads, if there are only plain scales of a type that that release knows.
-pub(super) fn write(formula: &Quantization) -> Value {
+pub(super) fn write(formula: &Quantization, groups: Option<Groups>) -> Value {
     let object = |operand: &Operand| {
         operand.block.iter().map(|block| ("block".to_string(), json!(block))).collect::<Map<_, _>>()
     };
-    if let Some(scales) = formula.get(Role::Scales)
+    if let Some(scales) = formula.get(Role::Scales).filter(|_| groups.is_none())
         && DType::SCALES.contains(&scales.dtype)
         && *formula == Formula::scaled(scales.clone())
     {
@@ -114,6 +120,9 @@ pub(super) fn write(formula: &Quantization) -> Value {
         if let Some(members) = members {
             *steps(role).fold(&mut keys, |object, step| &mut object[step]) = members.into();
         }
+    }
+    if let Some(Groups { dim, count, .. }) = groups {
+        keys[Groups::ARRAY] = json!({"dim": dim, "count": count});
     }
     keys
 }

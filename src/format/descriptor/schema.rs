@@ -127,6 +127,7 @@ pub(super) fn rule_of(path: &Path) -> &'static str {
         ["number_of_stored_values"] => "stored-count",
         ["fill"] => "fill",
         ["structure"] => "structure-name",
+        ["quantization", "groups", _] => "quantization-groups",
         ["quantization", ..] if steps.contains(&"table") => "quantization-table",
         ["quantization", ..] if steps.contains(&"block") => "quantization-block",
         ["quantization", ..] => "quantization-form",

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::{
-    Level, Structure, Symmetry,
+    Groups, Level, Structure, Symmetry,
     draft::{Draft, Key},
     index_names,
     names::{is_foreign_name, nearest},
@@ -63,6 +63,7 @@ fn entries(draft: &Draft, data_types: &Value, report: &mut Report) -> Declared {
     implied.extend(matches!(draft.fill, Key::Given(true)).then(|| "fill_value".into()));
     let operands = draft.quantization.given().into_iter().flat_map(Formula::operands);
     implied.extend(operands.map(|(role, _)| role.name().into()));
+    implied.extend(draft.groups.given().map(|_| Groups::ARRAY.into()));
 
     let mut missing: Vec<_> = implied.iter().filter(|name| !entries.contains_key(*name)).collect();
     for name in entries.keys().filter(|name| !implied.contains(name)) {
@@ -74,6 +75,7 @@ fn entries(draft: &Draft, data_types: &Value, report: &mut Report) -> Declared {
             // With "fill": false, the specification's own schema lets the type stay.
             ("fill_value", _) if !draft.fill.is_absent() => continue,
             ("fill_value", _) => r#"remove it, or add "fill": true"#.into(),
+            (Groups::ARRAY, _) if !draft.groups.is_absent() => continue,
             _ if is_operand && matches!(draft.quantization, Key::Faulty) => continue,
             (_, None) if is_operand => r#"remove it, or declare it in "quantization""#.into(),
             _ if draft.levels.is_none() => continue,

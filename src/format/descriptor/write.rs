@@ -64,7 +64,7 @@ impl Descriptor {
             "custom": format.is_none().then(custom),
             "fill": self.fill.map(|_| true),
             "structure": self.structure.map(|structure| structure.to_string()),
-            "quantization": self.quantization.as_ref().map(quantization::write),
+            "quantization": self.quantization.as_ref().map(|formula| quantization::write(formula, self.groups)),
             "data_types": data_types.collect::<Map<_, _>>(),
         }))
     }

@@ -3,10 +3,19 @@
 mod dataset;
 mod element;
 mod filter;
+mod many;
 mod write;
 
-use std::{collections::VecDeque, fmt::Display, fs::TryLockError, io, path::Path, sync::Arc};
+use std::{
+    collections::VecDeque,
+    fmt::Display,
+    fs::TryLockError,
+    io,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
+pub(super) use many::{list, write_all};
 use rust_hdf5::{H5File, H5Group, Hdf5Error, LinkClass, format::FormatError};
 pub(super) use write::write;
 
@@ -20,44 +29,7 @@ use super::{
 use crate::{Diagnostic, Error, Result, system::watch::checkpoint};
 
 pub(super) fn open(source: &Arc<Source>, group: Option<&str>) -> Result<Contents> {
-    let steps = members::group_steps(group)?;
-    let closed = lock_out_writers(source, hdf5_start(source)?.unwrap_or(0));
-    // A lock would keep other programs from the file for as long as a lazy tensor lives.
-    _ = source.file.unlock();
-    closed?;
-    let (file, text, names) = guard(&source.path, || {
-        let file = Reader::open(&source.path);
-        // The library opens the path anew, and must have found the same file there.
-        Source::reopen(&source.path, &source.revision)?;
-        let file = file?;
-        let Some(group) = file.group(&steps)? else {
-            return Err(members::no_descriptor(&steps, &file.tensors()));
-        };
-        let names = file.check(group.link_names())?;
-        match file.descriptor(&group)? {
-            Some(text) => Ok((file, text, names)),
-            None if group.dataset_names().is_ok_and(|all| all.iter().any(|n| n == DESCRIPTOR)) => {
-                let message =
-                    "the descriptor is a dataset, so the file is older than Binsparse 0.1";
-                let fault = Diagnostic::error("container-obsolete", message);
-                Err(fault.help("write it again with a current release of its writer").into())
-            }
-            None => Err(members::no_descriptor(&steps, &file.tensors())),
-        }
-    })?;
-    members::assemble(
-        &text,
-        &names,
-        || source.len,
-        |name| {
-            guard(&source.path, || {
-                let place = file.resolve(&[&steps[..], &[name]].concat())?;
-                let place =
-                    place.ok_or_else(|| damaged(format_args!("{name:?}"), "its link dangles"))?;
-                dataset::open(source, name, file.check(file.file.dataset(&place))?)
-            })
-        },
-    )
+    Reader::of(source)?.tensor(source, group)
 }
 
 /// Takes the lock of HDF5's readers. Like libhdf5, it fails if a program is writing the file or was
@@ -80,19 +52,67 @@ fn lock_out_writers(source: &Source, superblock: u64) -> Result<()> {
 }
 
 /// An open file, in which no link to another file is followed.
-struct Reader<'a> {
+struct Reader {
     file: H5File,
-    path: &'a Path,
+    path: PathBuf,
 }
 
-impl<'a> Reader<'a> {
-    fn open(path: &'a Path) -> Result<Self> {
+impl Reader {
+    /// Hard links can go round in a circle, and the library does not say where they do.
+    const MAX_DEPTH: usize = 32;
+
+    fn open(path: &Path) -> Result<Self> {
         let file = H5File::options().no_locking().open(path).map_err(read_error(path))?;
-        Ok(Self { file, path })
+        Ok(Self { file, path: path.into() })
+    }
+
+    /// The file of `source`, unless it is being written.
+    fn of(source: &Source) -> Result<Self> {
+        let closed = lock_out_writers(source, hdf5_start(source)?.unwrap_or(0));
+        // A lock would keep other programs from the file for as long as a lazy tensor lives.
+        _ = source.file.unlock();
+        closed?;
+        guard(&source.path, || {
+            let file = Self::open(&source.path);
+            // The library opens the path anew, and must have found the same file there.
+            Source::reopen(&source.path, &source.revision).and(file)
+        })
+    }
+
+    fn tensor(&self, source: &Arc<Source>, group: Option<&str>) -> Result<Contents> {
+        let steps = members::group_steps(group)?;
+        let (text, names) = guard(&self.path, || {
+            let Some(group) = self.group(&steps)? else {
+                return Err(members::no_descriptor(&steps, &self.tensors()));
+            };
+            let names = self.check(group.link_names())?;
+            match self.descriptor(&group)? {
+                Some(text) => Ok((text, names)),
+                None if group
+                    .dataset_names()
+                    .is_ok_and(|all| all.iter().any(|n| n == DESCRIPTOR)) =>
+                {
+                    let message =
+                        "the descriptor is a dataset, so the file is older than Binsparse 0.1";
+                    let fault = Diagnostic::error("container-obsolete", message);
+                    Err(fault.help("write it again with a current release of its writer").into())
+                }
+                None => Err(members::no_descriptor(&steps, &self.tensors())),
+            }
+        })?;
+        let array = |name: &str| {
+            guard(&self.path, || {
+                let place = self.resolve(&[&steps[..], &[name]].concat())?;
+                let place =
+                    place.ok_or_else(|| damaged(format_args!("{name:?}"), "its link dangles"))?;
+                dataset::open(source, name, self.check(self.file.dataset(&place))?)
+            })
+        };
+        members::assemble(&text, &names, || source.len, array)
     }
 
     fn check<T>(&self, outcome: rust_hdf5::Result<T>) -> Result<T> {
-        outcome.map_err(read_error(self.path))
+        outcome.map_err(read_error(&self.path))
     }
 
     /// The path of hard links to what `steps` name. Soft links are resolved here, as the library
@@ -167,8 +187,6 @@ impl<'a> Reader<'a> {
 
     /// The soft links, anywhere in the file, that lead to one of the links at the paths `targets`.
     fn links_to(&self, targets: &[String]) -> Result<Vec<String>> {
-        // Hard links can go round in a circle, and the library does not say where they do.
-        const MAX_DEPTH: usize = 32;
         const MAX_LINKS: usize = 1 << 22;
         let (mut found, mut seen) = (Vec::new(), 0);
         let mut pending = vec![(self.file.root_group(), String::new(), 0)];
@@ -181,7 +199,7 @@ impl<'a> Reader<'a> {
                 }
                 let path = format!("{place}/{name}");
                 match self.check(group.link_class(&name))? {
-                    LinkClass::Hard if depth < MAX_DEPTH => {
+                    LinkClass::Hard if depth < Self::MAX_DEPTH => {
                         pending.extend(group.group(&name).map(|inner| (inner, path, depth + 1)));
                     }
                     LinkClass::Soft { .. } if !targets.contains(&path) => {

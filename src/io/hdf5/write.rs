@@ -161,7 +161,12 @@ fn describe(
     group.set_attr_string(DESCRIPTOR, descriptor).map(|()| group)
 }
 
-fn write_array(path: &Path, group: &H5Group, array: Outgoing, level: Option<u8>) -> Result<()> {
+pub(super) fn write_array(
+    path: &Path,
+    group: &H5Group,
+    array: Outgoing,
+    level: Option<u8>,
+) -> Result<()> {
     let (dtype, len) = (array.dtype, array.carried()?);
     let size = dtype.carrier().bytes(1);
     let chunk = array.bytes()?.min(CHUNK as u64) as usize;
@@ -188,7 +193,7 @@ fn write_array(path: &Path, group: &H5Group, array: Outgoing, level: Option<u8>)
     })
 }
 
-fn call<T>(path: &Path, library: impl FnOnce() -> rust_hdf5::Result<T>) -> Result<T> {
+pub(super) fn call<T>(path: &Path, library: impl FnOnce() -> rust_hdf5::Result<T>) -> Result<T> {
     guard(path, || library().map_err(|error| at(path)(io_error(error))))
 }
 

@@ -112,7 +112,7 @@ fn bad_paths_and_options_are_told_apart() {
     }
     refused(save(&directory.path().join("a.txt"), &contents, None, 0), "extension");
     refused(save(&directory.path().join("a.h5"), &contents, None, 10), "0 to 9");
-    refused(save(&directory.path().join("a.npz"), &contents, Some("g"), 0), "groups");
+    refused(save(&directory.path().join("a.npz"), &contents, Some("g"), 0), "take a group");
     refused(open(directory.path(), None), "container-format");
 }
 
@@ -258,18 +258,6 @@ fn json_entries_are_never_cast() {
     assert_eq!(elements::<u32>(&read, "values").unwrap(), [0, 0xff80_0000]);
     refused(parse("int8", "7"), "not a list");
     refused(parse("int8", r#"[1, 2], "values": [3, 4]"#), "more than once");
-}
-
-#[test]
-fn safetensors_reads_what_we_write() {
-    let directory = tempdir().unwrap();
-    let path = directory.path().join("a.safetensors");
-    let codes = MemoryArray::shared(DType::I4, vec![0x21u8, 0x43]);
-    let tensors = vec![(Outgoing::from_array("codes", DType::I4, 4, codes), vec![2, 1])];
-    safetensors::write(&path, tensors, [("scheme".into(), "q4s".into())].into()).unwrap();
-    let bytes = fs::read(path).unwrap();
-    let codes = ::safetensors::SafeTensors::deserialize(&bytes).unwrap().tensor("codes").unwrap();
-    assert_eq!((codes.shape(), codes.data()), (&[2, 1][..], &[0x21, 0x43][..]));
 }
 
 pub(crate) fn npy_bytes<T: bytemuck::Pod>(

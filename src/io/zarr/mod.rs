@@ -1,12 +1,14 @@
 //! Zarr: a group with the attribute `binsparse`, and an array for each of the tensor's.
 
 mod array;
+mod many;
 mod metadata;
 mod node;
 mod write;
 
 use std::{collections::VecDeque, path::Path};
 
+pub(super) use many::{list, write_all};
 use node::Node;
 pub(super) use write::write;
 

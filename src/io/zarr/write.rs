@@ -38,11 +38,6 @@ pub(in crate::io) fn write(
     let kept = foreign_attributes(&old);
     let mut attributes = old.attributes;
     attributes.insert(DESCRIPTOR.into(), descriptor.into());
-    let pairs = attributes.iter().map(|(key, text)| format!("{}:{text}", Value::from(&**key)));
-    let attributes = format!("{{{}}}", pairs.collect::<Vec<_>>().join(","));
-    let group = |attributes: &str| {
-        format!(r#"{{"zarr_format": 3, "node_type": "group", "attributes": {attributes}}}"#)
-    };
     let vacancy = || match survey()? {
         (vacancy, now) if foreign_attributes(&now) == kept => Ok(vacancy),
         _ => Err(changed_meanwhile(path)),
@@ -50,13 +45,20 @@ pub(in crate::io) fn write(
     replace_directory(path, &steps, first, vacancy, |staged| {
         let mut place = staged.to_owned();
         for step in &steps[first.depth..] {
-            describe(&place, &group("{}")).map_err(at(path))?;
+            describe(&place, &group_metadata([])).map_err(at(path))?;
             place.push(step);
             fs::create_dir(&place).map_err(at(path))?;
         }
-        describe(&place, &group(&attributes)).map_err(at(path))?;
+        describe(&place, &group_metadata(attributes)).map_err(at(path))?;
         arrays.into_iter().try_for_each(|array| write_array(path, &place, array, options.level()))
     })
+}
+
+/// The `zarr.json` of a group. Each attribute's value is JSON.
+pub(super) fn group_metadata(attributes: impl IntoIterator<Item = (String, String)>) -> String {
+    let pairs = attributes.into_iter().map(|(key, text)| format!("{}:{text}", Value::from(key)));
+    let attributes = Vec::from_iter(pairs).join(",");
+    format!(r#"{{"zarr_format": 3, "node_type": "group", "attributes": {{{attributes}}}}}"#)
 }
 
 fn foreign_attributes(group: &Node) -> Vec<(String, String)> {
@@ -94,7 +96,7 @@ fn survey(root: &Path, steps: &[&str]) -> Result<(Vacancy, Node)> {
 }
 
 /// The entries of a group that are no part of its tensor.
-fn others(
+pub(super) fn others(
     store: &Directory,
     place: &Path,
     group: &Node,
@@ -123,7 +125,7 @@ fn others(
     Ok(others)
 }
 
-fn describe(place: &Path, metadata: &impl Display) -> io::Result<()> {
+pub(super) fn describe(place: &Path, metadata: &impl Display) -> io::Result<()> {
     fs::write(place.join("zarr.json"), format!("{metadata:#}\n"))
 }
 
@@ -136,7 +138,12 @@ fn unlikely_fill(dtype: DType) -> Value {
 }
 
 /// Every chunk is written, so that a reader can tell when one is lost.
-fn write_array(path: &Path, group: &Path, array: Outgoing, level: Option<u8>) -> Result<()> {
+pub(super) fn write_array(
+    path: &Path,
+    group: &Path,
+    array: Outgoing,
+    level: Option<u8>,
+) -> Result<()> {
     let (place, carrier) = (group.join(&array.name), array.dtype.carrier());
     let chunk = array.bytes()?.clamp(carrier.bytes(1) as u64, CHUNK as u64) as usize;
     let mut codecs = vec![json!({"name": "bytes", "configuration": {"endian": "little"}})];

@@ -1,12 +1,12 @@
 //! Writes a tensor's dense form to a file, a band at a time.
 
-use std::{cell::RefCell, collections::BTreeMap, io::Write, path::Path};
+use std::{cell::RefCell, io::Write, path::Path};
 
-use super::SaveOptions;
+use super::{Output, SaveOptions};
 use crate::{
-    Codes, DType, Descriptor, Device, Format, Formula, Operand, Result, Role, Tensor, cpu,
+    Codes, DType, Device, Format, Formula, Operand, Result, Role, Tensor, cpu,
     format::bits,
-    io::{self, Outgoing, put},
+    io::{self, DenseForm, Outgoing, Parcel, ParcelSink, put},
     layout::{Step, bytes, count, grid_shape},
     plan::Gather,
     storage::fields,
@@ -50,10 +50,23 @@ impl Held {
 impl Tensor {
     /// Does the work of [`save_dense`](Self::save_dense), with options that were checked.
     pub(super) fn write_dense(&self, path: &Path, options: &SaveOptions) -> Result<()> {
-        let extension = path.extension().unwrap_or_default().to_ascii_lowercase();
-        if extension == "npy" && (self.is_quantized() || self.dtype() != self.dtype().numpy()) {
+        let is_npy = Output::of(path, options) == Output::Array;
+        if is_npy && (self.is_quantized() || self.dtype() != self.dtype().numpy()) {
             return self.astype(self.dtype().numpy())?.write_dense(path, options);
         }
+        self.dense_parcel(path, options, &mut |Parcel { text, mut arrays, .. }| match is_npy {
+            true => io::npy::write(path, self.shape(), arrays.remove(0)),
+            false => io::write(path, &text, arrays, &options.container()),
+        })
+    }
+
+    /// Gives `sink` the dense tensor, whose arrays are made as they are written to `path`.
+    pub(crate) fn dense_parcel(
+        &self,
+        path: &Path,
+        options: &SaveOptions,
+        sink: ParcelSink,
+    ) -> Result<()> {
         let (shape, dtype, formula) = (self.shape(), self.element_type(), self.formula()?);
         let operands = formula.clone().unwrap_or_default();
         let grid =
@@ -70,22 +83,14 @@ impl Tensor {
             Box::new(|sink: &mut dyn Write| self.write_elements(sink, &held, &options.device));
         let values =
             Outgoing { name: "values".into(), dtype, count: descriptor.stored_values, write };
-        if extension == "npy" {
-            return io::npy::write(path, shape, values);
-        }
+
         let operands = held.operands().map(|(role, operand)| operand.outgoing(role));
         let arrays = [(values, in_bytes(shape, dtype))].into_iter().chain(operands);
-        if extension == "safetensors" {
-            return io::safetensors::write(
-                path,
-                arrays.collect(),
-                self.metadata(&descriptor, formula),
-            );
-        }
+        let (arrays, shapes) = arrays.unzip();
+        let dense = DenseForm { shapes, keys: self.dense_keys(formula) };
         descriptor.user_keys = self.descriptor().user_keys.clone();
         descriptor.user_key_text = self.descriptor().user_key_text.clone();
-        let arrays = arrays.map(|(array, _)| array).collect();
-        io::write(path, &options.descriptor_text(descriptor)?, arrays, &options.container())
+        sink(options.parcel(descriptor, arrays, Some(dense))?)
     }
 
     /// Writes the values or the codes, and keeps the operands in `held`.
@@ -97,7 +102,7 @@ impl Tensor {
     ) -> Result<()> {
         let (total, mut done) = (count(self.shape()) as u64, 0);
         let mut writer = BitWriter { sink, partial: 0, used: 0 };
-        let mut write = |part: Self| -> Result<()> {
+        self.for_each_part(device, |part| {
             let Parts { elements, formula } = part.parts(device, true)?;
             let dtype = elements.declared();
             device.stream(&part.in_output_order(elements, device)?, &mut |lanes, len| {
@@ -116,16 +121,25 @@ impl Tensor {
                 held.data.borrow_mut().extend_from_slice(&grid.data);
             }
             Ok(())
-        };
+        })?;
+        writer.finish()
+    }
+
+    /// Gives `visit` the settled tensor: in bands of its row-major order if it is being quantized, and
+    /// otherwise whole.
+    pub(crate) fn for_each_part(
+        &self,
+        device: &Device,
+        mut visit: impl FnMut(Self) -> Result<()>,
+    ) -> Result<()> {
         match &*self.origin {
             Origin::Quantized(pending) if self.steps.is_empty() => {
                 pending.for_each_band(QUANTIZED_BAND, device, |band| {
-                    write(band.with_casts(&self.casts))
-                })?;
+                    visit(band.with_casts(&self.casts))
+                })
             }
-            _ => write(self.settled(device)?)?,
+            _ => visit(self.settled(device)?),
         }
-        writer.finish()
     }
 
     /// The tensor's `gather`, or a quicker one. Across the stored order each band would scan all the
@@ -149,20 +163,15 @@ impl Tensor {
 
     /// The keys of a `.safetensors` file. Only `code * scale` has a block and a scheme there, so that
     /// no program takes another formula for that one.
-    fn metadata(
-        &self,
-        descriptor: &Descriptor,
-        formula: Option<Formula<Operand>>,
-    ) -> BTreeMap<String, String> {
-        let dtype = descriptor.value_type;
+    fn dense_keys(&self, formula: Option<Formula<Operand>>) -> Vec<(String, String)> {
+        let dtype = self.element_type();
         let mut entries =
             vec![("shape", format!("{:?}", self.shape())), ("dtype", dtype.to_string())];
         match formula
             .as_ref()
             .map(|formula| formula.get(Role::Scales).filter(|_| formula.is_scaled()))
         {
-            None => {}
-            Some(None) => entries.push(("binsparse", descriptor.to_text())),
+            None | Some(None) => {}
             Some(Some(scales)) => {
                 // A file does not say how its codes were chosen, so it gets the scheme that spans their type.
                 let spans =

@@ -2,13 +2,13 @@
 //!
 //! The command and Python only fill in these options, so all three accept and refuse the same.
 
-use std::path::Path;
+use std::{path::Path, str::FromStr};
 
 use super::Stamp;
 use crate::{
-    Descriptor, Detail, Device, Error, Format, Library, Result,
+    Descriptor, Detail, Device, EncodeOptions, Error, Format, Library, Result,
     format::descriptor::Provenance,
-    io::{Kind, WriteOptions, mtx, saved},
+    io::{DenseForm, Kind, Outgoing, Parcel, WriteOptions, feature, mtx, saved},
 };
 
 /// How [`Tensor::save`](crate::Tensor::save) and [`save_dense`](crate::Tensor::save_dense) write.
@@ -32,7 +32,7 @@ pub struct SaveOptions {
     pub drop_zeros: bool,
     /// Whether a matrix with a `structure` is stored in full, for readers that ignore that key.
     pub both_triangles: bool,
-    /// The group of an HDF5 or Zarr container that gets the tensor. Other groups are kept.
+    /// The name that the tensor gets in an HDF5, Zarr, safetensors or GGUF file, which keeps its others.
     pub group: Option<String>,
     /// The deflate level of an HDF5, NPZ or Zarr container, from 0 (none) to 9.
     pub compress: Option<u8>,
@@ -45,23 +45,55 @@ pub struct SaveOptions {
     pub user_keys: Vec<(String, String)>,
     /// Where a dense output is made.
     pub device: Device,
+    /// Writes a checkpoint's folder, whose quantized layers are packed for this tool.
+    pub packing: Option<CheckpointPacking>,
+    /// Of many tensors, the globs for those that get the format, the user's keys, `drop_zeros` and
+    /// `both_triangles`. With none, all do.
+    pub matching: Vec<String>,
+}
+
+/// A way to pack a checkpoint's layers. It parses from `compressed-tensors`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum CheckpointPacking {
+    /// What transformers and vLLM read.
+    CompressedTensors,
+}
+
+impl FromStr for CheckpointPacking {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        const NAME: &str = "compressed-tensors";
+        let unknown = || Error::unknown_name("packing", name, [NAME]);
+        (name == NAME).then_some(Self::CompressedTensors).ok_or_else(unknown)
+    }
 }
 
 /// What the extension of an output asks for.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Output {
-    /// `.npy` or `.safetensors`, which hold dense arrays and no descriptor.
+pub(crate) enum Output {
+    /// `.npy`, which holds a dense array and no descriptor.
     Array,
     MatrixMarket,
+    Safetensors,
+    Gguf,
+    /// A checkpoint's folder.
+    Folder,
     /// Any other. [`Kind::for_output`] refuses an extension that names no container.
     Container,
 }
 
 impl Output {
-    pub(super) fn of(path: &Path) -> Self {
+    pub fn of(path: &Path, options: &SaveOptions) -> Self {
+        let has_slash = path.to_string_lossy().ends_with(std::path::is_separator);
         match path.extension().unwrap_or_default().to_ascii_lowercase().to_str() {
-            Some("npy" | "safetensors") => Self::Array,
+            Some("npy") => Self::Array,
+            Some("safetensors") => Self::Safetensors,
+            Some("gguf") => Self::Gguf,
+            Some("h5" | "hdf5" | "npz" | "zarr" | "bspnpy" | "json") => Self::Container,
             _ if mtx::is_named(path) => Self::MatrixMarket,
+            _ if has_slash || options.packing.is_some() || path.is_dir() => Self::Folder,
             _ => Self::Container,
         }
     }
@@ -119,12 +151,35 @@ impl SaveOptions {
         Self { device, ..self }
     }
 
+    /// Sets [`packing`](Self::packing).
+    pub fn with_packing(self, packing: CheckpointPacking) -> Self {
+        Self { packing: Some(packing), ..self }
+    }
+
+    /// Adds a glob to [`matching`](Self::matching).
+    pub fn with_match(mut self, glob: impl Into<String>) -> Self {
+        self.matching.push(glob.into());
+        self
+    }
+
+    /// Whether the file at `path` can be written with many tensors.
+    pub fn holds_many(&self, path: impl AsRef<Path>) -> bool {
+        let kind = || Kind::for_output(path.as_ref(), &WriteOptions::default());
+        match Output::of(path.as_ref(), self) {
+            Output::Array | Output::MatrixMarket => false,
+            Output::Container => {
+                self.library.is_none() && matches!(kind(), Ok(Kind::Hdf5 | Kind::Zarr | Kind::Npz))
+            }
+            Output::Safetensors | Output::Gguf | Output::Folder => true,
+        }
+    }
+
     /// Makes those checks of [`save`](crate::Tensor::save) that need no tensor, so that a program
     /// can refuse a request before it reads a large input.
     pub fn check(&self, path: impl AsRef<Path>) -> Result<()> {
         let path = path.as_ref();
-        let output = Output::of(path);
-        if output == Output::Array {
+        let output = Output::of(path, self);
+        if matches!(output, Output::Array | Output::Gguf) || self.packing.is_some() {
             return self.check_dense(path);
         }
         let on_gpu = !matches!(self.device, Device::Cpu);
@@ -133,8 +188,8 @@ impl SaveOptions {
             saved::check(path, &self.container())?;
             return self.check_no_descriptor(path);
         }
-        if output == Output::Container {
-            return Kind::for_output(path, &self.container()).map(drop);
+        if output != Output::MatrixMarket {
+            return self.check_container(path);
         }
         // A named format still says whether the file lists coordinates or is an array.
         let is_named = matches!(self.format, None | Some(Format::Named(_)));
@@ -154,14 +209,50 @@ impl SaveOptions {
                 ("library", self.library.is_some(), "another library's layout is a sparse .npz"),
             ],
         )?;
-        match Output::of(path) {
+        let output = Output::of(path, self);
+        let only_folders = "a checkpoint is a folder, so its path has no file's extension";
+        refuse_any(
+            path,
+            [("packing", self.packing.is_some() && output != Output::Folder, only_folders)],
+        )?;
+        if output == Output::Gguf || self.packing.is_some() {
+            let on_gpu = !matches!(self.device, Device::Cpu);
+            refuse_any(path, [("device", on_gpu, "another tool's packing is made on the CPU")])?;
+            self.check_no_descriptor(path)?;
+        }
+        match output {
             Output::Array => self.check_no_descriptor(path).and(self.check_no_container(path)),
             Output::MatrixMarket => Err(Error::request(format!(
                 "cannot write {path:?}: Matrix Market is not written a band at a time; convert \
                  the tensor to it with the format DMATC"
             ))),
-            Output::Container => Kind::for_output(path, &self.container()).map(drop),
+            _ => self.check_container(path),
         }
+    }
+
+    /// The checks for a single tensor.
+    pub(super) fn check_one(&self, path: &Path) -> Result<()> {
+        let is_nameless = Output::of(path, self) == Output::Folder && self.group.is_none();
+        refuse_any(
+            path,
+            [
+                (
+                    "matching",
+                    !self.matching.is_empty(),
+                    "only one tensor is written, so there are none to choose among",
+                ),
+                ("group", is_nameless, "the tensors of a checkpoint need names"),
+            ],
+        )
+    }
+
+    fn check_container(&self, path: &Path) -> Result<()> {
+        if Output::of(path, self) != Output::Folder {
+            return Kind::for_output(path, &self.container()).map(drop);
+        }
+        feature::SAFETENSORS.require(path)?;
+        let compresses = self.compress.is_some_and(|level| level > 0);
+        refuse_any(path, [("compress", compresses, "only HDF5, NPZ and Zarr compress")])
     }
 
     fn check_no_descriptor(&self, path: &Path) -> Result<()> {
@@ -180,7 +271,7 @@ impl SaveOptions {
         refuse_any(
             path,
             [
-                ("group", self.group.is_some(), "only HDF5 and Zarr have groups"),
+                ("group", self.group.is_some(), "it holds one tensor, which has no name"),
                 ("compress", self.compress.is_some_and(|level| level > 0), no_levels),
                 ("stamp", self.stamp != Stamp::Standard, NO_VERSION),
             ],
@@ -188,8 +279,28 @@ impl SaveOptions {
     }
 
     /// The options that the writer of a container needs.
-    pub(super) fn container(&self) -> WriteOptions {
+    pub(crate) fn container(&self) -> WriteOptions {
         WriteOptions { group: self.group.clone(), compress: self.compress }
+    }
+
+    pub(super) fn encoding(&self) -> EncodeOptions {
+        let Self { drop_zeros, both_triangles, .. } = *self;
+        EncodeOptions { format: self.format.clone(), drop_zeros, both_triangles }
+    }
+
+    /// A tensor with the user's keys and the stamp.
+    pub(super) fn parcel<'a>(
+        &self,
+        mut descriptor: Descriptor,
+        arrays: Vec<Outgoing<'a>>,
+        dense: Option<DenseForm>,
+    ) -> Result<Parcel<'a>> {
+        self.add_user_keys(&mut descriptor)?;
+        let text = self
+            .stamp
+            .text(&descriptor)
+            .map_err(|error| error.with(Detail::Option { name: "stamp" }))?;
+        Ok(Parcel { descriptor, text, arrays, dense })
     }
 
     /// Puts [`user_keys`](Self::user_keys) into a descriptor.
@@ -215,12 +326,6 @@ impl SaveOptions {
                 refuse(format!("the user's keys could not be read back: {why}"))
             },
         )
-    }
-
-    /// The text that a container gets for `descriptor`.
-    pub(super) fn descriptor_text(&self, mut descriptor: Descriptor) -> Result<String> {
-        self.add_user_keys(&mut descriptor)?;
-        self.stamp.text(&descriptor).map_err(|error| error.with(Detail::Option { name: "stamp" }))
     }
 }
 

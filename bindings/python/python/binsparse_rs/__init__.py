@@ -1,7 +1,7 @@
 """Validate, convert and load Binsparse sparse tensors. Start from `open` and `save`."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from os import PathLike, fspath
 from typing import Any, Literal
 
@@ -23,6 +23,7 @@ from ._errors import (
 )
 from ._packed import from_packed
 from ._tensor import Tensor, from_array, open
+from ._tensors import Listing, Tensors, handle_of, host_tensor, open_all
 
 __all__ = [
     "ChangedError",
@@ -31,15 +32,18 @@ __all__ = [
     "Diagnostic",
     "Error",
     "InvalidError",
+    "Listing",
     "Meter",
     "RequestError",
     "ResidentTensor",
     "Tensor",
+    "Tensors",
     "TooLargeError",
     "empty_cache",
     "from_array",
     "from_packed",
     "open",
+    "open_all",
     "save",
     "validate",
 ]
@@ -57,8 +61,10 @@ def save(
     stamp: Literal["0.1"] | None = None,
     library: Literal["scipy", "pydata"] | None = None,
     user_keys: Mapping[str, Any] | None = None,
+    packing: Literal["compressed-tensors"] | None = None,
+    matching: str | Sequence[str] = (),
 ) -> None:
-    """Writes a tensor, or any array that `from_array` takes, whole or not at all.
+    """Writes a tensor, any array that `from_array` takes, or a dict of those, whole or not at all.
 
     The extension picks the kind of file, and an option that it cannot follow is an error.
 
@@ -66,11 +72,13 @@ def save(
       descriptor in a `.json` file.
     - `drop_zeros`: leave out stored values that equal the fill.
     - `both_triangles`: store a symmetric matrix in full.
-    - `group`: where the tensor goes in an HDF5 or Zarr container.
+    - `group`: the one tensor's name in an HDF5, Zarr, safetensors or GGUF file.
     - `compress`: a deflate level.
     - `stamp`: the version that Finch.jl needs.
     - `library`: write the `.npz` file that this library's `load_npz` reads.
     - `user_keys`: what `json.dumps` can write, for the descriptor.
+    - `packing`: write a checkpoint's folder, with its layers packed for this tool.
+    - `matching`: globs for those of many tensors that get the layout and the user's keys.
     """
     options: _core._SaveOptions = {
         "format": None if format is None else fspath(format),
@@ -81,9 +89,16 @@ def save(
         "stamp": stamp,
         "library": library,
         "user_keys": [(name, _json(value)) for name, value in (user_keys or {}).items()],
+        "packing": packing,
+        "matching": [matching] if isinstance(matching, str) else list(matching),
     }
-    tensor = from_array(x)
-    (tensor.to_host() if isinstance(tensor, DeviceTensor) else tensor)._handle.save(path, options)
+    if isinstance(x, Tensors):
+        x._handle.save(path, options)
+    # SciPy's DOK array is a dict too.
+    elif isinstance(x, Mapping) and not hasattr(x, "shape"):
+        handle_of((name, host_tensor(one)._handle) for name, one in x.items()).save(path, options)
+    else:
+        host_tensor(x)._handle.save(path, options)
 
 
 def _json(value: object) -> str:
@@ -98,5 +113,5 @@ def _json(value: object) -> str:
 def validate(
     path: str | PathLike[str], group: str | None = None, *, follow_links: bool = False
 ) -> list[Diagnostic]:
-    """Checks a file's descriptor and all its data. A clean file gives an empty list."""
+    """Checks all of a file's tensors, or one. A clean file gives an empty list."""
     return parse_diagnostics(_core.validate(path, group, follow_links))

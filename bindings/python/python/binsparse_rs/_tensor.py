@@ -5,7 +5,7 @@ from collections.abc import Callable
 from copy import deepcopy
 from os import PathLike
 from pathlib import Path
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -25,27 +25,42 @@ Source: TypeAlias = tuple[Callable[..., "Tensor"], tuple[Any, ...]]
 """The function that made a tensor, such as `_open`, and its arguments."""
 
 
+class Opening(NamedTuple):
+    """All that it takes to open a file again, and find the same `version` of it."""
+
+    path: str
+    group: str | None
+    repair: bool
+    follow_links: bool
+    raw: bool
+    version: str | None = None
+
+    @classmethod
+    def of(cls, path: str | PathLike[str], group: str | None, *flags: bool) -> "Opening":
+        repair, follow_links, raw = flags
+        return cls(str(Path(path).absolute()), group, repair, follow_links, raw)
+
+
 def open(
     path: str | PathLike[str],
     group: str | None = None,
     *,
     repair: bool = False,
     follow_links: bool = False,
+    raw: bool = False,
 ) -> "Tensor":
-    """The tensor in a file, or in a `group` of it. A container's data is not read yet.
+    """The tensor in a file, or the one of many that `group` names. Its data is not read yet.
 
     `repair` reads it at once, sorts unsorted indices and sums duplicates. `follow_links` reads a
-    `.zarr` or `.bspnpy` directory whose files are symbolic links.
+    `.zarr` or `.bspnpy` directory whose files are symbolic links. `raw` opens a part of a packed
+    layer.
     """
-    return _open(str(Path(path).absolute()), group, repair, follow_links, None)
+    return _open(Opening.of(path, group, repair, follow_links, raw))
 
 
-def _open(
-    path: str, group: str | None, repair: bool, follow_links: bool, version: str | None
-) -> "Tensor":
-    """Opens only this `version` of the file, if one is given."""
-    handle = _core.open(path, group, repair, follow_links, version)
-    return Tensor(handle, (_open, (path, group, repair, follow_links, handle.file_version)), ())
+def _open(opening: Opening) -> "Tensor":
+    handle = _core.open(opening.path, opening)
+    return Tensor(handle, (_open, (opening._replace(version=handle.file_version),)), ())
 
 
 def from_array(x: object) -> "Tensor | DeviceTensor":

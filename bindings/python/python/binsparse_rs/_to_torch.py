@@ -24,27 +24,39 @@ def to_torch(handle: _core.Handle, device: object, sparse: object) -> Any:
     """See `Tensor.to_torch`."""
     import torch
 
-    if not _is_cpu(device):
-        index_of(device)
-        if not torch.backends.cuda.is_built():
-            raise DeviceError("this PyTorch is built without CUDA; install one with it")
-
-    keeps_type = handle.element_type in NARROW_FLOATS and not handle.is_quantized
-    handle = as_values(handle, handle.element_type if keeps_type else handle.dtype)
+    if not is_cpu(device):
+        check_cuda(device)
+    handle = torch_values(handle)
     if sparse:
         is_named = isinstance(sparse, str | torch.layout)
         format = str(sparse).removeprefix("torch.sparse_") if is_named else None
         return _sparse(handle.encode(format), device, may_choose=not is_named)
-    if not _is_cpu(device):
+    if not is_cpu(device):
         return to_device(handle, device).to_torch()
-    if not keeps_type:
+    if handle.element_type not in NARROW_FLOATS:
         return _on_cpu(handle.dense(None), handle.element_type)
     bits = np.empty(handle.shape, carrier(handle.element_type))
     handle.read_bytes(bits.reshape(-1).view(np.uint8))
     return _on_cpu(bits, handle.element_type)
 
 
-def _is_cpu(device: object) -> bool:
+def check_cuda(device: object) -> None:
+    """Fails unless PyTorch can have a tensor on this CUDA device."""
+    import torch
+
+    index_of(device)
+    if not torch.backends.cuda.is_built():
+        raise DeviceError("this PyTorch is built without CUDA; install one with it")
+
+
+def torch_values(handle: _core.Handle) -> _core.Handle:
+    """The tensor's values, in a type that PyTorch has."""
+    keeps_type = handle.element_type in NARROW_FLOATS and not handle.is_quantized
+    return as_values(handle, handle.element_type if keeps_type else handle.dtype)
+
+
+def is_cpu(device: object) -> bool:
+    """Whether a name or a `torch.device` means the CPU."""
     return str(device) in ("cpu", "cpu:0")
 
 
@@ -58,7 +70,7 @@ def _on_cpu(array: NDArray[Any], dtype: str) -> Any:
 def _moved(array: NDArray[Any], device: object, dtype: str | None = None) -> Any:
     """The array as a tensor on the device. `dtype` is the type whose bits it holds."""
     dtype = dtype or array.dtype.name
-    if _is_cpu(device):
+    if is_cpu(device):
         return _on_cpu(array, dtype)
     handle = _core.from_dense(array.shape, flat(array, dtype), False)
     return to_device(handle, device).to_torch()
@@ -81,7 +93,7 @@ def _sparse(handle: _core.Handle, device: object, may_choose: bool) -> Any:
         layout = Layout("gcxs", (0,))
     if not shape:
         raise RequestError("a sparse tensor needs an axis; reshape this one to (1,)")
-    indices, bits, _ = stored_arrays(handle, layout, copy=_is_cpu(device))
+    indices, bits, _ = stored_arrays(handle, layout, copy=is_cpu(device))
     if layout.kind == "bsr":
         bits = bits.reshape(-1, *layout.numbers)
     values = _moved(bits, device, handle.element_type)

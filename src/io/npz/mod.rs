@@ -1,5 +1,7 @@
 //! NumPy's `.npz`: a zip archive of `.npy` arrays.
 
+mod many;
+
 use std::{
     collections::BTreeMap,
     fs::File,
@@ -9,10 +11,11 @@ use std::{
 };
 
 use flate2::read::DeflateDecoder;
+pub(super) use many::write_all;
 use zip::{CompressionMethod, ZipArchive, ZipWriter, result::ZipError, write::SimpleFileOptions};
 
 use super::{
-    Contents, Outgoing,
+    Contents, Listed, Outgoing,
     chunks::{Chunked, Decoder},
     codec::Codec,
     crc::Coverage,
@@ -45,22 +48,26 @@ const SAVED_SPARSE: [&str; 12] = [
     "_is_array",
 ];
 
-/// Opens a binsparse container, or what SciPy or PyData/Sparse saved.
-pub(super) fn open(source: &Arc<Source>) -> Result<Contents> {
-    let (archive, path) = (Npz::open(source.clone())?, &source.path);
+/// Opens a binsparse container, or what SciPy, PyData/Sparse or NumPy saved.
+pub(super) fn open(source: &Arc<Source>) -> Result<Listed> {
+    let (mut archive, path) = (Npz::open(source.clone())?, &source.path);
     let holds =
         |file: &str| archive.members.keys().any(|name| name.rsplit('/').next() == Some(file));
     let zipped = |what| identify::unknown(path, &format!("is a zipped {what}; unzip it first"));
-    if archive.has(DESCRIPTOR) {
-        archive.tensor()
+    if archive.described().next().is_some() {
+        archive.catalog().map(Listed::Many)
+    } else if archive.has(DESCRIPTOR) {
+        archive.tensor("").map(Into::into)
     } else if archive.has("shape") && archive.has("data") {
-        saved::open(archive)
+        saved::open(archive).map(Into::into)
     } else if ZARR_GROUP_FILES.into_iter().any(holds) {
         Err(zipped("Zarr store"))
     } else if holds(BSPNPY_DESCRIPTOR) {
         Err(zipped(".bspnpy directory"))
+    } else if archive.holds_only_arrays {
+        archive.catalog().map(Listed::Many)
     } else {
-        let why = "has no binsparse.npy, and is not from SciPy or PyData/Sparse";
+        let why = "has no binsparse.npy, and is not from NumPy, SciPy or PyData/Sparse";
         Err(broken("container-descriptor", format!("{path:?} {why}")))
     }
 }
@@ -71,6 +78,7 @@ pub(super) struct Npz {
     archive: ZipArchive<BufReader<File>>,
     /// Each member's index, by its name without `.npy`.
     members: BTreeMap<String, usize>,
+    holds_only_arrays: bool,
 }
 
 impl Npz {
@@ -78,13 +86,14 @@ impl Npz {
         let file = BufReader::new(source.file.try_clone().map_err(at(&source.path))?);
         let fail = zip_error(&source.path);
         let archive = guard(&source.path, || ZipArchive::new(file).map_err(&fail))?;
-        let mut members = BTreeMap::new();
+        let (mut members, mut holds_only_arrays) = (BTreeMap::new(), true);
         for (index, name) in archive.file_names().enumerate() {
             let name = name.map_err(&fail)?;
+            holds_only_arrays &= name.ends_with(".npy");
             members.insert(name.strip_suffix(".npy").unwrap_or(&name).into(), index);
         }
         drop(fail);
-        Ok(Self { source, archive, members })
+        Ok(Self { source, archive, members, holds_only_arrays })
     }
 
     pub(crate) fn has(&self, name: &str) -> bool {
@@ -140,11 +149,20 @@ impl Npz {
         })
     }
 
-    fn tensor(mut self) -> Result<Contents> {
-        let text = self.member(DESCRIPTOR)?.text()?;
-        let names: Vec<_> = self.members.keys().cloned().collect();
-        let size = self.source.len;
-        members::assemble(&text, &names, || size, |name| self.member(name)?.vector())
+    /// The tensor whose members' names start with `prefix`.
+    fn tensor(&mut self, prefix: &str) -> Result<Contents> {
+        let text = self.member(&format!("{prefix}{DESCRIPTOR}"))?.text()?;
+        let own = self
+            .members
+            .range(prefix.to_string()..)
+            .map_while(|(name, _)| name.strip_prefix(prefix));
+        let (names, size) = (Vec::from_iter(own.map(String::from)), self.source.len);
+        members::assemble(
+            &text,
+            &names,
+            || size,
+            |name| self.member(&format!("{prefix}{name}"))?.vector(),
+        )
     }
 
     /// The keys beside the descriptor, for which another library's file has no place.
@@ -304,30 +322,57 @@ pub(super) fn write(
 }
 
 pub(super) fn write_members(path: &Path, members: Vec<NewMember>, level: Option<u8>) -> Result<()> {
-    // An `iso` value can stand for any number of bytes, and deflate shrinks them only so far.
-    let bytes = total_bytes(members.iter().map(|member| &member.array));
-    reserve_disk(bytes / u128::from(level.map_or(1, |_| DEFLATE_RATIO)), path)?;
-    let method = level.map_or(CompressionMethod::Stored, |_| CompressionMethod::Deflated);
-    let options = SimpleFileOptions::default()
-        .compression_method(method)
-        .compression_level(level.map(i64::from));
-    let fail = |error: ZipError| match error {
+    replace_file(path, |file| {
+        let mut archive = Archive::new(file, path, level);
+        archive.add(members).and_then(|()| archive.finish())
+    })
+}
+
+/// An archive that is being written.
+struct Archive<'a> {
+    zip: ZipWriter<BufWriter<FailsOnce<'a>>>,
+    path: &'a Path,
+    level: Option<u8>,
+}
+
+fn write_error(path: &Path) -> impl Fn(ZipError) -> Error {
+    move |error| match error {
         ZipError::Io(error) => at(path)(error),
         other => at(path)(other.into()),
-    };
-    replace_file(path, |file| {
-        let mut archive = ZipWriter::new(BufWriter::new(FailsOnce { file, failed: false }));
+    }
+}
+
+impl<'a> Archive<'a> {
+    fn new(file: &'a mut File, path: &'a Path, level: Option<u8>) -> Self {
+        Self { zip: ZipWriter::new(BufWriter::new(FailsOnce { file, failed: false })), path, level }
+    }
+
+    fn add(&mut self, members: Vec<NewMember>) -> Result<()> {
+        let (path, level) = (self.path, self.level);
+        // An `iso` value can stand for any number of bytes, and deflate shrinks them only so far.
+        let bytes = total_bytes(members.iter().map(|member| &member.array));
+        reserve_disk(bytes / u128::from(level.map_or(1, |_| DEFLATE_RATIO)), path)?;
+        let method = level.map_or(CompressionMethod::Stored, |_| CompressionMethod::Deflated);
+        let options = SimpleFileOptions::default()
+            .compression_method(method)
+            .compression_level(level.map(i64::from));
         for NewMember { header, array } in members {
             // Well short of 4 GiB, as deflate can make data grow.
             let options = options.large_file(array.bytes()? >= 1 << 31);
-            archive.start_file(format!("{}.npy", array.name), options).map_err(fail)?;
-            archive.write_all(&header).map_err(at(path))?;
+            self.zip
+                .start_file(format!("{}.npy", array.name), options)
+                .map_err(write_error(path))?;
+            self.zip.write_all(&header).map_err(at(path))?;
             match level {
                 // At level 9 a MiB of small numbers takes seconds, too long to wait for a checkpoint.
-                Some(_) => array.stream_in_steps(path, &mut archive, 32 << 10)?,
-                None => array.stream(path, &mut archive)?,
+                Some(_) => array.stream_in_steps(path, &mut self.zip, 32 << 10)?,
+                None => array.stream(path, &mut self.zip)?,
             }
         }
-        archive.finish().map_err(fail)?.flush().map_err(at(path))
-    })
+        Ok(())
+    }
+
+    fn finish(self) -> Result<()> {
+        self.zip.finish().map_err(write_error(self.path))?.flush().map_err(at(self.path))
+    }
 }

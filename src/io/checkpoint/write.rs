@@ -1,0 +1,132 @@
+//! Writes a checkpoint's folder: the weights, the config, and the model's other files.
+
+use std::{
+    fs::{self, File},
+    path::{Path, PathBuf},
+};
+
+use serde_json::Value;
+
+use super::{
+    WEIGHTS,
+    config::{CONFIG, QUANTIZATION_KEYS, SEPARATE_CONFIGS},
+    open_folder,
+};
+use crate::{
+    Diagnostic, OpenOptions, Result,
+    format::json,
+    io::{
+        Shipment,
+        catalog::{Key, Model},
+        directory,
+        fault::{at, damaged},
+        members,
+        replace::{Vacancy, is_staged, parent, replace_directory},
+        safetensors::Writer,
+    },
+};
+
+/// Files with these endings hold weights, in this form or another, so they are not copied.
+const WEIGHT_ENDINGS: [&str; 9] =
+    [".safetensors", ".index.json", ".bin", ".pt", ".pth", ".gguf", ".h5", ".msgpack", ".onnx"];
+
+/// `fill` writes the tensors, and gives their `quantization_config` if they have one.
+pub(crate) fn write(
+    path: &Path,
+    shipment: &Shipment,
+    model: Option<&Model>,
+    fill: impl FnOnce(&mut Writer) -> Result<Option<Value>>,
+) -> Result<()> {
+    let others = model.map(other_files).transpose()?.unwrap_or_default();
+    let survey = || survey(path, shipment, &others);
+    replace_directory(path, &[], survey()?, survey, |staged| {
+        // transformers refuses a file whose metadata does not name its framework.
+        let keys = shipment.keys.iter().filter(|key| key.name != "format").cloned();
+        let keys = Vec::from_iter(keys.chain([Key::text("format", "pt")]));
+        let mut file = File::create_new(staged.join(WEIGHTS)).map_err(at(path))?;
+        let mut writer = Writer::new(&mut file, path, &shipment.names, &keys)?;
+        let quantization = fill(&mut writer)?;
+        writer.finish()?;
+        let config = match model.and_then(|model| Some((model, model.config.as_deref()?))) {
+            // The parts are as they were, and so is what describes them.
+            Some((model, text)) if model.is_raw && quantization.is_none() => Some(text.into()),
+            Some((_, text)) => Some(edited(text, quantization)?),
+            None => quantization.map(|keys| edited("{}", Some(keys))).transpose()?,
+        };
+        config.map(|text| fs::write(staged.join(CONFIG), text)).transpose().map_err(at(path))?;
+        others.iter().try_for_each(|(name, source)| {
+            // A cache's files are read-only, which a copy should not be.
+            let mut from = File::open(source).map_err(at(source))?;
+            let copy = File::create(staged.join(name))
+                .and_then(|mut to| std::io::copy(&mut from, &mut to));
+            copy.map(drop).map_err(at(path))
+        })
+    })
+}
+
+/// The text of a config with another `quantization`, or none. All else stays as it is spelt.
+fn edited(config: &str, quantization: Option<Value>) -> Result<String> {
+    let mut lines = Vec::new();
+    for json::Member { name, key, value } in
+        json::members(config).map_err(|cause| damaged(CONFIG, cause))?
+    {
+        match &*name {
+            name if QUANTIZATION_KEYS.contains(&name) => {}
+            "text_config"
+                if QUANTIZATION_KEYS.iter().any(|key| value.contains(key))
+                    && config.len() < 1 << 16 =>
+            {
+                lines.push(format!("  {key}: {}", edited(value, None)?.trim_end()));
+            }
+            _ => lines.push(format!("  {key}: {value}")),
+        }
+    }
+    let indented = |keys: Value| format!("{keys:#}").replace('\n', "\n  ");
+    lines.extend(
+        quantization.map(|keys| format!("  {:?}: {}", QUANTIZATION_KEYS[0], indented(keys))),
+    );
+    Ok(format!("{{\n{}\n}}\n", lines.join(",\n")))
+}
+
+/// The files beside a model's config that hold no weights, such as its tokenizer's.
+fn other_files(model: &Model) -> Result<Vec<(String, PathBuf)>> {
+    let mut found = Vec::new();
+    // A lone file without a config may lie among anything.
+    for name in if model.config.is_some() { directory::names(&model.folder)? } else { Vec::new() } {
+        let is_config =
+            name == CONFIG || !model.is_raw && SEPARATE_CONFIGS.iter().any(|(own, _)| name == *own);
+        let has_weights = WEIGHT_ENDINGS.iter().any(|ending| name.ends_with(ending));
+        let path = model.folder.join(&name);
+        if is_config || has_weights || name.starts_with('.') || is_staged(&name) || !path.is_file()
+        {
+            continue;
+        }
+        let target = path.canonicalize().map_err(at(&path))?;
+        if path.is_symlink() && parent(&target) != model.store && !model.follow_links {
+            let message =
+                format!("{path:?} is a symbolic link that leads away from the model's files");
+            let mend = "if you trust the folder, open it with the option to follow links";
+            return Err(Diagnostic::error("container-external", message)
+                .help(mend)
+                .with_option("follow_links")
+                .into());
+        }
+        found.push((name, target));
+    }
+    Ok(found)
+}
+
+/// Fails if the old folder holds a file or a tensor that the new one will lack.
+fn survey(path: &Path, shipment: &Shipment, others: &[(String, PathBuf)]) -> Result<Vacancy> {
+    let mut names = directory::names(path)?;
+    let is_taken = !names.is_empty();
+    if names.iter().any(|name| name == WEIGHTS) {
+        let old = open_folder(path, &OpenOptions::new()).map_err(members::unreadable(path))?;
+        old.keep_others(path, &shipment.names)?;
+        names.retain(|name| {
+            name != WEIGHTS && name != CONFIG && others.iter().all(|(own, _)| own != name)
+        });
+    }
+    members::keep_others(path, &names, "write to a new folder")?;
+    Ok(Vacancy { depth: 0, is_taken })
+}

@@ -1,0 +1,317 @@
+//! A checkpoint's folder, whose quantized layers are packed as compressed-tensors has them.
+//!
+//! That library has a scale, and perhaps a zero, for each group of a row, and its groups divide the
+//! row. A cut through a group leaves smaller ones: 96 columns in groups of 64 become three groups of
+//! 32, of which the first two have the same scale. So no value changes.
+
+use num_integer::gcd;
+use serde_json::{Value, json};
+
+use super::save::Job;
+use crate::{
+    Buffer, CheckpointPacking, DType, Dense, Device, Error, Formula, Grid, Result, Role,
+    SaveOptions, Tensor, Unit, cpu,
+    format::bits,
+    io::{Outgoing, Shipment, checkpoint, put, safetensors::Writer},
+    layout::grid_shape,
+    plan::Gather,
+    tensor::Parts,
+};
+
+pub(super) fn write_folder(
+    job: &Job,
+    shipment: Shipment,
+    packing: Option<CheckpointPacking>,
+) -> Result<()> {
+    let model = job.tensors.model.as_deref();
+    checkpoint::write(job.path, &shipment, model, |writer| {
+        let (mut schemes, mut plain) = (Vec::<(Value, Vec<&str>)>::new(), Vec::new());
+        for (index, name) in job.tensors.names().enumerate() {
+            let module = name.strip_suffix(".weight");
+            job.with_tensor(index, |tensor| {
+                let mut add = |parcel: crate::io::Parcel| writer.add_tensor(name, parcel);
+                match packing {
+                    None => return job.parcel(index, tensor, &mut add),
+                    Some(_) if !tensor.is_quantized() => {
+                        plain.extend(module.filter(|_| tensor.shape().len() == 2));
+                        return tensor.dense_parcel(job.path, &SaveOptions::new(), &mut add);
+                    }
+                    Some(CheckpointPacking::CompressedTensors) => {}
+                }
+                let unnamed = || inexact("its name does not end in .weight");
+                let module = module.ok_or_else(unnamed)?;
+                let scheme = Layer::new(tensor, name, writer)?.write()?;
+                match schemes.iter_mut().find(|(known, _)| *known == scheme) {
+                    Some((_, modules)) => modules.push(module),
+                    None => schemes.push((scheme, vec![module])),
+                }
+                Ok(())
+            })?;
+        }
+        let old = model.map_or(&Value::Null, |model| &model.quantization);
+        (!schemes.is_empty()).then(|| config(schemes, plain, old)).transpose()
+    })
+}
+
+/// The `quantization_config` for these schemes, each with its modules. What an `old` one of the same
+/// library says of activations stays, since their scales are among the tensors.
+fn config(schemes: Vec<(Value, Vec<&str>)>, plain: Vec<&str>, old: &Value) -> Result<Value> {
+    let groups = old["config_groups"].as_object().into_iter().flat_map(|groups| groups.values());
+    let mut activations = Vec::from_iter(
+        groups.map(|group| [&group["input_activations"], &group["output_activations"]]),
+    );
+    activations.dedup();
+    if activations.len() > 1 {
+        return Err(inexact("the activations of its layers are quantized in different ways"));
+    }
+    let [inputs, outputs] = activations.pop().unwrap_or([&Value::Null; 2]);
+    let is_uniform = schemes.iter().all(|(scheme, _)| scheme["format"] == schemes[0].0["format"]);
+    let format = if is_uniform { schemes[0].0["format"].clone() } else { "mixed-precision".into() };
+    let group = |(number, (mut scheme, modules)): (usize, (Value, Vec<&str>))| {
+        (scheme["input_activations"], scheme["output_activations"]) =
+            (inputs.clone(), outputs.clone());
+        scheme["targets"] = modules.into();
+        (format!("group_{number}"), scheme)
+    };
+    // An output layer that shares the embedding's weights has no tensor of its own.
+    let has_head = schemes
+        .iter()
+        .flat_map(|(_, modules)| modules)
+        .chain(&plain)
+        .any(|name| *name == "lm_head");
+    let ignore = Vec::from_iter(plain.into_iter().chain((!has_head).then_some("lm_head")));
+    Ok(json!({
+        "quant_method": "compressed-tensors",
+        "format": format,
+        "quantization_status": "compressed",
+        "config_groups": Value::from_iter(schemes.into_iter().enumerate().map(group)),
+        "ignore": ignore,
+        "kv_cache_scheme": old["kv_cache_scheme"],
+    }))
+}
+
+fn inexact(why: impl std::fmt::Display) -> Error {
+    Error::request(format!(
+        "compressed-tensors cannot hold this exactly, as {why}; a .safetensors file can, or convert \
+         it to a float type, or quantize it anew to q4_0, q8_0 or mxfp4"
+    ))
+}
+
+/// A quantized matrix on its way to the file.
+struct Layer<'a, 'b> {
+    name: &'a str,
+    writer: &'a mut Writer<'b>,
+    shape: [u64; 2],
+    codes: Gather,
+    formula: Formula<Gather>,
+    /// The largest block in which no operand changes.
+    grain: [u64; 2],
+}
+
+impl<'a, 'b> Layer<'a, 'b> {
+    fn new(tensor: &Tensor, name: &'a str, writer: &'a mut Writer<'b>) -> Result<Self> {
+        let &[rows @ 1..=u64::MAX, columns @ 1..=u64::MAX] = tensor.shape() else {
+            return Err(inexact("it is no matrix with elements"));
+        };
+        let Parts { elements: codes, formula } = tensor.parts(&Device::Cpu, true)?;
+        let (formula, shape) = (formula.unwrap_or_default(), [rows, columns]);
+        let grains = formula.operands().map(|(_, operand)| operand.layout.grain());
+        let grain = grains.fold(shape.to_vec(), |all, own| {
+            crate::values::dequantize::common_group(&all, &own, &shape)
+        });
+        let why = match () {
+            () if formula.get(Role::Offsets).is_some() => "it has offsets",
+            () if formula.table(Role::Codes).is_some() => "its codes go through a table",
+            () if formula.get(Role::Scales).is_none() => "it has no scales",
+            () if tensor.has_listed_groups() && grain[1] == 1 => "its columns are in act-order",
+            () => {
+                return Ok(Self {
+                    name,
+                    writer,
+                    shape,
+                    codes,
+                    formula,
+                    grain: [grain[0], grain[1]],
+                });
+            }
+        };
+        Err(inexact(why))
+    }
+
+    /// Writes the parts, and gives their scheme.
+    fn write(self) -> Result<Value> {
+        match self.codes.dtype() {
+            DType::F4E2M1 | DType::F8E4M3 if self.formula.get(Role::Zeros).is_some() => {
+                Err(inexact("its float codes have zeros"))
+            }
+            DType::F4E2M1 => self.floats_of_4_bits(),
+            DType::F8E4M3 => self.floats_of_8_bits(),
+            DType::F8E5M2 => Err(inexact("its codes are float8_e5m2")),
+            _ => self.integers(),
+        }
+    }
+
+    fn add(&mut self, part: &str, dtype: DType, shape: &[u64], bytes: &[u8]) -> Result<()> {
+        let (name, count) = (format!("{}{part}", self.name), shape.iter().product());
+        let write = Box::new(|file: &mut dyn std::io::Write| put(file, bytes));
+        self.writer.add(Outgoing { name, dtype, count, write }, shape.into())
+    }
+
+    /// The elements in this role, one for each `block`, in their lane.
+    fn grid(&self, role: Role, block: &[u64]) -> Result<Option<(DType, Buffer)>> {
+        let sample = |all: &Gather| {
+            cpu::to_buffer(&Gather { layout: all.layout.sampled(block), ..all.clone() })
+        };
+        self.formula.get(role).map(|all| Ok((all.dtype(), sample(all)?))).transpose()
+    }
+
+    /// Writes a scale for each `block`. Those that are no plain floats are worked out in `float32`, which
+    /// is just what the formula does with them.
+    fn add_scales(&mut self, block: &[u64], shape: &[u64]) -> Result<()> {
+        let (grid, nested) = (grid_shape(&self.shape, block), self.formula.nested(Role::Scales));
+        let (dtype, scales) = self.grid(Role::Scales, block)?.expect("a layer has scales");
+        if nested.is_none() && matches!(dtype, DType::F16 | DType::BF16 | DType::F32) {
+            return self.add("_scale", dtype, shape, &scales);
+        }
+        let sample = |role: Role, _: &Gather| {
+            let (dtype, data) = self.grid(role, block)?.expect("it is an operand");
+            Ok::<_, Error>(Grid::new(&grid, &[1, 1], dtype, data))
+        };
+        let (grids, mut values) = (self.formula.try_map(sample)?, Vec::new());
+        for place in 0..grid.iter().product::<u64>() as usize {
+            let element = |own: &Grid<Buffer>| {
+                own.dtype.single(bits::get(&own.data, own.dtype.bits(), place))
+            };
+            let stored = dtype.single(bits::get(&scales, dtype.bits(), place));
+            values.push(grids.decode(Role::Scales, stored, &element));
+        }
+        self.add("_scale", DType::F32, shape, bytemuck::cast_slice(&values))
+    }
+
+    /// The rows of `codes`, padded to whole units.
+    fn add_packed(&mut self, codes: Buffer, unit: Unit, dtype: DType) -> Result<()> {
+        let (rows, packing) = Dense::new(self.shape, self.codes.dtype(), codes).to_packed(unit)?;
+        self.add("_packed", dtype, &packing.shape, &rows)
+    }
+
+    /// The groups of a row: the longest that divide it.
+    fn row_groups(&self) -> ([u64; 2], Value) {
+        match gcd(self.grain[1], self.shape[1]) {
+            size if size == self.shape[1] => ([1, size], json!({"strategy": "channel"})),
+            size => ([1, size], json!({"strategy": "group", "group_size": size})),
+        }
+    }
+
+    /// Codes and zeros are stored with half their range added, so a signed one has its top bit turned.
+    fn integers(mut self) -> Result<Value> {
+        let ((block, mut weights), dtype) = (self.row_groups(), self.codes.dtype());
+        let (width, grid) = (dtype.bits(), grid_shape(&self.shape, &block));
+        let half = 1 << (width - 1);
+        let turn = if dtype.is_signed_integer() { half } else { 0 };
+        let (zero_type, zeros) = self
+            .grid(Role::Zeros, &block)?
+            .unwrap_or_else(|| (DType::U8, vec![0_u8; (grid[0] * grid[1]) as usize].into()));
+        // Each word holds the zeros of neighbouring rows.
+        let (per_word, groups) = (32 / width, grid[1] as usize);
+        let (mut words, mut is_symmetric) =
+            (vec![0_u32; (grid[0] as usize).div_ceil(per_word) * groups], true);
+        for place in 0..grid[0] as usize * groups {
+            let zero = zero_type.single(bits::get(&zeros, zero_type.bits(), place)) + turn as f32;
+            if zero.fract() != 0.0 || !(0.0..(2 * half) as f32).contains(&zero) {
+                return Err(inexact(format_args!(
+                    "the zero point {zero} does not fit in {width} bits"
+                )));
+            }
+            let row = place / groups;
+            words[row / per_word * groups + place % groups] |=
+                (zero as u32) << (row % per_word * width);
+            is_symmetric &= zero == half as f32;
+        }
+        let top_bits = bits::repeat(turn, width) as u8;
+        let codes = Vec::from_iter(cpu::to_buffer(&self.codes)?.iter().map(|byte| byte ^ top_bits));
+        self.add_packed(codes.into(), Unit::U32, DType::I32)?;
+        self.add_scales(&block, &grid)?;
+        if !is_symmetric {
+            self.add(
+                "_zero_point",
+                DType::I32,
+                &[(words.len() / groups) as u64, grid[1]],
+                bytemuck::cast_slice(&words),
+            )?;
+        }
+        self.add("_shape", DType::I64, &[2], bytemuck::cast_slice(&self.shape.clone()))?;
+        weights["symmetric"] = is_symmetric.into();
+        Ok(scheme("pack-quantized", "int", width, weights))
+    }
+
+    fn floats_of_8_bits(mut self) -> Result<Value> {
+        let (block, weights) = match self.grain {
+            whole if whole == self.shape => (whole, json!({"strategy": "tensor"})),
+            [1, _] => self.row_groups(),
+            block => (block, json!({"strategy": "block", "block_structure": block})),
+        };
+        let grid =
+            if weights["strategy"] == "tensor" { vec![1] } else { grid_shape(&self.shape, &block) };
+        self.add("", DType::F8E4M3, &self.shape.clone(), &cpu::to_buffer(&self.codes)?)?;
+        self.add_scales(&block, &grid).map(|()| scheme("float-quantized", "float", 8, weights))
+    }
+
+    /// MXFP4 or NVFP4, whose groups have fixed sizes.
+    fn floats_of_4_bits(mut self) -> Result<Value> {
+        let is_alone = self.formula.operands().count() == 1;
+        let scales = self.formula.get(Role::Scales).map(Gather::dtype);
+        let (size, global) = match (scales, self.formula.table(Role::Scales)) {
+            (Some(DType::F8E8M0), _) if is_alone => (32, None),
+            (Some(DType::F8E4M3), _) if is_alone => (16, Some(1.0)),
+            (Some(DType::U8), Some(table)) if is_alone && let Some(global) = divisor_of(table) => {
+                (16, Some(global))
+            }
+            _ => {
+                return Err(inexact(
+                    "its scales are neither powers of two, nor float8_e4m3 over one divisor",
+                ));
+            }
+        };
+        let (block, grid) = ([1, size], grid_shape(&self.shape, &[1, size]));
+        if !self.row_groups().0[1].is_multiple_of(size) {
+            return Err(inexact(format_args!(
+                "floats of 4 bits need whole groups of {size} along each row"
+            )));
+        }
+        self.add_packed(cpu::to_buffer(&self.codes)?, Unit::U8, DType::U8)?;
+        let (_, scales) = self.grid(Role::Scales, &block)?.expect("a layer has scales");
+        let (format, strategy, dtype, torch_type) = match global {
+            Some(_) => {
+                ("nvfp4-pack-quantized", "tensor_group", DType::F8E4M3, "torch.float8_e4m3fn")
+            }
+            None => ("mxfp4-pack-quantized", "group", DType::U8, "torch.uint8"),
+        };
+        self.add("_scale", dtype, &grid, &scales)?;
+        global
+            .map(|global| self.add("_global_scale", DType::F32, &[1], &global.to_le_bytes()))
+            .transpose()?;
+        Ok(scheme(
+            format,
+            "float",
+            4,
+            json!({"strategy": strategy, "group_size": size, "scale_dtype": torch_type}),
+        ))
+    }
+}
+
+/// The number that `table` has each `float8_e4m3` divided by. It lies beside the reciprocal of the
+/// entry for 1.
+fn divisor_of(table: &[f32]) -> Option<f32> {
+    const ONE: usize = 0x38;
+    let near = (1.0 / table[ONE]).to_bits();
+    let mut candidates =
+        [0, -1, 1, -2, 2].map(|step| f32::from_bits(near.wrapping_add_signed(step))).into_iter();
+    candidates.find(|&global| checkpoint::quotients(global) == table)
+}
+
+fn scheme(format: &str, kind: &str, bits: usize, mut weights: Value) -> Value {
+    (weights["type"], weights["num_bits"], weights["dynamic"]) =
+        (kind.into(), bits.into(), false.into());
+    weights["symmetric"] = weights["symmetric"].as_bool().unwrap_or(true).into();
+    json!({"format": format, "weights": weights})
+}
