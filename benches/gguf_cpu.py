@@ -57,7 +57,9 @@ def by_ggml(library: ctypes.CDLL, name: str, rows: NDArray[np.uint8]) -> NDArray
     """ggml's own loop, on one core, from memory into a new array."""
     out = np.empty(SHAPE, np.float32)
     pointers = (ctypes.c_void_p(array.ctypes.data) for array in (rows, out))
-    library[f"dequantize_row_{name.lower().replace('_k', '_K')}"](*pointers, ctypes.c_int64(out.size))
+    library[f"dequantize_row_{name.lower().replace('_k', '_K')}"](
+        *pointers, ctypes.c_int64(out.size)
+    )
     return out
 
 

@@ -23,7 +23,9 @@ LAYERS = "--match", "*_proj.weight"
 
 def run(*command: object) -> str:
     """What the command prints."""
-    return subprocess.run(list(map(str, command)), check=True, capture_output=True, text=True).stdout
+    return subprocess.run(
+        list(map(str, command)), check=True, capture_output=True, text=True
+    ).stdout
 
 
 def write_gguf(model: Path, path: str) -> None:
@@ -99,7 +101,9 @@ def check_pruned(binsparse: Path, model: Path) -> None:
         kept = (norms > norms.quantile(0.75)).repeat_interleave(16, 0).repeat_interleave(16, 1)
         weights[name] = weights[name].where(kept, 0)
     save_file(weights, "pruned.safetensors")
-    run(binsparse, "convert", "pruned.safetensors", "bsr.safetensors", *LAYERS, "--format=bsr:16x16")
+    run(
+        binsparse, "convert", "pruned.safetensors", "bsr.safetensors", *LAYERS, "--format=bsr:16x16"
+    )
     run(binsparse, "convert", "bsr.safetensors", "back.safetensors", *LAYERS, "--format=dense")
     assert all(torch.equal(x, weights.pop(k)) for k, x in load_file("back.safetensors").items())
     assert not weights

@@ -10,8 +10,8 @@ use std::{
 };
 
 use binsparse::{
-    Codes, DType, Dense, Descriptor, Device, EncodeOptions, Format, Level, Result, SaveOptions, Scheme, Tensor,
-    ViewOp,
+    Codes, DType, Dense, Descriptor, Device, EncodeOptions, Format, Level, Result, SaveOptions,
+    Scheme, Tensor, ViewOp,
 };
 use fastrand::Rng;
 use libfuzzer_sys::arbitrary::{self, Unstructured};

@@ -7,6 +7,7 @@ use rayon::prelude::*;
 use super::{BAND_BYTES, SharedOutput, to_buffer};
 use crate::{
     Buffer, DType, Dense, Grid, Result,
+    format::bits,
     layout::{Layout, Region, bands, bytes, corner, count, grid_shape, position},
     plan::Gather,
     system::memory,
@@ -118,7 +119,8 @@ impl WholeBlocks<'_> {
                 if fitted[place].scale != 0.0 || !skips_zeros {
                     let mut codes = [0; LONGEST_RUN];
                     rule.encode(run, fitted[place], &mut codes[..run.len()]);
-                    let packed = pack(&codes, output.bits);
+                    let mut packed = [0; LONGEST_RUN];
+                    bits::pack(&codes, output.bits, &mut packed[..LONGEST_RUN * output.bits / 8]);
                     output.copy_runs(&packed, run.len(), std::iter::once((0, start + first)));
                 }
             });
@@ -143,20 +145,4 @@ fn for_each_run(values: &[u8], places: &Layout, visit: impl Fn(usize, &[f32], us
         }
     };
     bytemuck::cast_slice::<u8, f32>(values).par_chunks(PART).enumerate().for_each(visit_part);
-}
-
-/// The low `width` bits of each code, side by side.
-fn pack(codes: &[u8; LONGEST_RUN], width: usize) -> [u8; LONGEST_RUN] {
-    fn pack<const PER_BYTE: usize>(codes: &[u8; LONGEST_RUN]) -> [u8; LONGEST_RUN] {
-        let (width, mut packed) = (8 / PER_BYTE, [0; LONGEST_RUN]);
-        for (byte, codes) in packed.iter_mut().zip(codes.as_chunks::<PER_BYTE>().0) {
-            *byte = codes.iter().rfold(0, |byte, code| byte << width | code & ((1 << width) - 1));
-        }
-        packed
-    }
-    match width {
-        2 => pack::<4>(codes),
-        4 => pack::<2>(codes),
-        _ => *codes,
-    }
 }

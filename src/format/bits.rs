@@ -93,6 +93,58 @@ pub(crate) fn copy(
     }
 }
 
+/// Fills `out` with the low `bits` of each of the `elements`, side by side.
+#[inline(always)]
+pub(crate) fn pack(elements: &[u8], bits: usize, out: &mut [u8]) {
+    // Neighbours are joined within one wider integer, which vector instructions can do.
+    let done = match bits {
+        2 => {
+            let join = |word: u32| {
+                let pairs = word & 0x0303_0303;
+                let nibbles = pairs | pairs >> 6;
+                (nibbles & 15 | nibbles >> 12 & 0xf0) as u8
+            };
+            let whole = elements.as_chunks().0;
+            out.iter_mut()
+                .zip(whole)
+                .for_each(|(byte, &four)| *byte = join(u32::from_le_bytes(four)));
+            whole.len()
+        }
+        4 => {
+            let (join, whole) =
+                (|word: u16| (word & 15 | word >> 4 & 0xf0) as u8, elements.as_chunks().0);
+            out.iter_mut()
+                .zip(whole)
+                .for_each(|(byte, &two)| *byte = join(u16::from_le_bytes(two)));
+            whole.len()
+        }
+        _ => return out.copy_from_slice(elements),
+    };
+    let rest = elements[done * 8 / bits..].iter();
+    out[done..].fill(rest.rfold(0, |higher, element| higher << bits | element & ((1 << bits) - 1)));
+}
+
+/// The way back, for elements of 2 or 4 `bits`: a byte for each, as far as `out` has room.
+#[inline(always)]
+pub(crate) fn spread(bytes: &[u8], bits: usize, out: &mut [u8]) {
+    if bits == 4 {
+        let part = |byte: u16| ((byte | byte << 4) & 0x0f0f).to_le_bytes();
+        out.as_chunks_mut()
+            .0
+            .iter_mut()
+            .zip(bytes)
+            .for_each(|(two, &byte)| *two = part(byte.into()));
+    } else {
+        let part =
+            |byte: u32| ((byte | byte << 6 | byte << 12 | byte << 18) & 0x0303_0303).to_le_bytes();
+        out.as_chunks_mut()
+            .0
+            .iter_mut()
+            .zip(bytes)
+            .for_each(|(four, &byte)| *four = part(byte.into()));
+    }
+}
+
 /// `value` repeated to fill 128 bits.
 pub(crate) fn repeat(value: u128, bits: usize) -> u128 {
     (0..128).step_by(bits).fold(0, |pattern, shift| pattern | value << shift)

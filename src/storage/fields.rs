@@ -16,6 +16,7 @@ use std::{
     sync::{Arc, Weak},
 };
 
+use super::placed::Placed;
 use crate::{
     Buffer, DType, Result,
     format::{array::Array, bits},
@@ -54,17 +55,8 @@ impl<'a> Field<'a> {
     }
 }
 
-/// Neighbouring elements that are taken apart at once, if they lie evenly: one vector of bytes.
-const RUN: usize = 16;
 /// The elements that get all their fields before the next ones are begun, within the nearest cache.
 const STRIP: usize = 8 << 10;
-
-/// Where the elements of one field lie in a record.
-pub(crate) struct Placed {
-    pub bits: u32,
-    /// The first bit of each element.
-    pub starts: Vec<u64>,
-}
 
 /// An array whose elements are put together from the fields of another's bytes, as it is read.
 #[derive(Clone)]
@@ -92,8 +84,7 @@ impl FieldArray {
         (dtype, bias): (DType, i32),
         len: u64,
     ) -> Self {
-        let place = |field: &Field| Placed { bits: field.bits, starts: field.starts() };
-        let fields = fields.iter().map(place).collect();
+        let fields = fields.iter().map(|field| Placed::new(field.bits, field.starts())).collect();
         Self { records, record_bytes, fields, declared: dtype, bias, dtype, len }
     }
 
@@ -125,40 +116,54 @@ impl FieldArray {
         Ok(if missing == 0 { records } else { [&records[..], &vec![0; missing]].concat().into() })
     }
 
-    /// A byte for each element of `records`, with the sign of a signed type carried through.
+    /// Fills `out` with the `wanted` elements of `records`, in a `lane` of at most 8 bits.
     #[inline(always)]
-    fn narrow_elements(&self, records: &[u8]) -> Vec<u8> {
+    fn narrow_elements(&self, records: &[u8], wanted: Range<usize>, lane: usize, out: &mut [u8]) {
         let (size, each) = (self.record_bytes as usize, self.per_record() as usize);
-        let mut elements = vec![0; records.len() / size * each];
-        let (together, unused) = (STRIP.div_ceil(each), 8 - self.declared.bits());
-        for (records, out) in
-            records.chunks(together * size).zip(elements.chunks_mut(together * each))
-        {
-            let mut lowest = 0;
+        // A strip must end where a byte of the output does.
+        let all = records.len() / size;
+        let together = if (each * lane).is_multiple_of(8) { STRIP.div_ceil(each) } else { all };
+        let (mut strip, unused) = (vec![0; together.min(all) * each], 8 - self.declared.bits());
+        for (number, records) in records.chunks(together * size).enumerate() {
+            let (elements, mut lowest) = (&mut strip[..records.len() / size * each], 0);
+            elements.fill(0);
             for field in self.fields.iter() {
-                for (run, starts) in field.starts.chunks(RUN).enumerate() {
-                    let places = out.chunks_exact_mut(each).map(|own| &mut own[run * RUN..]);
-                    add_run(records.chunks_exact(size).zip(places), starts, field.bits, lowest);
-                }
+                field.add(records, size, lowest, elements);
                 lowest += field.bits;
             }
             let bias = self.bias as u8;
-            match self.declared.is_signed_integer() {
-                true => out.iter_mut().for_each(|element| {
+            match self.declared.is_signed_integer() && lane + unused > 8 {
+                // The sign fills the rest of the lane.
+                true => elements.iter_mut().for_each(|element| {
                     *element = ((element.wrapping_add(bias) << unused) as i8 >> unused) as u8;
                 }),
                 false if bias == 0 => {}
-                false => out.iter_mut().for_each(|element| {
+                false => elements.iter_mut().for_each(|element| {
                     *element = element.wrapping_add(bias) & u8::MAX >> unused;
                 }),
             }
+            let first = number * together * each;
+            let (start, end) = (wanted.start.max(first), wanted.end.min(first + elements.len()));
+            let bytes =
+                (start - wanted.start) * lane / 8..((end - wanted.start) * lane).div_ceil(8);
+            bits::pack(&elements[start - first..end - first], lane, &mut out[bytes]);
         }
-        elements
     }
 
     /// Fills `out` with elements of `N` bytes, after the first `skipped` of `records`.
     fn wide_elements<const N: usize>(&self, records: &[u8], skipped: usize, out: &mut [u8]) {
         let mut records = records.chunks_exact(self.record_bytes as usize);
+        // Most often, a record has one such element, and it is whole bytes.
+        if let [Placed { starts, .. }] = &self.fields[..]
+            && let [start] = starts[..]
+            && start % 8 == 0
+        {
+            for (element, record) in out.as_chunks_mut::<N>().0.iter_mut().zip(records) {
+                let bits = bits::get(&record[start as usize / 8..], 8 * N, 0) as u64;
+                element.copy_from_slice(&bits.wrapping_add(self.bias as u64).to_le_bytes()[..N]);
+            }
+            return;
+        }
         let (mut record, mut place) = (records.next().unwrap_or_default(), skipped);
         for element in out.as_chunks_mut::<N>().0 {
             let bits = self.fields.iter().rfold(0, |higher, field| {
@@ -182,60 +187,6 @@ fn bits_at(record: &[u8], start: u64, bits: u32) -> u64 {
         None => record[first..].iter().rfold(0, |higher, &byte| higher << 8 | u64::from(byte)),
     };
     word >> shift & ((1 << bits) - 1)
-}
-
-/// Puts a field of `bits` into neighbouring elements, from their bit `lowest` on. Each of the `pairs`
-/// is a record and those elements of it, which lie at `starts`.
-#[inline(always)]
-fn add_run<'a>(
-    pairs: impl Iterator<Item = (&'a [u8], &'a mut [u8])>,
-    starts: &[u64],
-    bits: u32,
-    lowest: u32,
-) {
-    let (byte, shift) = (starts[0] as usize / 8, starts[0] as u32 % 8);
-    let steps_by = |step| starts.len() == RUN && starts.is_sorted_by(|a, b| *b == a + step);
-    let add = |out: &mut [u8], field: [u8; RUN]| {
-        out[..RUN].iter_mut().zip(field).for_each(|(element, field)| *element |= field << lowest);
-    };
-    if steps_by(8) && shift + bits <= 8 {
-        for (record, out) in pairs {
-            let bytes: &[u8; RUN] = record[byte..].first_chunk().expect("a field is in its record");
-            add(out, std::array::from_fn(|k| bytes[k] >> shift & u8::MAX >> (8 - bits)));
-        }
-    } else if steps_by(1) && (bits, shift) == (1, 0) {
-        for (record, out) in pairs {
-            let both = u16::from_le_bytes([record[byte], record[byte + 1]]);
-            add(out, std::array::from_fn(|k| u8::from(both & 1 << k != 0)));
-        }
-    } else {
-        for (record, out) in pairs {
-            for (element, &start) in out.iter_mut().zip(starts) {
-                let (first, last) = (start as usize / 8, (start as usize + bits as usize - 1) / 8);
-                let both = u16::from_le_bytes([record[first], record[last]]);
-                *element |= ((both >> (start % 8)) as u8 & u8::MAX >> (8 - bits)) << lowest;
-            }
-        }
-    }
-}
-
-/// The low `width` bits of each of the `elements`, side by side.
-#[inline(always)]
-fn pack(elements: &[u8], width: usize, out: &mut [u8]) {
-    #[inline(always)]
-    fn pack<const PER_BYTE: usize>(elements: &[u8], out: &mut [u8]) {
-        let width = 8 / PER_BYTE;
-        let join =
-            |some: &[u8]| some.iter().rfold(0, |all, one| all << width | one & !(!0 << width));
-        let (whole, rest) = elements.as_chunks::<PER_BYTE>();
-        out.iter_mut().zip(whole).for_each(|(byte, some)| *byte = join(some));
-        out[whole.len()..].fill(join(rest));
-    }
-    match width {
-        2 => pack::<4>(elements, out),
-        4 => pack::<2>(elements, out),
-        _ => out.copy_from_slice(elements),
-    }
 }
 
 impl Array for FieldArray {
@@ -264,11 +215,12 @@ impl Array for FieldArray {
             32 => self.wide_elements::<4>(&records, skipped, out),
             _ if is_lane => vectorized(
                 #[inline(always)]
-                || pack(&self.narrow_elements(&records)[skipped..][..len], width as usize, out),
+                || self.narrow_elements(&records, skipped..skipped + len, width as usize, out),
             ),
             _ => {
-                let elements = &self.narrow_elements(&records)[skipped..][..len];
-                let flat = flattened(elements, 8, self.dtype, len)?;
+                let mut elements = vec![0; len];
+                self.narrow_elements(&records, skipped..skipped + len, 8, &mut elements);
+                let flat = flattened(&elements, 8, self.dtype, len)?;
                 out.copy_from_slice(&flat[(start - first * width / 8) as usize..][..out.len()]);
             }
         }

@@ -6,6 +6,7 @@ pub(crate) mod import;
 pub(crate) mod indices;
 pub(crate) mod keys;
 mod operands;
+mod placed;
 mod select;
 mod slices;
 pub(crate) mod sort;

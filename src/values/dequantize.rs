@@ -1,6 +1,6 @@
 //! The formula on the CPU, for a batch of codes at a time.
 //!
-//! Each step of the formula is one pass over the batch, while that is in the cache. An operand is
+//! Each step of the formula is one pass over a strip of it, in the nearest cache. An operand is
 //! never spread to one number for each code: a run of codes that share a number reads it once.
 //!
 //! ```text
@@ -9,13 +9,13 @@
 //! * scales, by 2    2         10       gives  0  2  20  30
 //! ```
 
-use num_integer::gcd;
+use num_integer::{gcd, lcm};
 
-use super::cast::singles;
+use super::singles::Singles;
 use crate::{
     Formula, Result, Role,
     format::formula::Operation,
-    layout::{IndexList, Layout, Region, count, extents, grid_shape},
+    layout::{IndexList, Layout, Program, Region, count, extents, grid_shape},
     storage::{Batch, Storage, StoredOperand},
     system::simd::vectorized,
 };
@@ -29,8 +29,96 @@ pub(crate) fn dequantize(
     out: &mut [f32],
 ) -> Result<()> {
     let decoder = BatchDecoder { formula, batch, shape: &storage.shape[storage.tail..] };
-    singles(codes, storage.dtype, formula.table(Role::Codes), out);
-    decoder.apply_operands(Role::Codes, out, &vec![1; decoder.shape.len()])
+    let singles = Singles::new(storage.dtype, formula.table(Role::Codes));
+    let operands = decoder.operands(Role::Codes, &vec![1; decoder.shape.len()], out.len())?;
+    // A strip starts at a byte of the codes, and at the start of each operand's run.
+    let whole = |unit: usize, operand: &Applied| match operand.places {
+        Places::Even { run } if unit.max(run) <= 4 * STRIP => lcm(unit, run),
+        _ => out.len(),
+    };
+    let strip = STRIP.next_multiple_of(operands.iter().fold(8, whole).max(1));
+    vectorized(
+        #[inline(always)]
+        || {
+            for (number, values) in out.chunks_mut(strip).enumerate() {
+                singles.fill(&codes[number * strip * storage.dtype.bits() / 8..], values);
+                for operand in &operands {
+                    operand.apply(values, number * strip);
+                }
+            }
+        },
+    );
+    Ok(())
+}
+
+/// About so many values go through the whole formula before the next ones are begun.
+const STRIP: usize = 2048;
+
+/// Which of an operand's numbers goes with each number that it is applied to.
+enum Places {
+    /// Most often, equal runs of neighbours share one, and those follow each other.
+    Even { run: usize },
+    /// Otherwise a program finds each run of the `targets` in a stored block among its `sources`.
+    Found { program: Program, targets: usize, sources: usize },
+}
+
+/// One step of the formula.
+struct Applied {
+    operation: Operation,
+    numbers: Vec<f32>,
+    places: Places,
+}
+
+impl Applied {
+    /// Applies the step to the numbers from the `first` on, which is 0 unless the places are even.
+    #[inline(always)]
+    fn apply(&self, target: &mut [f32], first: usize) {
+        // With the operation known at compile time, each loop becomes vector instructions.
+        macro_rules! by_each {
+            ($($known:ident)*) => {
+                match self.operation {$(Operation::$known => {
+                    self.places.update(target, first, &self.numbers, |a, b| Operation::$known.apply(a, b))
+                })*}
+            };
+        }
+        by_each!(Subtract Multiply Add)
+    }
+}
+
+impl Places {
+    /// Updates each number of `target` with its own among the `operands`.
+    #[inline(always)]
+    fn update(
+        &self,
+        target: &mut [f32],
+        first: usize,
+        operands: &[f32],
+        update: impl Fn(f32, f32) -> f32 + Copy,
+    ) {
+        let (program, targets, sources) = match *self {
+            Self::Even { run } => {
+                return update_runs(target, run, &operands[first / run..], update);
+            }
+            Self::Found { ref program, targets, sources } => (program, targets, sources),
+        };
+        let stride = program.step.map_or(0, |(_, stride)| stride as usize);
+        let mut registers = Vec::new();
+        for (numbers, operands) in target.chunks_mut(targets).zip(operands.chunks(sources)) {
+            let mut done = 0;
+            while done < targets {
+                let (place, run) = program.run(&[0, done as u64], &mut registers);
+                let end = done + run.min((targets - done) as u64) as usize;
+                let (run, operands) = (&mut numbers[done..end], &operands[place as usize..]);
+                match stride {
+                    0 => update_runs(run, run.len(), operands, update),
+                    1 => update_runs(run, 1, operands, update),
+                    _ => (run.iter_mut().zip(operands.iter().step_by(stride)))
+                        .for_each(|(number, &operand)| *number = update(*number, operand)),
+                }
+                done = end;
+            }
+        }
+    }
 }
 
 /// One number for each group of a batch's codes, in the order of the stored blocks.
@@ -48,23 +136,17 @@ struct BatchDecoder<'a> {
 }
 
 impl BatchDecoder<'_> {
-    /// Applies the operands of `role` to its `numbers`, which are one for each `group`.
-    fn apply_operands(&self, role: Role, numbers: &mut [f32], group: &[u64]) -> Result<()> {
-        for (operation, role, operand) in self.formula.operations(role) {
+    /// The steps for `len` numbers in this `role`, which are one for each `group`.
+    fn operands(&self, role: Role, group: &[u64], len: usize) -> Result<Vec<Applied>> {
+        let step = |(operation, role, operand)| {
             let source = self.decode(role, operand)?;
-            // With the operation known at compile time, each loop becomes vector instructions.
-            macro_rules! combine_by {
-                ($($known:ident)*) => {
-                    match operation {$(Operation::$known => {
-                        vectorized(#[inline(always)] || {
-                            self.combine(numbers, group, &source, |a, b| Operation::$known.apply(a, b))
-                        })
-                    })*}
-                };
-            }
-            combine_by!(Subtract Multiply Add);
-        }
-        Ok(())
+            Ok(Applied {
+                operation,
+                places: self.places(group, len, &source),
+                numbers: source.numbers,
+            })
+        };
+        self.formula.operations(role).map(step).collect()
     }
 
     /// What an operand's elements mean, after its own table and operands.
@@ -72,7 +154,11 @@ impl BatchDecoder<'_> {
         let inner = operand.storage.tail..;
         let (elements, len) = operand.read(self.batch)?;
         let mut numbers = vec![0.0; len];
-        singles(&elements, operand.storage.dtype, self.formula.table(role), &mut numbers);
+        let singles = Singles::new(operand.storage.dtype, self.formula.table(role));
+        vectorized(
+            #[inline(always)]
+            || singles.fill(&elements, &mut numbers),
+        );
         if let Some((dim, list)) = &operand.listed {
             numbers = self.spread(&numbers, &operand.group, *dim, list);
         }
@@ -87,10 +173,17 @@ impl BatchDecoder<'_> {
             let each = count(extents(&self.groups(&group)));
             let mut finer =
                 Numbers { numbers: vec![0.0; each as usize * self.batch.blocks()], group };
-            self.combine(&mut finer.numbers, &finer.group, &decoded, |_, number| number);
+            let places = self.places(&finer.group, finer.numbers.len(), &decoded);
+            places.update(&mut finer.numbers, 0, &decoded.numbers, |_, number| number);
             decoded = finer;
         }
-        self.apply_operands(role, &mut decoded.numbers, &decoded.group).map(|()| decoded)
+        for step in self.operands(role, &decoded.group, decoded.numbers.len())? {
+            vectorized(
+                #[inline(always)]
+                || step.apply(&mut decoded.numbers, 0),
+            );
+        }
+        Ok(decoded)
     }
 
     /// The `numbers` of the groups that the batch reaches, repeated for each coordinate along `dim`.
@@ -113,48 +206,23 @@ impl BatchDecoder<'_> {
         Layout::blocks(self.shape, group).window(&self.batch.tail).bounds()
     }
 
-    /// Updates each number of `target`, which has one for each `group`, with that of the group of
-    /// `source` in which it lies.
-    #[inline(always)]
-    fn combine(
-        &self,
-        target: &mut [f32],
-        group: &[u64],
-        source: &Numbers,
-        update: impl Fn(f32, f32) -> f32 + Copy,
-    ) {
+    /// Where each of `len` numbers, one for each `group`, finds the group of `source` that it lies in.
+    fn places(&self, group: &[u64], len: usize, source: &Numbers) -> Places {
         let blocks = self.batch.blocks();
-        let (targets, sources) = (target.len() / blocks, source.numbers.len() / blocks);
+        let (targets, sources) = (len / blocks, source.numbers.len() / blocks);
+        let even = Places::Even { run: targets / sources };
         if sources == 1 {
-            return update_runs(target, targets, &source.numbers, update);
+            return even;
         }
         let places =
             Layout::blocks(&grid_shape(self.shape, group), &grid_shape(&source.group, group));
-        let places = places.window(&self.groups(group)).positions_in_bounds();
-        // Most often, equal runs of neighbours share a number, and those numbers follow each other.
-        let even = Layout::blocks(&[targets as u64], &[(targets / sources) as u64]);
-        if places.clone().coalesced(false) == even.coalesced(false) {
-            return update_runs(target, targets / sources, &source.numbers, update);
+        let places = places.window(&self.groups(group)).positions_in_bounds().coalesced(false);
+        if places
+            == Layout::blocks(&[targets as u64], &[(targets / sources) as u64]).coalesced(false)
+        {
+            return even;
         }
-        let program = places.flattened(1).program();
-        let stride = program.step.map_or(0, |(_, stride)| stride as usize);
-        let mut registers = Vec::new();
-        let pairs = target.chunks_mut(targets).zip(source.numbers.chunks(sources));
-        for (numbers, operands) in pairs {
-            let mut done = 0;
-            while done < targets {
-                let (place, run) = program.run(&[0, done as u64], &mut registers);
-                let end = done + run.min((targets - done) as u64) as usize;
-                let (run, operands) = (&mut numbers[done..end], &operands[place as usize..]);
-                match stride {
-                    0 => update_runs(run, run.len(), operands, update),
-                    1 => update_runs(run, 1, operands, update),
-                    _ => (run.iter_mut().zip(operands.iter().step_by(stride)))
-                        .for_each(|(number, &operand)| *number = update(*number, operand)),
-                }
-                done = end;
-            }
-        }
+        Places::Found { program: places.flattened(1).program(), targets, sources }
     }
 }
 

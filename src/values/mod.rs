@@ -9,3 +9,4 @@ mod packings;
 pub(crate) mod records;
 pub(crate) mod rule;
 pub(crate) mod scheme;
+mod singles;

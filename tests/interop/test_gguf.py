@@ -10,7 +10,23 @@ import pytest
 import safetensors.numpy
 from gguf import GGMLQuantizationType as Type
 
-BLOCKS = "Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS TQ2_0 MXFP4 NVFP4".split()
+BLOCKS = [
+    "Q4_0",
+    "Q4_1",
+    "Q5_0",
+    "Q5_1",
+    "Q8_0",
+    "Q2_K",
+    "Q3_K",
+    "Q4_K",
+    "Q5_K",
+    "Q6_K",
+    "IQ4_NL",
+    "IQ4_XS",
+    "TQ2_0",
+    "MXFP4",
+    "NVFP4",
+]
 
 
 def random_blocks(name, rows=6, columns=768):
@@ -52,7 +68,9 @@ def values(data, kind):
 
 
 def assert_bits(found, expected):
-    np.testing.assert_array_equal(found.view(np.uint32), np.ascontiguousarray(expected).view(np.uint32))
+    np.testing.assert_array_equal(
+        found.view(np.uint32), np.ascontiguousarray(expected).view(np.uint32)
+    )
 
 
 @pytest.fixture
@@ -78,7 +96,9 @@ def test_types_and_keys_come_back_from_every_container(cli, model, container):
     cli("convert", "model.gguf", f"between.{container}")
     assert "all 15 tensors" in cli("validate", f"between.{container}")
     sizes = json.loads(cli("inspect", f"between.{container}", "--json"))
-    assert {one["name"]: one["bytes"] for one in sizes} == {k: v.size for k, (v, _) in model.items()}
+    assert {one["name"]: one["bytes"] for one in sizes} == {
+        k: v.size for k, (v, _) in model.items()
+    }
     cli("convert", f"between.{container}", "back.gguf")
     (tensors, keys), (_, old_keys) = read("back.gguf"), read("model.gguf")
     assert keys == old_keys
