@@ -7,7 +7,7 @@ use binsparse::{
 use crate::{
     options::{Input, Views, has_extension, of_output, unnamed},
     signals, terminal,
-    values::Values,
+    values::{Values, is_whole},
 };
 
 /// Store a tensor, or all of a file's, in another container, layout or type
@@ -142,8 +142,14 @@ impl Convert {
         // A tensor that nothing changes may be copied as it is, even if its type is not read.
         if self.values.changes_any() || !self.views.0.is_empty() {
             let (views, values) = (self.views.clone(), self.values.clone());
+            // A model's positions and masks are no weights, and a narrow float would round them.
+            let spares_integers =
+                self.matching.is_empty() && all.len() > 1 && values.makes_floats();
             all = all.map(&self.matching, move |name, tensor| {
-                values.apply(name, views.apply(tensor)?)
+                let tensor = views.apply(tensor)?;
+                let is_spared =
+                    spares_integers && !tensor.is_quantized() && is_whole(tensor.dtype());
+                if is_spared { Ok(tensor) } else { values.apply(name, tensor) }
             })?;
         }
         signals::defer();

@@ -24,12 +24,24 @@ pub(super) fn write_folder(
     packing: Option<CheckpointPacking>,
 ) -> Result<()> {
     let model = job.tensors.model.as_deref();
+    if packing.is_some() && model.is_some_and(|model| model.is_raw) {
+        return Err(Error::request(
+            "the parts of layers cannot be packed; open them whole, not raw",
+        ));
+    }
     checkpoint::write(job.path, &shipment, model, |writer| {
         let (mut schemes, mut plain) = (Vec::<(Value, Vec<&str>)>::new(), Vec::new());
         for (index, name) in job.tensors.names().enumerate() {
             let module = name.strip_suffix(".weight");
             job.with_tensor(index, |tensor| {
-                let mut add = |parcel: crate::io::Parcel| writer.add_tensor(name, parcel);
+                // transformers would not know the arrays of any other, and make up random weights.
+                let mut add = |parcel: crate::io::Parcel| match parcel.dense {
+                    Some(_) if !tensor.is_quantized() => writer.add_tensor(name, parcel),
+                    _ => Err(Error::request(
+                        "a folder holds plain tensors, or those of the packing compressed-tensors; ask \
+                         for that, convert to a dense float type, or write to a .safetensors file",
+                    )),
+                };
                 match packing {
                     None => return job.parcel(index, tensor, &mut add),
                     Some(_) if !tensor.is_quantized() => {
@@ -67,10 +79,17 @@ fn config(schemes: Vec<(Value, Vec<&str>)>, plain: Vec<&str>, old: &Value) -> Re
     let [inputs, outputs] = activations.pop().unwrap_or([&Value::Null; 2]);
     let is_uniform = schemes.iter().all(|(scheme, _)| scheme["format"] == schemes[0].0["format"]);
     let format = if is_uniform { schemes[0].0["format"].clone() } else { "mixed-precision".into() };
+    let is_expert = |module: &&&str| module.contains(".experts.");
+    if schemes.iter().filter(|(_, modules)| modules.iter().any(|own| is_expert(&own))).count() > 1 {
+        return Err(inexact("its readers give all experts one width and one group size"));
+    }
     let group = |(number, (mut scheme, modules)): (usize, (Value, Vec<&str>))| {
+        // transformers knows the experts' scheme by a pattern among its targets.
+        let expert = modules.iter().find(is_expert);
+        let pattern = expert.map(|module| format!("re:{}$", module.replace('.', r"\.")));
         (scheme["input_activations"], scheme["output_activations"]) =
             (inputs.clone(), outputs.clone());
-        scheme["targets"] = modules.into();
+        scheme["targets"] = modules.into_iter().map(String::from).chain(pattern).collect();
         (format!("group_{number}"), scheme)
     };
     // An output layer that shares the embedding's weights has no tensor of its own.

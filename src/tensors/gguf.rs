@@ -23,9 +23,11 @@ use crate::{
 
 /// The values that are packed at a time.
 const BAND: u64 = 1 << 22;
+/// GGUF's number for `float32`.
+const F32: u32 = 0;
 
 pub(super) fn write(job: &Job, shipment: Shipment) -> Result<()> {
-    let (mut pieces, mut has_blocks, mut is_retyped) = (Vec::new(), false, false);
+    let (mut pieces, mut has_blocks) = (Vec::new(), false);
     for slot in &job.tensors.slots {
         if let Some(parts) = slot.copied_to(Output::Gguf) {
             pieces.extend(parts.iter().map(|part| (part.name.clone(), part.shape.clone())));
@@ -34,19 +36,18 @@ pub(super) fn write(job: &Job, shipment: Shipment) -> Result<()> {
         let (tensor, name) = (slot.open()?, if slot.name == ROOT { "values" } else { &slot.name });
         pieces.push((name.into(), tensor.shape().into()));
         has_blocks |= tensor.is_quantized();
-        is_retyped |= !tensor.casts.is_empty()
-            || tensor.is_quantized() && tensor.descriptor().quantization.is_none();
+        if let Some((name, block)) = factor(name, &tensor)? {
+            let factors = tensor.shape()[0].div_ceil(block[0]);
+            pieces.push((name, vec![factors]));
+        }
     }
-    // This key names the type that most tensors have. Without it, llama.cpp counts them itself.
-    let keys = shipment.keys.iter().filter(|key| !is_retyped || key.name != "general.file_type");
-    let keys = Vec::from_iter(keys.cloned());
     let mut names = shipment.names.clone();
     names.extend(pieces.iter().map(|(name, _)| name.clone()));
-    let shipment = Shipment { keys: &keys, names, ..shipment };
+    let shipment = Shipment { names, ..shipment };
     gguf::write(job.path, &shipment, (&pieces, has_blocks), |sink| {
         for (index, slot) in job.tensors.slots.iter().enumerate() {
             let Some(parts) = slot.copied_to(Output::Gguf) else {
-                job.with_tensor(index, |tensor| send(tensor, job, sink))?;
+                job.with_tensor(index, |tensor| send(&slot.name, tensor, job, sink))?;
                 continue;
             };
             job.begin(index);
@@ -61,8 +62,26 @@ pub(super) fn write(job: &Job, shipment: Shipment) -> Result<()> {
     })
 }
 
-/// Gives `sink` the number of the tensor's type, and its bytes.
+/// The name and the block of the tensor's scale of scales, if GGUF can have that in a tensor of its
+/// own: one `float32` for all, or one for each expert. Only NVFP4 may have it.
+fn factor(name: &str, tensor: &Tensor) -> Result<Option<(String, Vec<u64>)>> {
+    let (shape, formula) = (tensor.shape(), tensor.formula()?);
+    let operand = formula.as_ref().and_then(|formula| formula.get(Role::ScaleScales));
+    let found = operand.filter(|operand| operand.dtype == DType::F32 && count(shape) > 1).and_then(
+        |operand| {
+            let mut block = operand.block.clone().unwrap_or(shape.into());
+            let is_whole = |dim: usize| block[dim] >= shape[dim];
+            let fits = (1..shape.len()).all(is_whole) && (shape.len() == 3 || is_whole(0));
+            block[0] = if is_whole(0) { block[0] } else { 1 };
+            Some((format!("{}.scale", name.strip_suffix(".weight")?), block)).filter(|_| fits)
+        },
+    );
+    Ok(found)
+}
+
+/// Gives `sink` the number of the tensor's type, and its bytes; and then the same for its factor.
 fn send(
+    name: &str,
     tensor: &Tensor,
     job: &Job,
     sink: &mut dyn FnMut(u32, Outgoing) -> Result<()>,
@@ -77,15 +96,27 @@ fn send(
             sink(number, parcel.arrays.remove(0))
         });
     };
-    let (number, record) = record_of(tensor, &formula)?;
+    let factor = factor(name, tensor)?;
+    let (number, record) = record_of(tensor, &formula, factor.is_some())?;
     let size = count(tensor.shape()) / u128::from(record.elements) * u128::from(record.bytes);
     crate::io::reserve_disk(size, job.path)?;
     let write = Box::new(|file: &mut dyn Write| write_records(tensor, record, file));
-    sink(number, Outgoing { name: "values".into(), dtype: DType::U8, count: size as u64, write })
+    sink(number, Outgoing { name: "values".into(), dtype: DType::U8, count: size as u64, write })?;
+    let Some((name, block)) = factor else { return Ok(()) };
+    let operands = tensor.parts(&Device::Cpu, true)?.formula.unwrap_or_default();
+    let all = operands.get(Role::ScaleScales).expect("the factor is an operand");
+    let factors = cpu::to_buffer(&Gather { layout: all.layout.sampled(&block), ..all.clone() })?;
+    let (count, write) =
+        (factors.len() as u64, Box::new(|file: &mut dyn Write| put(file, &factors)));
+    sink(F32, Outgoing { name, dtype: DType::U8, count, write })
 }
 
 /// The type whose records hold the tensor's codes and operands just as they are.
-fn record_of(tensor: &Tensor, formula: &Quantization) -> Result<(u32, &'static Record<'static>)> {
+fn record_of(
+    tensor: &Tensor,
+    formula: &Quantization,
+    has_factor: bool,
+) -> Result<(u32, &'static Record<'static>)> {
     let has_member = |member: &Member| {
         let dtype = formula.get(member.role).map(|operand| operand.dtype);
         let dtype = if member.role == Role::Codes { Some(tensor.element_type()) } else { dtype };
@@ -94,7 +125,9 @@ fn record_of(tensor: &Tensor, formula: &Quantization) -> Result<(u32, &'static R
     };
     let alike = TYPES.iter().find_map(|&(number, name, found)| match found {
         Type::Blocks(record) => {
-            let has_all = record.members.len() == 1 + formula.operands().count();
+            let beside = usize::from(has_factor && name == "NVFP4");
+            let has_all = record.members.len() + beside == 1 + formula.operands().count()
+                && has_factor == (beside == 1);
             (has_all && record.members.iter().all(has_member)).then_some((number, name, record))
         }
         _ => None,

@@ -60,6 +60,14 @@ impl Tensors {
         let is_file = revision.is_some_and(|old| old.len > 0) && path.is_file();
         let old = is_file.then(|| OpenOptions::new().with_raw(true).open_all(path));
         let mut all = old.transpose().map_err(unreadable(path))?.unwrap_or_default();
+        let whole = is_file.then(|| crate::open_all(path).ok()).flatten().unwrap_or_default();
+        let entry = whole.places.get(&name).and_then(|&place| whole.slots[place].entry.as_ref());
+        if entry.is_some_and(|old| old.packing.is_some() && old.parts.len() > 1) {
+            return Err(Error::request(format!(
+                "cannot replace {name:?} alone in {path:?}, where it is a layer of several parts; \
+                 convert the whole model, and choose the tensor with a glob"
+            )));
+        }
         all.insert(&name, tensor.clone());
         options.matching = vec![glob::Pattern::escape(&name)];
         all.write(path, &options, is_dense, is_file.then_some(revision))
@@ -89,7 +97,11 @@ impl Tensors {
             job.with_tensor(index, |tensor| job.parcel(index, tensor, sink))
         };
         let names = self.names().map(String::from).collect();
-        let shipment = Shipment { names, keys: &self.keys, extends, produce: &produce };
+        // This key names the type that most tensors have. Without it, llama.cpp counts them itself.
+        let is_changed = self.slots.iter().any(|slot| slot.entry.is_none());
+        let keys = self.keys.iter().filter(|key| !is_changed || key.name != "general.file_type");
+        let keys = Vec::from_iter(keys.cloned());
+        let shipment = Shipment { names, keys: &keys, extends, produce: &produce };
         match output {
             #[cfg(feature = "gguf")]
             Output::Gguf => super::gguf::write(&job, shipment),

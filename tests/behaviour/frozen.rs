@@ -32,6 +32,21 @@ fn files_that_a_release_wrote_still_open_whole() {
     assert_eq!(values("q4s").as_slice().unwrap(), quantized);
 }
 
+/// A plain tensor and a packed one, each with the values of the `.npy` file beside them.
+#[test]
+fn files_of_many_tensors_still_open_whole() {
+    let expected = binsparse::open("fixtures/frozen/many-0.2.0-reshape.npy").unwrap();
+    for extension in ["gguf", "safetensors", "h5", "npz", "zarr"] {
+        let all = binsparse::open_all(format!("fixtures/frozen/many-0.2.0-reshape.{extension}"));
+        let [packed, plain] =
+            ["packed", "plain"].map(|name| all.as_ref().unwrap().get(name).unwrap());
+        assert!(packed.is_quantized() && !plain.is_quantized());
+        for tensor in [packed, plain] {
+            assert_eq!(tensor.to_ndarray::<f32>().unwrap(), expected.to_ndarray::<f32>().unwrap());
+        }
+    }
+}
+
 /// Offsets, nested scales, a table and an odd width. The `.npy` file beside each has its values.
 #[test]
 fn files_with_the_whole_formula_still_open_whole() {

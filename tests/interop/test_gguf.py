@@ -156,6 +156,9 @@ def test_the_factor_of_nvfp4_is_applied(cli):
     np.testing.assert_allclose(cli.load("a.gguf"), expected, rtol=2e-7)
     cli("convert", "a.gguf", "b.gguf")
     assert list(read("b.gguf")[0]) == ["e.weight", "e.scale"]
+    for cut, kept in (("1:", np.s_[1:]), (":,1:", np.s_[:, 1:])):
+        cli("convert", "a.gguf", "b.gguf", "--slice", cut)
+        assert_bits(cli.load("b.gguf"), cli.load("a.gguf")[kept])
 
 
 def test_split_files_are_one_model(cli, model):
@@ -165,6 +168,7 @@ def test_split_files_are_one_model(cli, model):
     cli("convert", files[2], "joined.gguf")
     assert read("joined.gguf")[1] == read("model.gguf")[1]
     assert all(np.array_equal(read("joined.gguf")[0][name][0], model[name][0]) for name in model)
+    assert "split model" in cli("convert", files[2], files[2], "--tensor", "Q4_0", status=1)
     files[3].unlink()
     assert files[3].name in cli("inspect", files[0], status=2)
 

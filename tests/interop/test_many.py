@@ -195,3 +195,40 @@ def test_an_ordinary_checkpoint_has_no_quantization_config(cli):
     assert json.loads(Path("plain/config.json").read_text()) == {"width": 8}
     Path("plain/notes.txt").write_text("mine")
     assert '"notes.txt"' in cli("convert", "model", "plain/", status=1)
+
+
+def test_a_layer_takes_the_group_size_of_its_own_scheme(cli):
+    codes, scales = RANDOM.integers(-128, 128, (2, 192), np.int8), RANDOM.random((2, 2), np.float32)
+    parts = {"b.weight": codes, "b.weight_scale": scales}
+    groups = {
+        name: {"targets": [name], "weights": {"group_size": size}}
+        for name, size in (("a", 128), ("b", 96))
+    }
+    checkpoint(parts, quant_method="compressed-tensors", config_groups=groups)
+    assert np.array_equal(cli.load("model"), codes * scales.repeat(96, axis=1))
+    groups["b"]["targets"] = ["Linear"]
+    checkpoint(parts, quant_method="compressed-tensors", config_groups=groups)
+    assert "more than one" in listed(cli, "model")["b.weight"]["error"]
+    file = "model/model.safetensors"
+    np.save("new.npy", scales)
+    assert "several parts" in cli("convert", "new.npy", file, "--out-group", "b.weight", status=1)
+
+
+@pytest.mark.parametrize("names", [("a.weight", "a.scale_weight"), ("a._data", "a._scale")])
+def test_codes_beside_a_scale_of_another_name_are_no_weights(cli, names):
+    save_file({names[0]: np.ones((2, 2), np.int8), names[1]: np.ones(1)}, "a.safetensors")
+    assert "is packed" in listed(cli, "a.safetensors")[names[0]]["error"]
+
+
+def test_a_float_type_spares_integers_unless_they_are_named(cli):
+    save_file(MODEL, "a.safetensors")
+    cli("convert", "a.safetensors", "b.safetensors", "--dtype", "float16")
+    assert_model("b.safetensors", MODEL | {"a.weight": MODEL["a.weight"].astype(np.float16)})
+    cli("convert", "a.safetensors", "b.safetensors", "--dtype", "float16", "--match", "steps")
+    assert_model("b.safetensors", MODEL | {"steps": np.array(7, np.float16)})
+
+
+def test_a_config_is_not_dropped_with_the_old_weights(cli):
+    checkpoint(MODEL)
+    save_file(MODEL, "a.safetensors")
+    assert '"config.json"' in cli("convert", "a.safetensors", "model/", status=1)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
+from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM, Qwen3MoeConfig
 
 TOKENS = torch.tensor([[1, 5, 9, 2]])
 ATTENTION, MLP = "*self_attn.*.weight", "*mlp.*.weight"
@@ -29,9 +29,32 @@ def test_logits_equal_those_of_the_dequantized_weights(cli, attention, mlp, dtyp
     sizes = {"hidden_size": 64, "intermediate_size": 96, "vocab_size": 16, "num_hidden_layers": 1}
     config = LlamaConfig(**sizes, num_attention_heads=2, tie_word_embeddings=True)
     LlamaForCausalLM(config).save_pretrained("model")
-    cli("convert", "model", "model/", "--match", ATTENTION, "--quantize", *attention.split())
     packing = "--packing", "compressed-tensors"
+    first = "convert", "model", "model/", "--match", ATTENTION, "--quantize", *attention.split()
+    assert "compressed-tensors" in cli(*first, status=1)
+    cli(*first, *packing)
     cli("convert", "model", "packed", "--match", MLP, "--quantize", *mlp.split(), *packing)
     cli("convert", "packed", "plain/", "--dtype", "float32")
     assert "model.layers.0.mlp.up_proj.weight_packed" in load_file("packed/model.safetensors")
     assert torch.equal(logits("packed", dtype), logits("plain", dtype))
+
+
+def test_experts_have_a_width_of_their_own(cli):
+    torch.manual_seed(0)
+    sizes = {
+        "hidden_size": 64,
+        "intermediate_size": 64,
+        "moe_intermediate_size": 32,
+        "head_dim": 32,
+    }
+    counts = {"num_attention_heads": 2, "num_key_value_heads": 2, "num_hidden_layers": 1}
+    config = Qwen3MoeConfig(**sizes, **counts, vocab_size=16, num_experts=2, num_experts_per_tok=2)
+    AutoModelForCausalLM.from_config(config).save_pretrained("model")
+    packing = "--packing", "compressed-tensors"
+    cli("convert", "model", "a/", "--match", "*attn.?_proj.weight", "--quantize", "q4_0", *packing)
+    cli("convert", "a", "packed/", "--match", "*experts*.weight", "--quantize", "q8_0", *packing)
+    cli("convert", "packed", "plain/", "--dtype", "float32")
+    found, expected = logits("packed", torch.float32), logits("plain", torch.float32)
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-3)
+    mixed = "--match", "*experts.0*.weight", "--quantize", "q4_0"
+    assert "all experts" in cli("convert", "packed", "b/", *mixed, *packing, status=1)

@@ -226,3 +226,13 @@ pytest.raises(bsp.DeviceError, tensor.to_device).match({words!r})
         [sys.executable, "-c", program], capture_output=True, text=True, timeout=120, check=False
     )
     assert done.returncode == 0 and "panic" not in done.stderr, done.stderr
+
+
+@pytest.mark.parametrize("name", ["model.gguf", "model/"])
+def test_all_of_a_model_equals_the_cpus(name):
+    layers = (bsp.from_array(matrix(96, 512, 0.9, seed).toarray()) for seed in range(12))
+    model = {f"{k}.weight": layer.quantize("q4_0") for k, layer in enumerate(layers)}
+    packing = "compressed-tensors" if name == "model/" else None
+    bsp.save(name, model | {"steps": np.arange(3)}, packing=packing)
+    found, expected = (bsp.open_all(name).to_torch(on, "bfloat16") for on in ("cuda", "cpu"))
+    assert all(torch.equal(found[key].cpu(), values) for key, values in expected.items())

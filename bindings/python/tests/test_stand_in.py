@@ -237,3 +237,15 @@ def test_a_forked_child_gets_an_error_and_keeps_the_cpu(driver):
         assert os.wait()[1] == 0
         """,
     )
+
+
+def test_a_whole_gguf_file_goes_to_the_device(driver):
+    run(
+        driver,
+        """
+        weight = bsp.from_array(np.ones((512, 1024), np.float32))
+        bsp.save("model.gguf", {name: weight.quantize(name) for name in ("q4_1", "q8_0", "mxfp4")})
+        results = bsp.open_all("model.gguf")._handle.to_device(0)
+        assert [bsp.DeviceTensor(one).shape for one in results] == [(512, 1024)] * 3
+        """,
+    )

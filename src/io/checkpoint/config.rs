@@ -1,6 +1,6 @@
 //! What the files beside a checkpoint's weights say about their packing.
 
-use std::path::Path;
+use std::{collections::HashMap, path::Path};
 
 use serde_json::Value;
 
@@ -32,6 +32,8 @@ pub(super) struct Config {
 pub(super) struct Quantization {
     pub method: String,
     pub keys: Value,
+    /// The number of the scheme that each module is a target of.
+    pub targets: HashMap<String, usize>,
 }
 
 impl Config {
@@ -74,7 +76,12 @@ impl Quantization {
     /// `implied` is the method unless the keys name one.
     fn new(keys: &Value, implied: &str) -> Self {
         let method = keys["quant_method"].as_str().unwrap_or(implied).to_ascii_lowercase();
-        Self { method, keys: keys.clone() }
+        let unlisted = Self { method, keys: keys.clone(), targets: HashMap::new() };
+        let targets = unlisted.schemes().zip(0..).flat_map(|(scheme, number)| {
+            let names = scheme["targets"].as_array().into_iter().flatten();
+            names.filter_map(move |name| Some((name.as_str()?.into(), number)))
+        });
+        Self { targets: targets.collect(), ..unlisted }
     }
 
     /// The first of these keys that is given.

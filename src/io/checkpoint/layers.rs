@@ -5,6 +5,8 @@
 
 use std::{collections::BTreeMap, fmt::Display, sync::Arc};
 
+use serde_json::Value;
+
 use super::{
     config::{Config, Quantization},
     methods,
@@ -92,8 +94,17 @@ fn tensor_of(raw: &Raw, all: &BTreeMap<String, Raw>, known: Option<bool>) -> Opt
     }
     let is_scaled = ["_scale", "_scale_inv"].iter().any(|scales| has(name, scales))
         || module.is_some_and(|stem| ["scales", "SCB"].iter().any(|scales| has(stem, scales)));
+    // Other tools have other names, such as `a.scale_weight` or `a.weight._scale`.
+    let stem = module.or(name.strip_suffix("_data")).unwrap_or(name);
+    let mut beside = all.range(stem.to_string()..).map_while(|(full, _)| full.strip_prefix(stem));
+    let is_matrix = raw.shape.len() > 1 && !name.rsplit('.').next()?.contains("scale");
+    let is_float8 = is_matrix && matches!(raw.dtype, Some(F8E4M3 | F8E5M2));
+    let is_scaled = is_scaled
+        || (is_float8 || is_matrix && matches!(raw.dtype, Some(I8 | U8)))
+            && beside.any(|rest| rest.contains("scale") && !rest.contains('.'));
     match (known, module) {
         _ if is_scaled => Some(name.into()),
+        (Some(true), _) if is_float8 => Some(name.into()),
         // The config promises codes, so these are some even if their scales are in another file.
         (Some(_), Some(_)) => Some(name.into()),
         (Some(false), None) if raw.shape.len() > 1 => {
@@ -130,6 +141,15 @@ fn take_parts(
 }
 
 impl Layer {
+    /// What compressed-tensors says of its weights: the scheme that has its name, or else all.
+    pub fn schemes(&self) -> impl Iterator<Item = &Value> {
+        let module = self.name.trim_end_matches(".weight");
+        let named = self.config.targets.get(module);
+        let all = self.config.schemes().enumerate();
+        let own = all.filter(move |(number, _)| named.is_none_or(|named| named == number));
+        own.map(|(_, scheme)| &scheme["weights"])
+    }
+
     pub fn part(&self, name: &str) -> Option<&Raw> {
         self.parts.get(name)
     }

@@ -54,7 +54,7 @@ const MOST_COLUMNS: u64 = 1 << 21;
 
 /// The reader for a config, or what the config names that has none.
 pub(super) fn find(config: &Quantization) -> Result<Reader, String> {
-    let Quantization { method, keys } = config;
+    let Quantization { method, keys, .. } = config;
     let known = METHODS.iter().find(|(name, _)| name == method);
     let &(_, reader) = known.ok_or_else(|| format!("the method {method:?}"))?;
     if method == "compressed-tensors" {
@@ -74,10 +74,14 @@ pub(super) fn read(layer: &Layer) -> Result<Contents> {
     find(&layer.config).map_err(unknown)?(layer)?.finish()
 }
 
-/// The `inputs` in each of so many `groups`: one of the `stated` sizes if that fits, or an equal share.
+/// The `inputs` in each of so many `groups`: the one `stated` size that fits, or else an equal share.
+/// Two sizes can fit, as 192 inputs are two groups of 96 and two of 128. Then nothing tells which it is.
 fn group_size(inputs: u64, groups: u64, stated: impl IntoIterator<Item = u64>) -> Option<u64> {
-    let stated = stated.into_iter().find(|&size| size > 0 && inputs.div_ceil(size) == groups);
-    stated.or(inputs.is_multiple_of(groups).then_some(inputs / groups))
+    let mut fits = stated.into_iter().filter(|&size| size > 0 && inputs.div_ceil(size) == groups);
+    match fits.next() {
+        Some(size) => (groups == 1 || fits.all(|other| other == size)).then_some(size),
+        None => inputs.is_multiple_of(groups).then_some(inputs / groups),
+    }
 }
 
 /// Stored as `[inputs, outputs]`, with the codes packed down the columns and the zeros along the rows.
@@ -105,7 +109,9 @@ fn gptq(layer: &Layer) -> Result<Packed> {
     {
         layer.needs("g_idx")?;
     }
-    let size = group_size(inputs, groups, config.keys["group_size"].as_u64());
+    let exceptions = config.keys["dynamic"].as_object().into_iter().flat_map(|all| all.values());
+    let sizes = exceptions.chain([&config.keys]).filter_map(|keys| keys["group_size"].as_u64());
+    let size = group_size(inputs, groups, sizes);
     let descriptor = Descriptor::dense(&[outputs, inputs], dtype, true);
     let (packed, block) = grouped(
         layer,
@@ -167,8 +173,8 @@ fn grouped(
     match list.filter(|list| !is_even(list)) {
         Some(list) => Ok((packed.with_groups(dim, groups, list), block)),
         None => {
-            block[dim] =
-                size.ok_or_else(|| layer.fault("its groups do not have the config's size"))?;
+            block[dim] = size
+                .ok_or_else(|| layer.fault("not just one of the config's group sizes fits it"))?;
             Ok((packed, block))
         }
     }
@@ -247,17 +253,19 @@ fn packed_integers(layer: &Layer) -> Result<Packed> {
     let inputs =
         shape.get(1).copied().filter(|&inputs| shape == [outputs, inputs] && inputs <= 32 * words);
     let inputs = inputs.ok_or_else(|| layer.misfit(codes))?;
-    let schemes =
-        Vec::from_iter(layer.config.schemes().map(|scheme| &scheme["weights"]).filter(|scheme| {
-            scheme["num_bits"]
-                .as_u64()
-                .is_some_and(|bits| bits <= 8 && (inputs * bits).div_ceil(32) == words)
-        }));
+    let schemes = Vec::from_iter(layer.schemes().filter(|scheme| {
+        scheme["num_bits"]
+            .as_u64()
+            .is_some_and(|bits| bits <= 8 && (inputs * bits).div_ceil(32) == words)
+    }));
     let bits = schemes.first().and_then(|scheme| scheme["num_bits"].as_u64());
     let bits = bits.filter(|&bits| schemes.iter().all(|scheme| scheme["num_bits"] == bits));
     let (bits, dtype) =
         bits.and_then(|bits| Some((bits, unsigned(bits)?))).ok_or_else(|| layer.misfit(codes))?;
     let zeros = layer.part("_zero_point").map(|_| layer.typed("_zero_point", WORDS)).transpose()?;
+    if schemes.iter().all(|scheme| scheme["strategy"] == "block") {
+        return Err(layer.unread("packed integers in blocks of several rows"));
+    }
     if !(32 * words).is_multiple_of(bits) || zeros.is_some() && !bits.is_power_of_two() {
         return Err(layer.unread(format_args!("{bits} bits that lie across words")));
     } else if schemes.iter().all(|scheme| scheme["symmetric"] == false) {
@@ -309,22 +317,22 @@ fn scaled_bytes(layer: &Layer) -> Result<Packed> {
         grid.resize(shape.len(), 1);
     }
     let extents = |list: &Value| serde_json::from_value::<Vec<u64>>(list.clone()).ok();
-    let weights = || layer.config.schemes().map(|scheme| &scheme["weights"]);
-    let stated = weights()
+    let stated = layer
+        .schemes()
         .map(|scheme| &scheme["block_structure"])
         .chain([&layer.config.keys["weight_block_size"]]);
-    let groups = weights().filter_map(|scheme| Some(vec![1, scheme["group_size"].as_u64()?]));
+    let groups = layer.schemes().filter_map(|scheme| Some(vec![1, scheme["group_size"].as_u64()?]));
     let aligned =
         |last: Vec<u64>| Some([vec![1; shape.len().checked_sub(last.len())?], last].concat());
     let whole_or_single =
         grid.iter().zip(shape).map(|(&count, &extent)| if count == 1 { extent.max(1) } else { 1 });
-    let mut blocks = stated
-        .filter_map(extents)
-        .chain(groups)
-        .filter_map(aligned)
-        .chain([whole_or_single.collect()]);
-    let block = blocks.find(|block| !block.contains(&0) && grid_shape(shape, block) == grid);
+    let fits = |block: &Vec<u64>| !block.contains(&0) && grid_shape(shape, block) == grid;
+    let mut blocks = stated.filter_map(extents).chain(groups).filter_map(aligned).filter(fits);
+    let block = blocks.next().or(Some(whole_or_single.collect()).filter(fits));
     let block = block.ok_or_else(|| layer.misfit(scales))?;
+    if blocks.any(|other| (0..shape.len()).any(|dim| grid[dim] > 1 && other[dim] != block[dim])) {
+        return Err(layer.fault("more than one of the config's blocks fits it"));
+    }
     let scale_type = scales.dtype.filter(|&dtype| dtype != U8).unwrap_or(F8E8M0);
     let packed = Packed::rows(shape, codes.known_type()?, codes).with(
         Scales,

@@ -38,7 +38,7 @@ pub(crate) fn write(
     fill: impl FnOnce(&mut Writer) -> Result<Option<Value>>,
 ) -> Result<()> {
     let others = model.map(other_files).transpose()?.unwrap_or_default();
-    let survey = || survey(path, shipment, &others);
+    let survey = || survey(path, shipment, &others, model.is_some_and(|own| own.config.is_some()));
     replace_directory(path, &[], survey()?, survey, |staged| {
         // transformers refuses a file whose metadata does not name its framework.
         let keys = shipment.keys.iter().filter(|key| key.name != "format").cloned();
@@ -50,8 +50,8 @@ pub(crate) fn write(
         let config = match model.and_then(|model| Some((model, model.config.as_deref()?))) {
             // The parts are as they were, and so is what describes them.
             Some((model, text)) if model.is_raw && quantization.is_none() => Some(text.into()),
-            Some((_, text)) => Some(edited(text, quantization)?),
-            None => quantization.map(|keys| edited("{}", Some(keys))).transpose()?,
+            Some((_, text)) => Some(edited(text, quantization, true)?),
+            None => quantization.map(|keys| edited("{}", Some(keys), true)).transpose()?,
         };
         config.map(|text| fs::write(staged.join(CONFIG), text)).transpose().map_err(at(path))?;
         others.iter().try_for_each(|(name, source)| {
@@ -65,18 +65,15 @@ pub(crate) fn write(
 }
 
 /// The text of a config with another `quantization`, or none. All else stays as it is spelt.
-fn edited(config: &str, quantization: Option<Value>) -> Result<String> {
+fn edited(config: &str, quantization: Option<Value>, is_top: bool) -> Result<String> {
     let mut lines = Vec::new();
     for json::Member { name, key, value } in
         json::members(config).map_err(|cause| damaged(CONFIG, cause))?
     {
         match &*name {
             name if QUANTIZATION_KEYS.contains(&name) => {}
-            "text_config"
-                if QUANTIZATION_KEYS.iter().any(|key| value.contains(key))
-                    && config.len() < 1 << 16 =>
-            {
-                lines.push(format!("  {key}: {}", edited(value, None)?.trim_end()));
+            "text_config" if is_top && QUANTIZATION_KEYS.iter().any(|key| value.contains(key)) => {
+                lines.push(format!("  {key}: {}", edited(value, None, false)?.trim_end()));
             }
             _ => lines.push(format!("  {key}: {value}")),
         }
@@ -117,14 +114,26 @@ fn other_files(model: &Model) -> Result<Vec<(String, PathBuf)>> {
 }
 
 /// Fails if the old folder holds a file or a tensor that the new one will lack.
-fn survey(path: &Path, shipment: &Shipment, others: &[(String, PathBuf)]) -> Result<Vacancy> {
+fn survey(
+    path: &Path,
+    shipment: &Shipment,
+    others: &[(String, PathBuf)],
+    has_config: bool,
+) -> Result<Vacancy> {
     let mut names = directory::names(path)?;
     let is_taken = !names.is_empty();
     if names.iter().any(|name| name == WEIGHTS) {
         let old = open_folder(path, &OpenOptions::new()).map_err(members::unreadable(path))?;
         old.keep_others(path, &shipment.names)?;
-        names.retain(|name| {
-            name != WEIGHTS && name != CONFIG && others.iter().all(|(own, _)| own != name)
+        // A config that says nothing but how the old weights were packed goes with them.
+        let config = old.model.as_ref().and_then(|model| model.config.as_deref());
+        let is_spent = config
+            .and_then(|text| json::members(text).ok())
+            .is_some_and(|all| all.iter().all(|member| QUANTIZATION_KEYS.contains(&&*member.name)));
+        names.retain(|name| match name.as_str() {
+            WEIGHTS => false,
+            CONFIG => !has_config && !is_spent,
+            _ => others.iter().all(|(own, _)| own != name),
         });
     }
     members::keep_others(path, &names, "write to a new folder")?;

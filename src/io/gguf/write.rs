@@ -17,6 +17,7 @@ use crate::{
         fault::at,
         identify::GGUF_MAGIC,
         shipment::replace_archive,
+        source::Source,
     },
 };
 
@@ -35,6 +36,14 @@ pub(crate) fn write(
     (pieces, has_blocks): (&[Piece], bool),
     produce: impl FnOnce(&mut dyn FnMut(u32, Outgoing) -> Result<()>) -> Result<()>,
 ) -> Result<()> {
+    let old = path.is_file().then(|| super::read(&Source::open(path)?.into()));
+    if old
+        .and_then(Result::ok)
+        .is_some_and(|(_, keys)| keys::integer(&keys, "split.count") > Some(1))
+    {
+        let why = "it is one of the files of a split model; write to a new file";
+        return Err(Error::request(format!("cannot replace {path:?}: {why}")));
+    }
     let mut keys = keys::typed(shipment.keys);
     if has_blocks && keys.iter().all(|key| key.name != LAYOUTS.0) {
         let value = KeyValue::Gguf(vec![U32, LAYOUTS.1].into());
