@@ -20,11 +20,31 @@ pub struct Location {
     /// Read a .zarr or .bspnpy directory whose files are symbolic links, as DVC makes them
     #[arg(long)]
     follow_links: bool,
+    /// Read arrays that have no descriptor under this one
+    #[arg(long, value_name = "FILE.json", value_parser = descriptor_text)]
+    descriptor: Option<String>,
+    /// The file's name for one of that descriptor's arrays, such as values=data
+    #[arg(long = "array", value_name = "OURS=THEIRS", value_parser = array_names, requires = "descriptor")]
+    arrays: Vec<(String, String)>,
+}
+
+fn descriptor_text(path: &str) -> std::io::Result<String> {
+    /// More than the library takes, so that it can say so of a large file that was named by mistake.
+    const MOST: u64 = 1 << 27;
+    std::io::read_to_string(std::io::Read::take(std::fs::File::open(path)?, MOST))
+}
+
+fn array_names(text: &str) -> Result<(String, String), &'static str> {
+    let (ours, theirs) = text.split_once('=').ok_or("it needs our name, = and the file's")?;
+    Ok((ours.into(), theirs.into()))
 }
 
 impl Location {
     pub fn options(&self) -> OpenOptions {
-        let options = OpenOptions::new().with_follow_links(self.follow_links).with_raw(self.raw);
+        let mut options =
+            OpenOptions::new().with_follow_links(self.follow_links).with_raw(self.raw);
+        options.descriptor = self.descriptor.clone();
+        options.arrays.extend(self.arrays.clone());
         self.group.iter().fold(options, OpenOptions::with_group)
     }
 }
@@ -32,7 +52,7 @@ impl Location {
 /// A tensor in a file.
 #[derive(Args)]
 pub struct Input {
-    /// A binsparse container, a checkpoint's folder, or a safetensors, GGUF, SciPy, PyData/Sparse, Matrix Market or NumPy file
+    /// A binsparse container, a checkpoint's folder, or a safetensors, GGUF, AnnData, 10x, SciPy, PyData/Sparse, Matrix Market, FROSTT or NumPy file
     pub file: PathBuf,
     #[command(flatten)]
     pub location: Location,

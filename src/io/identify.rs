@@ -20,6 +20,7 @@ pub(super) const SAFETENSORS_ENDING: &str = ".safetensors";
 pub(super) const SAFETENSORS_INDEX_ENDING: &str = ".safetensors.index.json";
 pub(super) const GGUF_MAGIC: &[u8] = b"GGUF";
 
+const FROSTT_ENDINGS: [&str; 3] = [".tns", ".tns.gz", ".tns.bz2"];
 const HDF5_MAGIC: &[u8] = b"\x89HDF\r\n\x1a\n";
 /// The bytes at the start of a file that tell its kind.
 const HEAD: u64 = 4096;
@@ -32,6 +33,8 @@ pub(super) enum Found {
     Json,
     /// Plain, or in gzip or bzip2.
     MatrixMarket,
+    /// It has no signature, so its name must tell.
+    Frostt,
     Gguf,
     Safetensors,
     SafetensorsIndex,
@@ -49,7 +52,7 @@ impl Found {
         match self {
             Self::Hdf5 => Some(feature::HDF5),
             Self::Zip => Some(feature::NPZ),
-            Self::MatrixMarket => Some(feature::MATRIX_MARKET),
+            Self::MatrixMarket | Self::Frostt => Some(feature::MATRIX_MARKET),
             Self::Gguf => Some(feature::GGUF),
             Self::Safetensors | Self::SafetensorsIndex => Some(feature::SAFETENSORS),
             Self::Npy | Self::Json => None,
@@ -94,6 +97,7 @@ pub(super) fn file(source: &Source) -> Result<Found> {
         ([b'P', b'K', 3, 4, ..] | [b'P', b'K', 5, 6, ..], _) => Found::Zip,
         _ if head.starts_with(npy::MAGIC) => Found::Npy,
         _ if hdf5_start(source)?.is_some() => Found::Hdf5,
+        _ if FROSTT_ENDINGS.into_iter().any(ends_in) && foreign(&head).is_none() => Found::Frostt,
         ([0x1f, 0x8b, ..] | [b'B', b'Z', b'h', ..], _) => Found::MatrixMarket,
         (_, [b'%', b'%', ..] | [b'%', b'M' | b'm', ..]) => Found::MatrixMarket,
         (_, [b'{', ..]) if ends_in(SAFETENSORS_INDEX_ENDING) => Found::SafetensorsIndex,

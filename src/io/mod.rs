@@ -4,12 +4,16 @@ mod access;
 #[cfg(feature = "bspnpy")]
 mod bspnpy;
 pub(crate) mod catalog;
+#[cfg(any(feature = "hdf5", feature = "zarr"))]
+mod cells;
 #[cfg(feature = "safetensors")]
 pub(crate) mod checkpoint;
 mod chunks;
 #[cfg(any(feature = "hdf5", feature = "npz", feature = "zarr", feature = "matrix-market"))]
 mod codec;
 mod crc;
+#[cfg(any(feature = "hdf5", feature = "npz", feature = "safetensors", feature = "zarr"))]
+mod described;
 mod directory;
 pub(crate) mod fault;
 pub(crate) mod feature;

@@ -177,6 +177,14 @@ impl Npy {
         }
     }
 
+    /// An array of any rank, row by row.
+    pub(super) fn rows(&self) -> Result<Arc<dyn Array>> {
+        match self.fortran && self.shape.len() > 1 {
+            true => Err(bad_array(&self.name, "is in Fortran's order; save it in C's")),
+            false => Ok(Arc::new(self.stored()?)),
+        }
+    }
+
     /// The one string in an array of type `U` or `S`.
     pub(crate) fn text(&self) -> Result<String> {
         let not_text = || bad_array(&self.name, "is not one Unicode string");

@@ -75,6 +75,10 @@ fn repaired(opened: Opened, options: &OpenOptions) -> Result<Opened> {
 
 /// HDF5 and Zarr can go straight to one group, and are only searched if the caller `wants_all`.
 fn read(path: &Path, options: &OpenOptions, wants_all: bool) -> Result<Listed> {
+    if options.descriptor.is_none() && !options.arrays.is_empty() {
+        let refusal = Error::request("the names of arrays need a descriptor that has them");
+        return Err(refusal.with(Detail::Option { name: "descriptor" }));
+    }
     let attempt = || match path.is_dir() {
         true => read_directory(path, options, wants_all),
         false => {
@@ -95,6 +99,7 @@ fn read_file(source: &Arc<Source>, options: &OpenOptions, wants_all: bool) -> Re
     let found = identify::file(source)?;
     found.feature().map_or(Ok(()), |feature| feature.require(path))?;
     Ok(match found {
+        found if options.descriptor.is_some() => described_file(found, source, options)?.into(),
         #[cfg(feature = "hdf5")]
         Found::Hdf5 if wants_all => super::hdf5::list(source)?,
         #[cfg(feature = "hdf5")]
@@ -118,9 +123,30 @@ fn read_file(source: &Arc<Source>, options: &OpenOptions, wants_all: bool) -> Re
         }
         #[cfg(feature = "matrix-market")]
         Found::MatrixMarket => super::mtx::open(source)?.into(),
+        #[cfg(feature = "matrix-market")]
+        Found::Frostt => super::mtx::frostt::open(source)?.into(),
         #[allow(unreachable_patterns, reason = "only a build without some container comes here")]
         _ => unreachable!("a container that is not built has been refused"),
     })
+}
+
+#[allow(unused_variables, reason = "a build may have none of these containers")]
+fn described_file(found: Found, source: &Arc<Source>, options: &OpenOptions) -> Result<Contents> {
+    match found {
+        #[cfg(feature = "hdf5")]
+        Found::Hdf5 => super::hdf5::open_described(source, options),
+        #[cfg(feature = "npz")]
+        Found::Zip => super::npz::open_described(source, options),
+        #[cfg(feature = "safetensors")]
+        Found::Safetensors => super::safetensors::open_described(source, options),
+        _ => Err(no_named_arrays(&source.path)),
+    }
+}
+
+fn no_named_arrays(path: &Path) -> Error {
+    let why = "only HDF5, Zarr, NPZ and one safetensors file are read under a descriptor of yours";
+    Error::request(format!("cannot read {path:?}: {why}"))
+        .with(Detail::Option { name: "descriptor" })
 }
 
 #[cfg_attr(not(feature = "zarr"), expect(unused_variables))]
@@ -129,6 +155,13 @@ fn read_directory(path: &Path, options: &OpenOptions, wants_all: bool) -> Result
     let root = std::path::absolute(path).map_err(at(path))?;
     let directory = Directory::new(options.follow_links);
     let listed = match identify::folder(path)? {
+        Folder::Checkpoint | Folder::Bspnpy if options.descriptor.is_some() => {
+            Err(no_named_arrays(path))
+        }
+        #[cfg(feature = "zarr")]
+        Folder::Zarr if options.descriptor.is_some() => {
+            super::zarr::open_described(&directory, &root, options).map(Into::into)
+        }
         #[cfg(feature = "zarr")]
         Folder::Zarr if wants_all => super::zarr::list(&directory, &root),
         #[cfg(feature = "zarr")]

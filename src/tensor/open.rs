@@ -35,6 +35,11 @@ pub struct OpenOptions {
     /// Whether the parts of a checkpoint's packed layers are tensors of their own, and GGUF's blocks
     /// are bytes.
     pub raw: bool,
+    /// The JSON of a descriptor for arrays that have none, in HDF5, Zarr, NPZ or safetensors.
+    pub descriptor: Option<String>,
+    /// The file's names for that descriptor's arrays, below the [`group`](Self::group). An array that
+    /// is not here has its own name.
+    pub arrays: std::collections::BTreeMap<String, String>,
     /// The [`file_version`](Tensor::file_version) of an earlier tensor from the same path and group.
     /// If the file has another by now, opening fails with [`Error::Changed`].
     pub version: Option<String>,
@@ -64,6 +69,17 @@ impl OpenOptions {
     /// The same with [`raw`](Self::raw) set.
     pub fn with_raw(self, raw: bool) -> Self {
         Self { raw, ..self }
+    }
+
+    /// The same with this [`descriptor`](Self::descriptor).
+    pub fn with_descriptor(self, json: impl Into<String>) -> Self {
+        Self { descriptor: Some(json.into()), ..self }
+    }
+
+    /// The same with one more of the [`arrays`](Self::arrays).
+    pub fn with_array(mut self, ours: impl Into<String>, theirs: impl Into<String>) -> Self {
+        self.arrays.insert(ours.into(), theirs.into());
+        self
     }
 
     /// The same with this [`version`](Self::version).

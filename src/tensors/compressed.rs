@@ -18,6 +18,8 @@ use crate::{
     tensor::Parts,
 };
 
+const LONGEST_USUAL_GROUP: u64 = 128;
+
 pub(super) fn write_folder(
     job: &Job,
     shipment: Shipment,
@@ -224,6 +226,10 @@ impl<'a, 'b> Layer<'a, 'b> {
     /// Codes and zeros are stored with half their range added, so a signed one has its top bit turned.
     fn integers(mut self) -> Result<Value> {
         let ((block, mut weights), dtype) = (self.row_groups(), self.codes.dtype());
+        // A short row is likely one of the groups that other layers have, whose scheme it then shares.
+        if block[1] <= LONGEST_USUAL_GROUP {
+            weights = json!({"strategy": "group", "group_size": block[1]});
+        }
         let (width, grid) = (dtype.bits(), grid_shape(&self.shape, &block));
         let half = 1 << (width - 1);
         let turn = if dtype.is_signed_integer() { half } else { 0 };

@@ -2,7 +2,7 @@
 
 BINSPARSE is the path of the command. BINSPARSE_INTEROP, if set, is a folder of files from other
 implementations, which its index.json lists. BINSPARSE_CHECKPOINTS is one of quantized checkpoints,
-each with its values in NAME.expected.npz.
+each with its values in NAME.expected.npz. BINSPARSE_CELLS is one of files from 10x Genomics.
 """
 
 import os
@@ -12,7 +12,11 @@ import numpy as np
 import pytest
 
 COMMAND = os.path.abspath(os.environ["BINSPARSE"])
-NEEDS = {"test_index.py": "BINSPARSE_INTEROP", "test_checkpoints.py": "BINSPARSE_CHECKPOINTS"}
+NEEDS = {
+    "test_index.py": "BINSPARSE_INTEROP",
+    "test_checkpoints.py": "BINSPARSE_CHECKPOINTS",
+    "test_10x.py": "BINSPARSE_CELLS",
+}
 collect_ignore = [tests for tests, folder in NEEDS.items() if not os.environ.get(folder)]
 
 

@@ -12,7 +12,7 @@ mod tensors;
 
 use std::path::PathBuf;
 
-use binsparse::{Descriptor, EncodeOptions, Error, Gpu, Level, OpenOptions, Role, Tensor, ViewOp};
+use binsparse::{Descriptor, EncodeOptions, Error, Gpu, Level, Role, Tensor, ViewOp};
 use numpy::{PyArray1, PyReadonlyArray1, PyReadwriteArray1};
 use pyo3::prelude::*;
 use serde_json::json;
@@ -177,14 +177,8 @@ fn open(py: Python<'_>, path: PathBuf, options: OpenKeywords) -> PyResult<Handle
 
 /// The diagnostics, as JSON.
 #[pyfunction]
-fn validate(
-    py: Python<'_>,
-    path: PathBuf,
-    group: Option<String>,
-    follow_links: bool,
-) -> PyResult<String> {
-    let options = OpenOptions::new().with_follow_links(follow_links);
-    let options = group.into_iter().fold(options, OpenOptions::with_group);
+fn validate(py: Python<'_>, path: PathBuf, options: OpenKeywords) -> PyResult<String> {
+    let options = options.parse();
     run(py, || match options.validate(path).map(|valid| valid.warnings) {
         Ok(diagnostics) | Err(Error::Invalid(diagnostics)) => Ok(json!(*diagnostics).to_string()),
         Err(error) => Err(error),

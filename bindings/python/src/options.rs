@@ -9,6 +9,8 @@ pub struct OpenKeywords {
     repair: bool,
     follow_links: bool,
     raw: bool,
+    descriptor: Option<String>,
+    arrays: Vec<(String, String)>,
     version: Option<String>,
 }
 
@@ -16,7 +18,9 @@ impl OpenKeywords {
     pub fn parse(self) -> OpenOptions {
         let options =
             OpenOptions::new().with_follow_links(self.follow_links).with_repair(self.repair);
-        let options = options.with_raw(self.raw).with_version(self.version);
+        let mut options = options.with_raw(self.raw).with_version(self.version);
+        options.descriptor = self.descriptor;
+        options.arrays.extend(self.arrays);
         self.group.into_iter().fold(options, OpenOptions::with_group)
     }
 }

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, path::Path, sync::Arc};
 use rust_hdf5::{H5File, H5Group, LibverBound, LinkClass};
 
 use super::{
-    Reader, lock_out_writers, open,
+    Reader, is_tensor, lock_out_writers, matrix, open,
     write::{call, write_array},
 };
 use crate::{
@@ -31,14 +31,13 @@ pub(in crate::io) fn list(source: &Arc<Source>) -> Result<Listed> {
     let file = Arc::new(Reader::of(source)?);
     let (names, keys) = guard(&source.path, || {
         let groups = file.groups()?.unwrap_or_default().into_iter();
-        let is_tensor = |group: &H5Group| {
-            group.attr_names().is_ok_and(|all| all.iter().any(|key| key == DESCRIPTOR))
-        };
+        // The attributes of AnnData and 10x say that the file is theirs, which a copy would not be.
+        let has_keys = groups.as_slice().iter().all(|(_, group)| matrix(group).is_none());
         let names = groups.filter(|(_, group)| is_tensor(group)).map(|(name, _)| name);
         let root = file.file.root_group();
         let text = |name: String| {
             let [text] = root.attr(&name).ok()?.read_strings_lossy().ok()?.try_into().ok()?;
-            (name != DESCRIPTOR).then(|| Key::text(name, text))
+            (has_keys && name != DESCRIPTOR).then(|| Key::text(name, text))
         };
         Ok((
             Vec::from_iter(names),

@@ -17,19 +17,36 @@ use std::{
 
 pub(super) use many::{list, write_all};
 use rust_hdf5::{H5File, H5Group, Hdf5Error, LinkClass, format::FormatError};
+use serde_json::Value;
 pub(super) use write::write;
 
 use super::{
     Contents,
-    fault::{at, broken, damaged, external, guard, reading},
+    cells::{self, Matrix},
+    described,
+    fault::{at, bad_array, broken, damaged, external, guard, reading},
     identify::hdf5_start,
     members::{self, DESCRIPTOR},
     source::Source,
 };
-use crate::{Diagnostic, Error, Result, system::watch::checkpoint};
+use crate::{
+    Diagnostic, Error, OpenOptions, Result, format::array::Array, system::watch::checkpoint,
+};
 
 pub(super) fn open(source: &Arc<Source>, group: Option<&str>) -> Result<Contents> {
     Reader::of(source)?.tensor(source, group)
+}
+
+pub(super) fn open_described(source: &Arc<Source>, options: &OpenOptions) -> Result<Contents> {
+    let file = Reader::of(source)?;
+    described::assemble(
+        options,
+        || source.len,
+        |steps| match guard(&source.path, || file.resolve(steps))? {
+            Some(_) => file.array(source, steps),
+            None => Err(bad_array(&steps.join("/"), "is missing")),
+        },
+    )
 }
 
 /// Takes the lock of HDF5's readers. Like libhdf5, it fails if a program is writing the file or was
@@ -81,13 +98,21 @@ impl Reader {
 
     fn tensor(&self, source: &Arc<Source>, group: Option<&str>) -> Result<Contents> {
         let steps = members::group_steps(group)?;
-        let (text, names) = guard(&self.path, || {
+        let array = |name: &str| self.array(source, &[&steps[..], &[name]].concat());
+        guard(&self.path, || {
             let Some(group) = self.group(&steps)? else {
-                return Err(members::no_descriptor(&steps, &self.tensors()));
+                return Err(match self.resolve(&steps)? {
+                    Some(_) if steps == [cells::USUAL] => cells::dense(cells::USUAL),
+                    _ => members::no_descriptor(&steps, &self.tensors()),
+                });
             };
             let names = self.check(group.link_names())?;
             match self.descriptor(&group)? {
-                Some(text) => Ok((text, names)),
+                Some(text) => members::assemble(&text, &names, || source.len, array),
+                None if let Some(matrix) = matrix(&group) => matrix.open(|| source.len, array),
+                None if steps.is_empty() && names.iter().any(|name| name == cells::USUAL) => {
+                    self.tensor(source, Some(cells::USUAL))
+                }
                 None if group
                     .dataset_names()
                     .is_ok_and(|all| all.iter().any(|n| n == DESCRIPTOR)) =>
@@ -99,16 +124,16 @@ impl Reader {
                 }
                 None => Err(members::no_descriptor(&steps, &self.tensors())),
             }
-        })?;
-        let array = |name: &str| {
-            guard(&self.path, || {
-                let place = self.resolve(&[&steps[..], &[name]].concat())?;
-                let place =
-                    place.ok_or_else(|| damaged(format_args!("{name:?}"), "its link dangles"))?;
-                dataset::open(source, name, self.check(self.file.dataset(&place))?)
-            })
-        };
-        members::assemble(&text, &names, || source.len, array)
+        })
+    }
+
+    fn array(&self, source: &Arc<Source>, steps: &[&str]) -> Result<Arc<dyn Array>> {
+        let name = steps.last().unwrap_or(&"/");
+        guard(&self.path, || {
+            let missing = || damaged(format_args!("{name:?}"), "its link dangles");
+            let place = self.resolve(steps)?.ok_or_else(missing)?;
+            dataset::open(source, name, self.check(self.file.dataset(&place))?)
+        })
     }
 
     fn check<T>(&self, outcome: rust_hdf5::Result<T>) -> Result<T> {
@@ -218,12 +243,12 @@ impl Reader {
         Ok(found)
     }
 
-    /// The groups that hold a descriptor.
+    /// The groups that hold a tensor.
     fn tensors(&self) -> Vec<String> {
         let (mut found, mut pending) = (Vec::new(), VecDeque::from([self.file.root_group()]));
         let mut budget = members::MAX_SEARCHED;
         while let Some(group) = pending.pop_front() {
-            if group.attr_names().is_ok_and(|all| all.iter().any(|name| name == DESCRIPTOR)) {
+            if is_tensor(&group) {
                 let name = group.name().strip_prefix('/').filter(|name| !name.is_empty());
                 found.push(name.unwrap_or("/").into());
             }
@@ -235,6 +260,24 @@ impl Reader {
             }
         }
         found
+    }
+}
+
+fn is_tensor(group: &H5Group) -> bool {
+    group.attr_names().is_ok_and(|all| all.iter().any(|name| name == DESCRIPTOR))
+        || matrix(group).is_some()
+}
+
+fn matrix(group: &H5Group) -> Option<Matrix> {
+    Matrix::of(&group.link_names().ok()?, |name| attribute(group, name))
+}
+
+/// An attribute that is one string or some integers, or else null.
+fn attribute(group: &H5Group, name: &str) -> Value {
+    let Ok(attribute) = group.attr(name) else { return Value::Null };
+    match attribute.read_numeric_as::<i64>() {
+        Ok(integers) => integers.into(),
+        Err(_) => attribute.read_string().ok().into(),
     }
 }
 

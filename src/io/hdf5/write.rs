@@ -9,11 +9,11 @@ use std::{
 use rayon::prelude::*;
 use rust_hdf5::{H5File, H5Group, Hdf5Error, LibverBound, LinkClass};
 
-use super::{Reader, element, lock_out_writers};
+use super::{Reader, attribute, element, lock_out_writers};
 use crate::{
     Error, Result,
     io::{
-        Outgoing, WriteOptions, codec,
+        Outgoing, WriteOptions, cells, codec,
         fault::{at, guard},
         identify::hdf5_start,
         members::{self, DESCRIPTOR},
@@ -102,6 +102,7 @@ fn replaced(
     options: &WriteOptions,
 ) -> Result<Vec<String>> {
     let file = Reader::open(path)?;
+    cells::leave_alone(path, |name| attribute(&file.file.root_group(), name))?;
     for depth in 1..=steps.len() {
         let exists = file.resolve(&steps[..depth])?.is_some();
         if exists && file.group(&steps[..depth])?.is_none() {

@@ -4,17 +4,11 @@ use std::{io::Read, path::Path};
 
 use rayon::prelude::*;
 
-use super::header::{Header, line_fault};
-use crate::{
-    Buffer, DType, Number, Result,
-    format::decimal::whole_number,
-    io::fault::{broken, reading},
-    storage::import::invalid,
-    system::{memory, watch::checkpoint},
+use super::{
+    header::{Header, line_fault},
+    text::{Cursor, Lines, PIECE, too_long},
 };
-
-/// The text that one task parses. It is also the limit on a line, and on text without entries.
-const PIECE: usize = 256 << 10;
+use crate::{Buffer, DType, Number, Result, storage::import::invalid, system::memory};
 
 /// The entries in the file's order, in the lower triangle if there is a symmetry.
 pub(super) struct Body {
@@ -43,13 +37,13 @@ impl Body {
 
         let round = || (0..4 * rayon::current_num_threads()).map(|_| Piece::default()).collect();
         let (mut current, mut next): (Vec<_>, Vec<_>) = (round(), round());
-        let mut lines = Lines { text, rest: Vec::new(), path };
+        let mut lines = Lines::new(text, path);
         let (mut count, mut line, mut mirrored) = (0, header.lines, Vec::new());
-        lines.fill(&mut current)?;
+        lines.fill(current.iter_mut().map(Piece::text))?;
         while !current[0].text.is_empty() {
             let parse =
                 || current.par_iter_mut().with_max_len(1).for_each(|piece| piece.parse(header));
-            let (filled, ()) = rayon::join(|| lines.fill(&mut next), parse);
+            let (filled, ()) = rayon::join(|| lines.fill(next.iter_mut().map(Piece::text)), parse);
             let mut copies = Vec::new();
             for piece in &current {
                 mirrored.extend(piece.mirrored.iter().map(|entry| count + entry));
@@ -76,50 +70,6 @@ impl Body {
     }
 }
 
-/// Cuts text into pieces of whole lines.
-struct Lines<'a, R> {
-    text: R,
-    /// The start of a line that the last piece did not take.
-    rest: Vec<u8>,
-    path: &'a Path,
-}
-
-impl<R: Read> Lines<'_, R> {
-    /// Past the end of the text, pieces are empty. Any other ends in a line feed.
-    fn fill(&mut self, pieces: &mut [Piece]) -> Result<()> {
-        for Piece { text, .. } in pieces {
-            checkpoint()?;
-            text.truncate(PIECE);
-            let mut end = self.rest.len();
-            text.resize(text.len().max(end), 0);
-            text[..end].copy_from_slice(&self.rest);
-            self.rest.clear();
-            while end < PIECE {
-                // A small file does not pay for whole pieces.
-                text.resize(text.len().max(4 * end + 256).min(PIECE), 0);
-                match self.text.read(&mut text[end..]) {
-                    Ok(0) => break,
-                    Ok(count) => end += count,
-                    Err(error) if error.kind() == std::io::ErrorKind::Interrupted => {}
-                    Err(error) => return Err(reading(self.path)(error)),
-                }
-            }
-            text.truncate(end);
-            if end == PIECE {
-                let last = text.iter().rposition(|&byte| byte == b'\n').ok_or_else(too_long)?;
-                self.rest.extend(text.drain(last + 1..));
-            } else if text.last().is_some_and(|&byte| byte != b'\n') {
-                text.push(b'\n');
-            }
-        }
-        Ok(())
-    }
-}
-
-fn too_long() -> crate::Error {
-    broken("limit", format!("{} KiB of the file go by without an entry", PIECE >> 10))
-}
-
 #[derive(Default)]
 struct Piece {
     text: Vec<u8>,
@@ -142,6 +92,10 @@ enum Expected {
 }
 
 impl Piece {
+    fn text(&mut self) -> &mut Vec<u8> {
+        &mut self.text
+    }
+
     fn parse(&mut self, header: &Header) {
         self.columns.iter_mut().for_each(Vec::clear);
         self.mirrored.clear();
@@ -195,64 +149,7 @@ impl Piece {
     }
 }
 
-/// What is left of a piece. Until it is empty it ends in a line feed.
-struct Cursor<'a>(&'a [u8]);
-
 impl Cursor<'_> {
-    #[inline(always)]
-    fn skip_blanks(&mut self) {
-        while let [b' ' | b'\t' | b'\r', rest @ ..] = self.0 {
-            self.0 = rest;
-        }
-    }
-
-    fn skip_line(&mut self) {
-        self.0 = self.0.splitn(2, |&byte| byte == b'\n').nth(1).unwrap_or_default();
-    }
-
-    /// Moves past a word of `length` bytes and the blanks after it, if the word ends there.
-    #[inline(always)]
-    fn finish_word(&mut self, length: usize) -> bool {
-        let ends = length > 0 && self.0.get(length).is_some_and(u8::is_ascii_whitespace);
-        if ends {
-            self.0 = &self.0[length..];
-            self.skip_blanks();
-        }
-        ends
-    }
-
-    /// The next word, for the spellings that the fast paths leave.
-    #[cold]
-    fn word(&mut self) -> Option<&str> {
-        let word = self.0.split(u8::is_ascii_whitespace).next()?;
-        self.finish_word(word.len());
-        str::from_utf8(word).ok()
-    }
-
-    #[inline(always)]
-    fn integer(&mut self) -> Option<i128> {
-        let negative = self.0.first() == Some(&b'-');
-        let (mut length, mut number) = (usize::from(negative), 0u64);
-        while let Some(digit @ 0..=9) = self.0.get(length).map(|byte| byte.wrapping_sub(b'0')) {
-            number = number.wrapping_mul(10).wrapping_add(digit.into());
-            length += 1;
-        }
-        // Up to 19 digits cannot have wrapped.
-        if length < 20 && length > usize::from(negative) && self.finish_word(length) {
-            return Some(if negative { -i128::from(number) } else { number.into() });
-        }
-        whole_number(self.word()?)
-    }
-
-    #[inline(always)]
-    fn real(&mut self) -> Option<f64> {
-        match fast_float2::parse_partial(self.0) {
-            Ok((number, length)) if self.finish_word(length) => Some(number),
-            // Fortran writes its exponents with a `D`.
-            _ => self.word()?.replace(['D', 'd'], "e").parse().ok(),
-        }
-    }
-
     #[inline(always)]
     fn index(&mut self, header: &Header, axis: usize) -> Result<u64, Expected> {
         match self.integer() {

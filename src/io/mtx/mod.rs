@@ -1,10 +1,12 @@
-//! Matrix Market files.
+//! Matrix Market files, and FROSTT's, which are the same lines for any rank.
 
 mod body;
+pub(super) mod frostt;
 mod graphblas;
 mod header;
 #[cfg(test)]
 mod tests;
+mod text;
 mod write;
 
 use std::io::{BufReader, Read};
@@ -56,13 +58,18 @@ impl Packing {
         })
     }
 
+    /// Coordinates differ from line to line, so real ones shrink far less than other text can.
+    fn most_coordinates(bytes: u64) -> u64 {
+        bytes.saturating_mul(16).saturating_add(1 << 20)
+    }
+
     /// The most entries that a file of so many `bytes` is taken to hold.
     fn room(self, bytes: u64, header: &Header) -> u64 {
         // A line takes two bytes or more, which deflate shrinks 1032 times at best, and bzip2 without
-        // such a bound. Coordinates differ from line to line, so real ones shrink far less.
+        // such a bound.
         match self {
             Self::Plain => bytes / 2,
-            _ if header.coordinate => bytes.saturating_mul(16).saturating_add(1 << 20),
+            _ if header.coordinate => Self::most_coordinates(bytes),
             Self::Gzip => bytes.saturating_mul(516),
             Self::Bzip2 => u64::MAX,
         }

@@ -19,6 +19,7 @@ use super::{
     chunks::{Chunked, Decoder},
     codec::Codec,
     crc::Coverage,
+    described,
     fault::{at, bad_array, broken, damaged, guard, reading},
     identify::{self, BSPNPY_DESCRIPTOR, Found, ZARR_GROUP_FILES},
     members::{self, DESCRIPTOR},
@@ -27,7 +28,9 @@ use super::{
     replace_file, reserve_disk, saved,
     source::{Bytes, Source},
 };
-use crate::{DType, Descriptor, Detail, Error, Library, Result, format::descriptor::Provenance};
+use crate::{
+    DType, Descriptor, Detail, Error, Library, OpenOptions, Result, format::descriptor::Provenance,
+};
 
 /// The most bytes that deflate can make of one.
 const DEFLATE_RATIO: u64 = 1032;
@@ -70,6 +73,11 @@ pub(super) fn open(source: &Arc<Source>) -> Result<Listed> {
         let why = "has no binsparse.npy, and is not from NumPy, SciPy or PyData/Sparse";
         Err(broken("container-descriptor", format!("{path:?} {why}")))
     }
+}
+
+pub(super) fn open_described(source: &Arc<Source>, options: &OpenOptions) -> Result<Contents> {
+    let mut archive = Npz::open(source.clone())?;
+    described::assemble(options, || source.len, |steps| archive.member(&steps.join("/"))?.rows())
 }
 
 /// An archive whose directory has been read. Its names are only keys, never paths.

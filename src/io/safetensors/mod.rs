@@ -9,12 +9,13 @@ pub(super) use described::described;
 pub(crate) use write::{Writer, write};
 
 use super::{
+    Contents,
     catalog::{Key, Raw, check_arrays},
     fault::damaged,
     limits::check_header_size,
     source::Source,
 };
-use crate::{DType, Result, format::json};
+use crate::{DType, OpenOptions, Result, format::json};
 
 const METADATA: &str = "__metadata__";
 
@@ -88,4 +89,18 @@ pub(super) fn read(source: &Arc<Source>) -> Result<(Vec<Raw>, Vec<Key>)> {
     check_arrays(path, &arrays)?;
     arrays.sort_by_key(|raw| raw.offset);
     Ok((arrays, keys))
+}
+
+pub(super) fn open_described(source: &Arc<Source>, options: &OpenOptions) -> Result<Contents> {
+    let (arrays, _) = read(source)?;
+    super::described::assemble(
+        options,
+        || source.len,
+        |steps| {
+            let name = steps.join("/");
+            let raw = arrays.iter().find(|raw| raw.name == name);
+            let raw = raw.ok_or_else(|| super::fault::bad_array(&name, "is missing"))?;
+            Ok(raw.array(raw.known_type()?))
+        },
+    )
 }

@@ -55,7 +55,7 @@ fn groups(store: &Directory, root: &Path) -> Result<Vec<(String, PathBuf, Node)>
 /// Opens every tensor at once, so that all are of one version. The root's attributes are the keys.
 pub(in crate::io) fn list(store: &Directory, root: &Path) -> Result<Listed> {
     let groups = groups(store, root)?;
-    let tensors = groups.iter().filter(|(_, _, group)| group.descriptor().is_some());
+    let tensors = groups.iter().filter(|(_, place, group)| group.is_tensor(place));
     let names = Vec::from_iter(tensors.map(|(name, ..)| name.clone()));
     if names.iter().all(|name| name == ROOT) {
         return open(store, root, None).map(Into::into);
@@ -71,8 +71,10 @@ pub(in crate::io) fn list(store: &Directory, root: &Path) -> Result<Listed> {
     let key = |(name, json): (&String, &String)| {
         Key::text(name, serde_json::from_str(json).unwrap_or(json.clone()))
     };
-    let keys =
-        groups[0].2.attributes.iter().filter(|(name, _)| *name != DESCRIPTOR).map(key).collect();
+    // AnnData's attributes say that the store is its own, which a copy would not be.
+    let has_keys = groups.iter().all(|(_, place, group)| group.matrix(place).is_none());
+    let attributes = groups[0].2.attributes.iter();
+    let keys = attributes.filter(|(name, _)| has_keys && *name != DESCRIPTOR).map(key).collect();
     let entries = names.into_iter().map(entry).collect::<Result<_>>()?;
     Ok(Listed::Many(Catalog { entries, keys, ..Catalog::default() }))
 }

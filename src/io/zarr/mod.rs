@@ -13,30 +13,58 @@ use node::Node;
 pub(super) use write::write;
 
 use super::{
-    Contents,
+    Contents, cells, described,
     directory::{self, Directory},
+    fault::bad_array,
     members,
 };
-use crate::Result;
+use crate::{OpenOptions, Result};
 
 pub(super) fn open(store: &Directory, root: &Path, group: Option<&str>) -> Result<Contents> {
     let steps = members::group_steps(group)?;
-    if let Some(place) = store.entry(root, &steps)?.filter(|place| place.is_dir())
-        && let Some(text) = Node::group(store, &place)?.and_then(|group| group.descriptor())
-    {
-        let array = |name: &str| array::open(store, &place, name);
-        return members::assemble(&text, &directory::names(&place)?, || store.bytes(), array);
+    if let Some(place) = store.entry(root, &steps)?.filter(|place| place.is_dir()) {
+        let (names, array) =
+            (directory::names(&place)?, |name: &str| array::open(store, &place, name));
+        match Node::group(store, &place)? {
+            Some(node) if let Some(text) = node.descriptor() => {
+                return members::assemble(&text, &names, || store.bytes(), array);
+            }
+            Some(node) if let Some(matrix) = node.matrix(&place) => {
+                return matrix.open(|| store.bytes(), array);
+            }
+            Some(_) if steps.is_empty() && names.iter().any(|name| name == cells::USUAL) => {
+                return open(store, root, Some(cells::USUAL));
+            }
+            None if steps == [cells::USUAL] => return Err(cells::dense(cells::USUAL)),
+            _ => {}
+        }
     }
     Err(members::no_descriptor(&steps, &tensors(store, root)))
 }
 
-/// The groups that hold a descriptor.
+pub(super) fn open_described(
+    store: &Directory,
+    root: &Path,
+    options: &OpenOptions,
+) -> Result<Contents> {
+    described::assemble(
+        options,
+        || store.bytes(),
+        |steps| {
+            let missing = || bad_array(&steps.join("/"), "is missing");
+            let (name, group) = steps.split_last().ok_or_else(missing)?;
+            array::open(store, &store.entry(root, group)?.ok_or_else(missing)?, name)
+        },
+    )
+}
+
+/// The groups that hold a tensor.
 fn tensors(store: &Directory, root: &Path) -> Vec<String> {
     let (mut found, mut pending) = (Vec::new(), VecDeque::from([(root.to_owned(), String::new())]));
     let mut budget = members::MAX_SEARCHED;
     while let Some((place, name)) = pending.pop_front() {
         let Ok(Some(group)) = Node::group(store, &place) else { continue };
-        if group.descriptor().is_some() {
+        if group.is_tensor(&place) {
             found.push(name.strip_prefix('/').unwrap_or("/").into());
         }
         for child in directory::names(&place).unwrap_or_default().iter().take(budget) {

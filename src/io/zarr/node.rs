@@ -10,7 +10,13 @@ use crate::{
         diagnostic::shortened,
         json::{self, Member, members},
     },
-    io::{directory::Directory, fault::damaged, identify::unknown, members::DESCRIPTOR},
+    io::{
+        cells::Matrix,
+        directory::{self, Directory},
+        fault::damaged,
+        identify::unknown,
+        members::DESCRIPTOR,
+    },
 };
 
 /// The attributes of a group or an array, each as its text. So a repeated key in the descriptor is
@@ -71,6 +77,19 @@ impl Node {
         let text = self.attributes.get(DESCRIPTOR)?;
         // Code that serves HDF5 too leaves the JSON in a string.
         Some(serde_json::from_str(text).unwrap_or_else(|_| text.clone()))
+    }
+
+    /// Null if it has no such attribute.
+    pub(super) fn attribute(&self, name: &str) -> Value {
+        self.attributes.get(name).and_then(|text| json::value(text).ok()).unwrap_or_default()
+    }
+
+    pub(super) fn matrix(&self, place: &Path) -> Option<Matrix> {
+        Matrix::of(&directory::names(place).ok()?, |name| self.attribute(name))
+    }
+
+    pub(super) fn is_tensor(&self, place: &Path) -> bool {
+        self.descriptor().is_some() || self.matrix(place).is_some()
     }
 
     /// The fields of version 3 that hold someone's own notes, as attributes do.

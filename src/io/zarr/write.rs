@@ -14,7 +14,7 @@ use super::{metadata::COMPLETE, node::Node};
 use crate::{
     DType, Error, Result,
     io::{
-        Outgoing, WriteOptions, codec,
+        Outgoing, WriteOptions, cells, codec,
         directory::{self, Directory},
         fault::at,
         identify::ZARR_GROUP_FILES,
@@ -80,6 +80,7 @@ fn survey(root: &Path, steps: &[&str]) -> Result<(Vacancy, Node)> {
             members::keep_others(&place, &names, "write to a new directory")?;
             return Ok((Vacancy { depth, is_taken: false }, Node::default()));
         };
+        cells::leave_alone(root, |name| group.attribute(name))?;
         if depth == steps.len() {
             let mend = "write to a new directory, or name a new group for the output";
             let others = others(&store, &place, &group, names)?;

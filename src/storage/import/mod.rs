@@ -1,5 +1,7 @@
 //! Storage from the arrays of other libraries, whose indices may be unsorted or repeated.
 
+#[cfg(any(feature = "hdf5", feature = "zarr"))]
+mod fibres;
 pub(crate) mod level;
 pub(crate) mod moves;
 pub(crate) mod parts;
@@ -9,6 +11,8 @@ mod sums;
 #[cfg(test)]
 mod tests;
 
+#[cfg(any(feature = "hdf5", feature = "zarr"))]
+pub(crate) use fibres::sorted_on_reading;
 pub use parts::Part;
 pub(crate) use repair::repair;
 pub(crate) use sums::widened;

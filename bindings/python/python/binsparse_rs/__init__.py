@@ -22,7 +22,7 @@ from ._errors import (
     parse_diagnostics,
 )
 from ._packed import from_packed
-from ._tensor import Tensor, from_array, open
+from ._tensor import GivenDescriptor, Opening, Tensor, from_array, open
 from ._tensors import Listing, Tensors, handle_of, host_tensor, open_all
 
 __all__ = [
@@ -111,7 +111,13 @@ def _json(value: object) -> str:
 
 
 def validate(
-    path: str | PathLike[str], group: str | None = None, *, follow_links: bool = False
+    path: str | PathLike[str],
+    group: str | None = None,
+    *,
+    follow_links: bool = False,
+    descriptor: GivenDescriptor = None,
+    arrays: Mapping[str, str] | None = None,
 ) -> list[Diagnostic]:
     """Checks all of a file's tensors, or one. A clean file gives an empty list."""
-    return parse_diagnostics(_core.validate(path, group, follow_links))
+    opening = Opening.of(path, group, False, follow_links, False).under(descriptor, arrays)
+    return parse_diagnostics(_core.validate(path, opening))

@@ -1,7 +1,8 @@
 """The lazy tensor."""
 
 import json
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Mapping
 from copy import deepcopy
 from os import PathLike
 from pathlib import Path
@@ -19,6 +20,8 @@ from ._numpy import ArrayBehaviour
 from ._types import type_name
 from ._views import Integers, Views, integers
 
+GivenDescriptor: TypeAlias = Mapping[str, Any] | str | PathLike[str] | None
+"""A descriptor for arrays that have none, or the path of its JSON."""
 Call: TypeAlias = tuple[str, tuple[Any, ...]]
 """A method of the core's tensor, and its arguments."""
 Source: TypeAlias = tuple[Callable[..., "Tensor"], tuple[Any, ...]]
@@ -33,12 +36,23 @@ class Opening(NamedTuple):
     repair: bool
     follow_links: bool
     raw: bool
+    descriptor: str | None = None
+    arrays: tuple[tuple[str, str], ...] = ()
     version: str | None = None
 
     @classmethod
     def of(cls, path: str | PathLike[str], group: str | None, *flags: bool) -> "Opening":
         repair, follow_links, raw = flags
         return cls(str(Path(path).absolute()), group, repair, follow_links, raw)
+
+    def under(self, descriptor: GivenDescriptor, arrays: Mapping[str, str] | None) -> "Opening":
+        """The text is kept, so a pickle does not depend on the descriptor's file."""
+        text = None
+        if isinstance(descriptor, Mapping):
+            text = json.dumps(descriptor, default=operator.index)
+        elif descriptor is not None:
+            text = Path(descriptor).read_text(encoding="utf-8")
+        return self._replace(descriptor=text, arrays=tuple((arrays or {}).items()))
 
 
 def open(
@@ -48,14 +62,16 @@ def open(
     repair: bool = False,
     follow_links: bool = False,
     raw: bool = False,
+    descriptor: GivenDescriptor = None,
+    arrays: Mapping[str, str] | None = None,
 ) -> "Tensor":
     """The tensor in a file, or the one of many that `group` names. Its data is not read yet.
 
     `repair` reads it at once, sorts unsorted indices and sums duplicates. `follow_links` reads a
     `.zarr` or `.bspnpy` directory whose files are symbolic links. `raw` opens a part of a packed
-    layer.
+    layer. `descriptor` describes arrays that have none, and `arrays` maps its names to the file's.
     """
-    return _open(Opening.of(path, group, repair, follow_links, raw))
+    return _open(Opening.of(path, group, repair, follow_links, raw).under(descriptor, arrays))
 
 
 def _open(opening: Opening) -> "Tensor":

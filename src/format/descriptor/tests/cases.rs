@@ -7,7 +7,7 @@ use proptest::{prelude::*, sample::Index, test_runner::RngSeed};
 use super::*;
 
 /// The rules that only the arrays' contents can break.
-const DATA_RULES: [&str; 12] = [
+const DATA_RULES: [&str; 13] = [
     "pointers-start",
     "pointers-order",
     "pointers-end",
@@ -19,6 +19,7 @@ const DATA_RULES: [&str; 12] = [
     "structure-negation",
     "structure-fill",
     "fill-exact",
+    "quantization-groups",
     "json-arrays",
 ];
 

@@ -1,0 +1,92 @@
+//! The sparse matrices of AnnData and of 10x Genomics: a group with `indptr`, `indices` and `data`.
+//! Each gets the descriptor that it lacks, and is then read like one of ours.
+
+use std::{path::Path, sync::Arc};
+
+use serde_json::{Value, json};
+
+use super::{Contents, catalog::not_read, fault::broken, members};
+use crate::{
+    Error, Result,
+    format::array::{Array, Arrays},
+    storage::import::{integer, sorted_on_reading},
+};
+
+/// The matrix of AnnData's that is read unless another is named.
+pub(super) const USUAL: &str = "X";
+/// Our arrays' names, and theirs.
+const ARRAYS: [(&str, &str); 3] =
+    [("pointers_to_1", "indptr"), ("indices_1", "indices"), ("values", "data")];
+
+/// A matrix as its group's attributes and members describe it.
+pub(super) struct Matrix {
+    format: &'static str,
+    /// 10x has it in an array instead.
+    shape: Option<Value>,
+}
+
+impl Matrix {
+    /// `attribute` gives null for one that the group does not have.
+    pub fn of(members: &[String], attribute: impl Fn(&str) -> Value) -> Option<Self> {
+        let has = |name: &str| members.iter().any(|member| member == name);
+        if !has("indptr") {
+            return None;
+        }
+        let stated = [("encoding-type", "shape"), ("h5sparse_format", "h5sparse_shape")];
+        let of_anndata = stated.into_iter().find_map(|(format, shape)| {
+            let format = match attribute(format).as_str()?.trim_end_matches("_matrix") {
+                "csr" => "CSR",
+                "csc" => "CSC",
+                _ => return None,
+            };
+            Some(Self { format, shape: Some(attribute(shape)) })
+        });
+        // Without the barcodes, nothing would tell these columns from someone's rows.
+        of_anndata
+            .or((has("barcodes") && has("shape")).then_some(Self { format: "CSC", shape: None }))
+    }
+
+    /// After the arrays are opened, `size` gives the bytes that the container takes.
+    pub fn open(
+        self,
+        size: impl FnOnce() -> u64,
+        open: impl Fn(&str) -> Result<Arc<dyn Array>>,
+    ) -> Result<Contents> {
+        let shape = self.shape.map_or_else(|| extents(&*open("shape")?), Ok)?;
+        let array = |(ours, theirs): (&str, &str)| Ok((ours.into(), open(theirs)?));
+        let arrays: Arrays = ARRAYS.into_iter().map(array).collect::<Result<_>>()?;
+        let types = arrays.iter().map(|(name, array)| (name, array.dtype().to_string()));
+        let descriptor = json!({"binsparse": {
+            "version": "0.1",
+            "format": self.format,
+            "shape": shape,
+            "number_of_stored_values": arrays["indices_1"].len(),
+            "data_types": Value::from_iter(types),
+        }});
+        let names = Vec::from_iter(arrays.keys().cloned());
+        members::assemble(&descriptor.to_string(), &names, size, |name| Ok(arrays[name].clone()))
+            .map(sorted_on_reading)
+    }
+}
+
+fn extents(shape: &dyn Array) -> Result<Value> {
+    if shape.len() != 2 {
+        return Err(broken("container-array", "the array \"shape\" does not have two extents"));
+    }
+    let bytes = shape.read_all()?;
+    Ok([0, 1].map(|axis| i64::try_from(integer(&bytes, shape.dtype(), axis)).ok()).into())
+}
+
+/// The error for a matrix that is an array where a group would be.
+pub(super) fn dense(name: &str) -> Error {
+    not_read(format_args!("{name:?} is a dense array without a descriptor"))
+}
+
+/// Fails if the root's attributes show that AnnData or 10x wrote the file, which is to get a group.
+pub(super) fn leave_alone(path: &Path, attribute: impl Fn(&str) -> Value) -> Result<()> {
+    if attribute("encoding-type") == "anndata" || attribute("filetype") == "matrix" {
+        let why = "it is a file of AnnData or 10x Genomics; write to a new one";
+        return Err(Error::request(format!("cannot change {path:?}: {why}")));
+    }
+    Ok(())
+}
