@@ -57,7 +57,7 @@ impl Matrix {
         let arrays: Arrays = ARRAYS.into_iter().map(array).collect::<Result<_>>()?;
         let types = arrays.iter().map(|(name, array)| (name, array.dtype().to_string()));
         let descriptor = json!({"binsparse": {
-            "version": "0.1",
+            "version": "0.1.0",
             "format": self.format,
             "shape": shape,
             "number_of_stored_values": arrays["indices_1"].len(),
@@ -82,9 +82,20 @@ pub(super) fn dense(name: &str) -> Error {
     not_read(format_args!("{name:?} is a dense array without a descriptor"))
 }
 
-/// Fails if the root's attributes show that AnnData or 10x wrote the file, which is to get a group.
-pub(super) fn leave_alone(path: &Path, attribute: impl Fn(&str) -> Value) -> Result<()> {
-    if attribute("encoding-type") == "anndata" || attribute("filetype") == "matrix" {
+/// The error for AnnData that lacks its usual matrix. Another one has another meaning.
+pub(super) fn no_usual() -> Error {
+    let why = format!("this AnnData has no {USUAL:?}; name the group of another matrix");
+    members::about_group(Error::request(why))
+}
+
+/// Whether the root's attributes are AnnData's. Its older files have none.
+pub(super) fn is_anndata(attribute: impl Fn(&str) -> Value) -> bool {
+    attribute("encoding-type") == "anndata"
+}
+
+/// Fails if the file, which is to get a group, `is_theirs`.
+pub(super) fn leave_alone(path: &Path, is_theirs: bool) -> Result<()> {
+    if is_theirs {
         let why = "it is a file of AnnData or 10x Genomics; write to a new one";
         return Err(Error::request(format!("cannot change {path:?}: {why}")));
     }

@@ -90,7 +90,7 @@ pub(super) fn file(source: &Source) -> Result<Found> {
     let (path, head) = (&source.path, source.bytes(0, source.len.min(HEAD))?);
     let text = head.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&head).trim_ascii_start();
     let named_json = path.extension().is_some_and(|end| end.eq_ignore_ascii_case("json"));
-    let ends_in = |ending| path.to_string_lossy().ends_with(ending);
+    let ends_in = |ending| path.to_string_lossy().to_ascii_lowercase().ends_with(ending);
     Ok(match (&head[..], text) {
         _ if is_safetensors(&head) => Found::Safetensors,
         _ if head.starts_with(GGUF_MAGIC) => Found::Gguf,
@@ -107,7 +107,7 @@ pub(super) fn file(source: &Source) -> Result<Found> {
         // Broken JSON gets a better message from its parser.
         _ if named_json => Found::Json,
         _ => {
-            let why = "is not HDF5, NPZ, NPY, JSON, safetensors, GGUF or Matrix Market (which starts with %%MatrixMarket)";
+            let why = "is not HDF5, NPZ, NPY, JSON, safetensors, GGUF or Matrix Market (which starts with %%MatrixMarket), and is not named .tns";
             return Err(unknown(path, why));
         }
     })

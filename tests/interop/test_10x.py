@@ -23,6 +23,6 @@ def test_each_matrix_has_its_stored_shape(cli, device, path):
             assert np.array_equal(cli.load(path, "--group", name, device), expected)
             window = cli.load(path, "--group", name, "--slice", "100:300,3:", device)
             assert np.array_equal(window, expected[100:300, 3:])
-    cli("validate", path)
+    cli("validate", "--strict", path)
     shutil.copyfile(path, "copy.h5")
     assert "10x" in cli("convert", "loaded.npy", "copy.h5", "--out-group", "mine", status=1)

@@ -58,6 +58,8 @@ def test_the_older_attributes_and_faults_in_the_indices(cli):
 
     write([2, 0, 1])
     assert cli.load("old.h5ad").tolist() == [[2, 4, 1], [0, 0, 0]]
+    Path("old.h5ad").rename("old.h5")
+    assert "AnnData" in cli("convert", "loaded.npy", "old.h5", "--out-group", "X", status=1)
     write([2, 0, 2])
     assert "duplicate" in cli("validate", "old.h5ad", status=1)
     assert cli.load("old.h5ad", "--repair").tolist() == [[2, 0, 5], [0, 0, 0]]
@@ -72,3 +74,13 @@ def test_a_dense_matrix_is_named(cli, path):
     cells = anndata.AnnData(np.ones((3, 2), np.float32))
     (cells.write_zarr if path.endswith(".zarr") else cells.write_h5ad)(path)
     assert '"X" is a dense array' in cli("load", path, status=1)
+
+
+@pytest.mark.parametrize("container", ["h5", "zarr"])
+def test_only_anndata_has_a_usual_matrix(cli, container):
+    cells = anndata.AnnData(shape=(3, 2), obsp={"near": counts(3, 3)})
+    (cells.write_zarr if container == "zarr" else cells.write_h5ad)(f"cells.{container}")
+    assert 'has no "X"' in cli("load", f"cells.{container}", status=1)
+    np.savez("ours.npz", X=np.eye(2), y=np.ones(2))
+    cli("convert", "ours.npz", f"ours.{container}")
+    assert "pick one" in cli("load", f"ours.{container}", status=1)

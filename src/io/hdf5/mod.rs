@@ -43,6 +43,9 @@ pub(super) fn open_described(source: &Arc<Source>, options: &OpenOptions) -> Res
         options,
         || source.len,
         |steps| match guard(&source.path, || file.resolve(steps))? {
+            Some(_) if guard(&source.path, || file.group(steps))?.is_some() => {
+                Err(bad_array(&steps.join("/"), "is a group"))
+            }
             Some(_) => file.array(source, steps),
             None => Err(bad_array(&steps.join("/"), "is missing")),
         },
@@ -102,7 +105,7 @@ impl Reader {
         guard(&self.path, || {
             let Some(group) = self.group(&steps)? else {
                 return Err(match self.resolve(&steps)? {
-                    Some(_) if steps == [cells::USUAL] => cells::dense(cells::USUAL),
+                    Some(_) if self.is_anndata() => cells::dense(&steps.join("/")),
                     _ => members::no_descriptor(&steps, &self.tensors()),
                 });
             };
@@ -110,7 +113,8 @@ impl Reader {
             match self.descriptor(&group)? {
                 Some(text) => members::assemble(&text, &names, || source.len, array),
                 None if let Some(matrix) = matrix(&group) => matrix.open(|| source.len, array),
-                None if steps.is_empty() && names.iter().any(|name| name == cells::USUAL) => {
+                None if steps.is_empty() && self.is_anndata() => {
+                    self.resolve(&[cells::USUAL])?.ok_or_else(cells::no_usual)?;
                     self.tensor(source, Some(cells::USUAL))
                 }
                 None if group
@@ -134,6 +138,16 @@ impl Reader {
             let place = self.resolve(steps)?.ok_or_else(missing)?;
             dataset::open(source, name, self.check(self.file.dataset(&place))?)
         })
+    }
+
+    fn is_anndata(&self) -> bool {
+        cells::is_anndata(|name| attribute(&self.file.root_group(), name))
+            || self.has_matrix(&[cells::USUAL])
+    }
+
+    /// Whether a matrix of AnnData or 10x is there.
+    fn has_matrix(&self, steps: &[&str]) -> bool {
+        self.group(steps).is_ok_and(|group| group.as_ref().and_then(matrix).is_some())
     }
 
     fn check<T>(&self, outcome: rust_hdf5::Result<T>) -> Result<T> {

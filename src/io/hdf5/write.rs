@@ -102,7 +102,8 @@ fn replaced(
     options: &WriteOptions,
 ) -> Result<Vec<String>> {
     let file = Reader::open(path)?;
-    cells::leave_alone(path, |name| attribute(&file.file.root_group(), name))?;
+    let is_10x = attribute(&file.file.root_group(), "filetype") == "matrix";
+    cells::leave_alone(path, is_10x || file.is_anndata() || file.has_matrix(steps))?;
     for depth in 1..=steps.len() {
         let exists = file.resolve(&steps[..depth])?.is_some();
         if exists && file.group(&steps[..depth])?.is_none() {

@@ -74,8 +74,12 @@ fn take_head(text: &mut [u8]) -> Result<(usize, Option<Stated>)> {
     let lines = text.split_inclusive_mut(|&byte| byte == b'\n');
     let is_numbers = |line: &&mut [u8]| !matches!(line.trim_ascii_start(), [] | [b'#', ..]);
     let mut head = Vec::from_iter(lines.filter(is_numbers).take(3));
+    if head.iter().any(|line| line.trim_ascii().contains(&b'\r')) {
+        return Err(invalid("a carriage return alone ends no line; save the file with LF or CRLF"));
+    }
     let words = |line: &&mut [u8]| {
         let words = line.split(u8::is_ascii_whitespace).filter(|word| !word.is_empty());
+        let words = words.take_while(|word| !word.starts_with(b"#"));
         Vec::from_iter(words.map(|word| str::from_utf8(word).ok()?.parse::<u64>().ok()))
     };
     let words = Vec::from_iter(head.iter().map(words));
@@ -90,7 +94,7 @@ fn take_head(text: &mut [u8]) -> Result<(usize, Option<Stated>)> {
         return Ok((checked(extents.len())?, Some((entries, shape))));
     }
     let first = words.first().ok_or_else(|| invalid("the file has no entry to tell its rank"))?;
-    Ok((checked(first.len() - 1)?, None))
+    Ok((checked(first.len().saturating_sub(1))?, None))
 }
 
 fn checked(rank: usize) -> Result<usize> {

@@ -32,10 +32,11 @@ pub(super) fn open(store: &Directory, root: &Path, group: Option<&str>) -> Resul
             Some(node) if let Some(matrix) = node.matrix(&place) => {
                 return matrix.open(|| store.bytes(), array);
             }
-            Some(_) if steps.is_empty() && names.iter().any(|name| name == cells::USUAL) => {
+            Some(_) if steps.is_empty() && is_anndata(store, root) => {
+                store.entry(root, &[cells::USUAL])?.ok_or_else(cells::no_usual)?;
                 return open(store, root, Some(cells::USUAL));
             }
-            None if steps == [cells::USUAL] => return Err(cells::dense(cells::USUAL)),
+            None if is_anndata(store, root) => return Err(cells::dense(&steps.join("/"))),
             _ => {}
         }
     }
@@ -56,6 +57,13 @@ pub(super) fn open_described(
             array::open(store, &store.entry(root, group)?.ok_or_else(missing)?, name)
         },
     )
+}
+
+fn is_anndata(store: &Directory, root: &Path) -> bool {
+    let group = |place: &Path| Node::group(store, place).ok().flatten();
+    let usual = store.entry(root, &[cells::USUAL]).ok().flatten();
+    group(root).is_some_and(|node| cells::is_anndata(|name| node.attribute(name)))
+        || usual.and_then(|place| group(&place)?.matrix(&place)).is_some()
 }
 
 /// The groups that hold a tensor.

@@ -80,7 +80,7 @@ fn survey(root: &Path, steps: &[&str]) -> Result<(Vacancy, Node)> {
             members::keep_others(&place, &names, "write to a new directory")?;
             return Ok((Vacancy { depth, is_taken: false }, Node::default()));
         };
-        cells::leave_alone(root, |name| group.attribute(name))?;
+        cells::leave_alone(root, cells::is_anndata(|name| group.attribute(name)))?;
         if depth == steps.len() {
             let mend = "write to a new directory, or name a new group for the output";
             let others = others(&store, &place, &group, names)?;
