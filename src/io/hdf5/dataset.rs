@@ -10,7 +10,7 @@ use rust_hdf5::{
 use super::{element, filter, part_error, read_error};
 use crate::{
     DType, Error, Result,
-    format::array::Array,
+    format::array::{Array, Chunking},
     io::{
         chunks::{Chunked, Decoder},
         codec::Codec,
@@ -52,15 +52,19 @@ pub(super) fn open(source: &Arc<Source>, name: &str, data: H5Dataset) -> Result<
             let chunk = u128::from(extent) * size;
             check_chunks(name, total, chunk, source.len)?;
             let pipeline = FilterPipeline { filters: dataset.data.filters().map_err(&fail)? };
-            let filtered = Filtered { dataset, pipeline, chunk: chunk as u64, big_endian };
-            Arc::new(Chunked::new(filtered, total as u64, chunk as u64))
+            if pipeline.filters.is_empty() {
+                Arc::new(dataset)
+            } else {
+                let filtered = Filtered { dataset, pipeline, chunk: chunk as u64, big_endian };
+                Arc::new(Chunked::new(filtered, total as u64, chunk as u64))
+            }
         }
         Some(_) => return Err(damaged(format_args!("{name:?}"), "its chunks are not 1-D")),
     };
     Ok(Arc::new(FileArray { bytes, offset: 0, dtype, len, big_endian: false }))
 }
 
-/// A dataset that the library reads: a contiguous one with a single positioned read.
+/// A dataset without filters, of which the library reads only the bytes that are asked for.
 struct Dataset {
     source: Arc<Source>,
     name: String,
@@ -82,9 +86,15 @@ impl Bytes for Dataset {
         let start = offset / self.dtype.bytes(1) as u64;
         self.read(|data| element::read(data, self.dtype, start, out))
     }
+
+    fn chunking(&self, _: u64) -> Chunking {
+        let chunk =
+            self.data.chunk_dims().filter(|chunk| self.data.shape().is_ok_and(|all| all != *chunk));
+        Chunking { elements: chunk.map(|chunk| chunk[0]), codecs: Vec::new() }
+    }
 }
 
-/// A chunked dataset, whose chunks are inflated on the caller's thread.
+/// A dataset with filters, whose chunks are inflated on the caller's thread.
 struct Filtered {
     dataset: Dataset,
     pipeline: FilterPipeline,
