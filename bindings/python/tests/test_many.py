@@ -10,7 +10,7 @@ import torch
 from numpy.testing import assert_array_equal
 
 WEIGHT = np.arange(64, dtype=np.float32).reshape(2, 32)
-FILES = ["a.safetensors", "a.h5", "a.zarr", "a.npz", "folder/"]
+FILES = ["a.safetensors", "a.h5", "a.zarr", "a.npz"]
 
 
 def model():
@@ -41,7 +41,13 @@ def test_a_dict_comes_back_as_a_lazy_mapping(name):
     assert tensors.to_torch()["half"].dtype == torch.bfloat16
 
 
-@pytest.mark.parametrize("name", FILES)
+def test_a_folder_holds_only_what_transformers_can_load():
+    with pytest.raises(bsp.RequestError, match=r'"sparse".*a \.safetensors file'):
+        bsp.save("folder/", model())
+    assert not Path("folder").exists()
+
+
+@pytest.mark.parametrize("name", [*FILES, "folder/"])
 def test_a_mapping_is_a_snapshot(name):
     bsp.save(name, {"a": WEIGHT, "b": WEIGHT})
     tensors = bsp.open_all(name)

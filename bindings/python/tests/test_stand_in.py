@@ -245,7 +245,9 @@ def test_a_whole_gguf_file_goes_to_the_device(driver):
         """
         weight = bsp.from_array(np.ones((512, 1024), np.float32))
         bsp.save("model.gguf", {name: weight.quantize(name) for name in ("q4_1", "q8_0", "mxfp4")})
-        results = bsp.open_all("model.gguf")._handle.to_device(0)
+        # `to_torch` does this much without PyTorch, which has no CUDA here.
+        many = bsp.open_all("model.gguf")._handle
+        results = bsp._cuda.on_device(0, lambda: many.to_device(0))
         assert [bsp.DeviceTensor(one).shape for one in results] == [(512, 1024)] * 3
         """,
     )
