@@ -34,6 +34,17 @@ def timed(work: Callable[[], object], queued: int = 1) -> float:
     return median(times[1:])
 
 
+def on_the_device(work: Callable[[], object]) -> float:
+    """The time of one call's kernels, in ms, by the device's own clock."""
+    if not torch.cuda.is_available():
+        return timed(work)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for _ in range(20):
+            work()
+        torch.cuda.synchronize()
+    return float(sum(event.device_time_total for event in profile.key_averages())) / 20e3
+
+
 def half(blocks: Tensor, byte: int) -> Tensor:
     """The `float16` at this byte of each block."""
     return blocks[:, byte : byte + 2].contiguous().view(torch.float16).float()
@@ -82,11 +93,12 @@ def report(name: str, path: Path, peer: Callable[[], Tensor], device: str) -> No
     first = next(iter(model.values())).astype("bfloat16")
     ours = first.to_torch if device == "cpu" else first.upload(device).to_torch
     assert torch.equal(ours().flatten(), peer().flatten())
-    own, other = timed(ours, 20), timed(peer, 20)
-    moved = (size / len(model) + 2 * first.size) / own / 1e6
+    call, own, other = timed(ours, 20), on_the_device(ours), on_the_device(peer)
+    copy = torch.empty(1 << 28, dtype=torch.uint8, device=device)
+    floor = on_the_device(copy.clone) * (size / len(model) + 2 * first.size) / (2 * len(copy))
     print(
         f"{name:8} {size / 1e9:5.2f} GB at {size / whole / 1e6:5.1f} GB/s;  one layer {own:.3f} ms, "
-        f"{moved:4.0f} GB/s moved;  peer {other:.3f} {other / own:4.1f}x",
+        f"{floor / own:.0%} of the floor, peer {other:.3f} {other / own:4.1f}x;  a call {call:.3f}",
         flush=True,
     )
 

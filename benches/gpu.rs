@@ -1,6 +1,6 @@
 //! Times the GPU paths on the inputs that `gpu_peers.py` wrote, and checks each result against the CPU's.
 //!
-//! Usage: `cargo bench --bench gpu -- FOLDER [FILTER...]`. A filter is part of the name of a job;
+//! Usage: `cargo bench --bench gpu -- FOLDER [--wgpu] [FILTER...]`. A filter is part of the name of a job;
 //! `^` and `$` match its ends.
 
 use std::{
@@ -9,8 +9,8 @@ use std::{
 };
 
 use binsparse::{
-    Codes, DType, Dense, Device, Formula, Gpu, GpuTensor, Grid, Result, Role, Scheme, Span, Tensor,
-    ViewOp,
+    Codes, DType, Dense, Device, DeviceName, Formula, Gpu, GpuTensor, Grid, Result, Role, Scheme,
+    Span, Tensor, ViewOp,
     cubecl::{self, prelude::*, std::tensor::TensorHandle},
 };
 
@@ -278,10 +278,15 @@ impl Bench {
 }
 
 fn main() -> Result<()> {
-    let mut arguments = std::env::args().skip(1).filter(|argument| argument != "--bench");
+    let mut arguments = std::env::args().skip(1).filter(|argument| !argument.starts_with("--"));
+    let wants_wgpu = std::env::args().any(|argument| argument == "--wgpu");
     let (folder, start) =
         (arguments.next().expect("usage: gpu FOLDER [FILTER...]").into(), Instant::now());
-    let bench = Bench { gpu: Gpu::new()?, folder, filters: arguments.collect() };
+    let Device::Gpu(gpu) = if wants_wgpu { DeviceName::Wgpu } else { DeviceName::Gpu }.start()?
+    else {
+        unreachable!("both names are of GPUs")
+    };
+    let bench = Bench { gpu, folder, filters: arguments.collect() };
     println!("{} started in {:.0?}", bench.gpu.name(), start.elapsed());
     ["bsr_16x16.h5", "bsr_16x16.gzip.hdf5", "csr_10.h5", "csr_1_small.h5"]
         .into_iter()

@@ -42,7 +42,7 @@ pub use format::{
 #[cfg(feature = "cuda")]
 pub use gpu::CudaLoan;
 #[cfg(feature = "cubecl")]
-pub use gpu::{Gpu, GpuTensor, Resident, Shard};
+pub use gpu::{Gpu, GpuCsr, GpuTensor, Resident, Shard};
 pub use half;
 pub use io::saved::Library;
 pub use layout::{

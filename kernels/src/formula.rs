@@ -11,7 +11,8 @@
 //! ```
 //!
 //! The device's own arithmetic gives the right bits unless it meets a subnormal number. So it is
-//! used first, and the rare element with a tiny operand is computed again in integers.
+//! used first, and the rare element with a tiny operand is computed again in integers. The instructions
+//! of `ptx` need no such care.
 
 use cubecl::prelude::*;
 
@@ -21,6 +22,7 @@ use crate::{
     },
     number::Number,
     output::FAULT_VALUE_RANGE,
+    ptx,
 };
 
 /// The codes, their three operands, and three each for the scales and for the offsets.
@@ -61,12 +63,15 @@ impl Part {
 pub struct Formula {
     parts: [Option<Part>; MOST_PARTS],
     pub(crate) values: Format,
+    /// Whether the device has the instructions of `ptx`.
+    pub(crate) ptx: bool,
 }
 
 impl Formula {
     /// The formula of these parts, whose results are rounded once to `values`.
-    pub fn new(parts: &[Part], values: Format) -> Self {
-        Self { parts: std::array::from_fn(|index| parts.get(index).copied()), values }
+    /// With `ptx` it uses inline PTX, which takes CUDA's C++ backend and Ampere or later.
+    pub fn new(parts: &[Part], values: Format, ptx: bool) -> Self {
+        Self { parts: std::array::from_fn(|index| parts.get(index).copied()), values, ptx }
     }
 
     /// The number of parts.
@@ -74,9 +79,9 @@ impl Formula {
         self.parts.iter().flatten().count()
     }
 
-    /// Whether the result of one operation goes into another.
+    /// Whether a compiler could fuse two operations, as the result of one goes into the other.
     pub fn chains_operations(self) -> bool {
-        self.count() > 2
+        self.count() > 2 && !self.ptx
     }
 
     pub(crate) fn part(self, index: usize) -> Part {
@@ -85,8 +90,9 @@ impl Formula {
 
     /// Whether any element can need the exact arithmetic.
     pub(crate) fn can_be_tiny(self) -> bool {
-        self.count() > 1 && self.parts.iter().flatten().any(|part| part.can_be_tiny())
-            || (1..self.count()).any(|index| self.part(index).operations() > 0)
+        let has_tiny = self.parts.iter().flatten().any(|part| part.can_be_tiny());
+        let is_nested = (1..self.count()).any(|index| self.part(index).operations() > 0);
+        !self.ptx && (self.count() > 1 && has_tiny || is_nested)
     }
 
     /// Whether this is `code * scale` with plain scales, where a code of no set bits gives a zero.
@@ -100,7 +106,7 @@ impl Formula {
         let (codes, least_exponent) = (self.part(0), self.values.least_exponent());
         let is_finite = codes.format.exponent <= 2 && codes.table.is_none();
         let greatest = 1 - least_exponent - codes.format.bits as i32;
-        (is_finite && codes.scale.is_some() && codes.operations() == 1)
+        (is_finite && codes.scale.is_some() && codes.operations() == 1 && !self.ptx)
             .then(|| (power_of_two(least_exponent + 1), power_of_two(greatest)))
     }
 }
@@ -149,7 +155,7 @@ impl Decoder {
         #[comptime] exact: bool,
     ) -> u32 {
         let part = comptime!(self.formula.part(index));
-        let mut number = widen(element, comptime!(part.format));
+        let mut number = self.widen(element, comptime!(part.format));
         if comptime!(part.table.is_some()) {
             #[comptime]
             match &self.tables {
@@ -203,8 +209,31 @@ impl Decoder {
         self.faults[0].fetch_or(FAULT_VALUE_RANGE);
     }
 
+    /// [`widen`], in fewer instructions where the device allows.
+    fn widen(&self, element: u32, #[comptime] format: Format) -> u32 {
+        // The bits of a NaN matter only in a plain cast, where no operation replaces them.
+        let is_quick = comptime!(self.formula.ptx && self.formula.count() > 1);
+        if comptime!(is_quick && format.bits == 16 && format.exponent == 5) {
+            ptx::widen_half(element)
+        } else if comptime!(is_quick && format.bits <= 8 && format.exponent == 0) {
+            // As the last bits of 2^23, an integer is a float already. Flipping its sign bit adds half
+            // its range, and the sum takes both away again.
+            let sign = comptime!(u32::from(format.signed) << (format.bits - 1));
+            let base = comptime!(power_of_two(23) | sign);
+            ptx::sum(element ^ base, comptime!(base | SIGN).runtime())
+        } else if comptime!(is_quick && format.bits == 4 && format.exponent == 2) {
+            // With its exponent in the lowest bits of an `f32`'s, the number is just 2^126 too small.
+            let small = ((element & 7) << 22) | ((element & 8) << 28);
+            ptx::product(small, comptime!(power_of_two(126)).runtime())
+        } else {
+            widen(element, format)
+        }
+    }
+
     fn sum(&self, a: u32, b: u32, #[comptime] exact: bool) -> u32 {
-        if exact {
+        if comptime!(self.formula.ptx) {
+            ptx::sum(a, b)
+        } else if exact {
             add(a, b)
         } else {
             u32::reinterpret(f32::reinterpret(a) + f32::reinterpret(b)) ^ self.opaque_zero.get()
@@ -212,7 +241,9 @@ impl Decoder {
     }
 
     fn product(&self, a: u32, b: u32, #[comptime] exact: bool) -> u32 {
-        if exact {
+        if comptime!(self.formula.ptx) {
+            ptx::product(a, b)
+        } else if exact {
             multiply(a, b)
         } else {
             u32::reinterpret(f32::reinterpret(a) * f32::reinterpret(b)) ^ self.opaque_zero.get()
@@ -273,7 +304,7 @@ mod tests {
             Part { format, table: None, zero: None, scale, offset: None }
         };
         let parts = [part(4, 2, Some(1)), part(8, 4, Some(2)), part(32, 8, None)];
-        let formula = Formula::new(&parts, parts[2].format);
+        let formula = Formula::new(&parts, parts[2].format, false);
         assert!(formula.count() == 3 && formula.chains_operations() && formula.can_be_tiny());
         assert!(formula.ordinary_scales().is_some() && !formula.is_product());
     }

@@ -16,15 +16,13 @@ use cubecl::prelude::*;
 
 use crate::{
     CUBE_UNITS,
+    aligned::dequantize_aligned,
     fields::mask_between,
     index::{KernelProgram, Lists},
     number::{Divisor, Number},
     output::Output,
     source::{Operands, Source},
 };
-
-/// The chunks of one cube. Two for each unit halve the cost of loading the arguments.
-pub const CUBE_CHUNKS: u32 = 2 * CUBE_UNITS;
 
 /// What the stored elements are combined with.
 #[derive(CubeLaunch, CubeType)]
@@ -46,6 +44,13 @@ pub struct Rows {
     pub(crate) columns: u32,
     /// The elements from row to row, if that is more than `columns`. The padding is zero.
     pub(crate) pitch: ComptimeOption<Divisor>,
+    /// The chunks of each unit.
+    #[cube(comptime)]
+    pub(crate) chunks: u32,
+    /// Whether each chunk is one run of dense codes that share their operands, and starts where a
+    /// chunk's worth of codes does.
+    #[cube(comptime)]
+    pub(crate) aligned: bool,
 }
 
 /// Writes chunks of `width` words, with elements of `bits`. Word `k` of what is not stored is `fill[k % 4]`.
@@ -61,11 +66,38 @@ pub fn gather(
     #[comptime] width: usize,
 ) {
     let size = comptime!(width as u32 * 32 / bits);
-    let mut chunk = rows.margin.get() / size + CUBE_POS as u32 * CUBE_CHUNKS + UNIT_POS_X;
-    let end = (chunk + CUBE_CHUNKS).min((rows.margin.get() + rows.count).div_ceil(size));
+    let cube_chunks = comptime!(rows.chunks * CUBE_UNITS);
+    let margin = rows.margin.get();
+    let mut chunk = margin / size + CUBE_POS as u32 * cube_chunks + UNIT_POS_X;
+    let end = (chunk + cube_chunks).min((margin + rows.count).div_ceil(size));
+    if comptime!(rows.aligned) {
+        let done = take_short_way(&values, &second, &lists, &rows, chunk, end, output);
+        chunk = select(done, end, chunk);
+    }
     while chunk < end {
         write_chunk(&values, &second, &lists, &rows, &fill, output, chunk, bits, width);
         chunk += CUBE_UNITS;
+    }
+}
+
+/// Whether the unit's chunks, from `first` on, could be written the short way.
+#[cube]
+fn take_short_way(
+    values: &Source,
+    second: &Second,
+    lists: &Lists,
+    rows: &Rows,
+    first: u32,
+    end: u32,
+    output: &mut Output,
+) -> bool {
+    let (margin, chunks) = (rows.margin.get(), comptime!(rows.chunks));
+    match second {
+        Second::Formula(operands) => {
+            dequantize_aligned(values, operands, lists, margin, first, end, output, chunks)
+        }
+        Second::Nothing => false.runtime(),
+        Second::Mirror(_mirror, _triangle) => false.runtime(),
     }
 }
 

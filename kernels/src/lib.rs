@@ -9,6 +9,7 @@
 
 // `missing_docs` cannot be denied here: CubeCL's macros add public items without documentation.
 
+mod aligned;
 pub mod codec;
 mod fields;
 pub mod float;
@@ -17,7 +18,9 @@ pub mod gather;
 pub mod index;
 pub mod number;
 pub mod output;
+mod ptx;
 pub mod quantize;
+pub mod rows;
 pub mod scatter;
 pub mod source;
 pub mod tile;

@@ -21,6 +21,7 @@ use crate::{
     index::{KernelDigit, lower_bound, sums},
     number::{Divisor, Number},
     output::Output,
+    rows::Picks,
     tile::{TileShape, Tiles, unit, word_slot},
 };
 
@@ -97,26 +98,27 @@ pub fn scatter(
     layers: Sequence<StoredBlocks>,
     codec: Codec,
     tiles: Tiles,
+    picks: Picks,
     fill: Sequence<Number>,
     output: &mut Output,
     #[comptime] passes: Passes,
 ) {
-    let index = CUBE_POS as u32;
-    if index >= tiles.count {
+    if CUBE_POS as u32 >= tiles.count {
         terminate!();
     }
+    let (index, written) = picks.tiles(CUBE_POS as u32);
     let tile =
         Shared::<[Atomic<u32>]>::new_slice(comptime!(passes.shared_words(tiles.shape) as usize));
-    let corner = tiles.corner(index);
+    let corner = tiles.corner(written);
     if comptime!(matches!(passes, Passes::Measure | Passes::Both { .. })) {
-        visit(&layers, &codec, &tiles, &corner, &fill, &tile, output, passes, true);
+        visit(&layers, index, &codec, &tiles, &corner, &fill, &tile, output, passes, true);
     }
     if comptime!(matches!(passes, Passes::Both { .. })) {
         sync_cube();
         codec.settle_scales(&tiles, &corner, &tile);
     }
     if comptime!(passes != Passes::Measure) {
-        visit(&layers, &codec, &tiles, &corner, &fill, &tile, output, passes, false);
+        visit(&layers, index, &codec, &tiles, &corner, &fill, &tile, output, passes, false);
     }
     if comptime!(matches!(passes, Passes::Place | Passes::Both { .. })) {
         sync_cube();
@@ -155,11 +157,12 @@ impl Passes {
     }
 }
 
-/// One pass over the stored elements of the cube's tile, which measures them or places them.
+/// One pass over the stored elements of tile `index`, which measures them or places them.
 #[cube]
 #[expect(clippy::too_many_arguments, reason = "kernels pass their context by hand")]
 fn visit(
     layers: &Sequence<StoredBlocks>,
+    index: u32,
     codec: &Codec,
     tiles: &Tiles,
     corner: &Array<u32>,
@@ -170,7 +173,6 @@ fn visit(
     #[comptime] measures: bool,
 ) {
     let shape = comptime!(tiles.shape);
-    let index = CUBE_POS as u32;
     #[unroll]
     for depth in 0..layers.len() {
         let layer = &layers[depth];

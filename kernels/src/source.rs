@@ -8,6 +8,7 @@ use crate::{
     formula::{Decoder, NOTHING_NOTED, is_ordinary, is_tiny, ordinary_product},
     index::{KernelProgram, Lists, lower_bound},
     number::Number,
+    ptx,
 };
 
 /// How the position moves from one element of a run to the next.
@@ -184,15 +185,22 @@ impl Operands {
         }
 
         let mut least = NOTHING_NOTED.runtime();
-        let mut overflows = self.evaluate(&codes, &mut numbers, &mut least, words, size) >> skipped;
+        #[unroll]
+        for index in 0..distinct {
+            let first = comptime!(index as usize * count);
+            self.decoder.decode_operands(&mut numbers, &mut least, first, false);
+        }
+        let mut right = false;
+        if comptime!(formula.ptx || formula.ordinary_scales().is_some()) {
+            right = self.quickly(&codes, &numbers, &mut least, words, size);
+        }
+        let mut overflows = 0u32;
+        if !right {
+            overflows = self.carefully(&codes, &numbers, &mut least, words, size) >> skipped;
+        }
         if comptime!(formula.can_be_tiny()) {
-            // Blocks of zeros often have a tiny scale, and their products need no care.
-            let mut has_codes = comptime!(u32::from(!formula.is_product())).runtime();
-            #[unroll]
-            for word in 0..code_words {
-                has_codes |= codes[word];
-            }
-            if is_tiny(least) && has_codes != 0 {
+            let needs_integers = self.needs_integers(&codes, least, size);
+            if needs_integers {
                 positions[0] = found.position;
                 overflows = self.evaluate_exactly(source, &positions, words, size);
                 length = 1;
@@ -204,48 +212,97 @@ impl Operands {
         (found.stored, length)
     }
 
-    /// The values of a chunk by the device's own arithmetic. Gives a bit for each that is out of range.
-    fn evaluate(
+    /// Whether the device's own arithmetic may be wrong for a chunk, whose `least` number was noted.
+    pub(crate) fn needs_integers(
         &self,
         codes: &Array<u32>,
-        numbers: &mut Array<u32>,
+        least: u32,
+        #[comptime] size: u32,
+    ) -> bool {
+        let formula = comptime!(self.decoder.formula);
+        // Blocks of zeros often have a tiny scale, and their products need no care.
+        let mut has_codes = comptime!(u32::from(!formula.is_product())).runtime();
+        #[unroll]
+        for word in 0..comptime!((size * formula.part(0).format.bits).div_ceil(32) as usize) {
+            has_codes |= codes[word];
+        }
+        comptime!(formula.can_be_tiny()).runtime() && is_tiny(least) && has_codes != 0
+    }
+
+    /// The `f32` of code `index` of a chunk, whose operands are decoded in `numbers`.
+    fn wide(
+        &self,
+        codes: &Array<u32>,
+        numbers: &Array<u32>,
+        least: &mut u32,
+        #[comptime] index: u32,
+    ) -> u32 {
+        let formula = comptime!(self.decoder.formula);
+        let first = comptime!(if self.shared { 0 } else { index as usize * formula.count() });
+        let code = field(codes, index, comptime!(formula.part(0).format.bits));
+        self.decoder.decode(code, numbers, least, first, 0usize, false)
+    }
+
+    /// The values of a chunk in the fewest instructions. Gives whether they are right and in range.
+    pub(crate) fn quickly(
+        &self,
+        codes: &Array<u32>,
+        numbers: &Array<u32>,
+        least: &mut u32,
+        words: &mut Array<u32>,
+        #[comptime] size: u32,
+    ) -> bool {
+        let formula = comptime!(self.decoder.formula);
+        let values = comptime!(formula.values);
+        let mut right = true;
+        if comptime!(formula.ptx && values.bits == 16) {
+            // Only an infinity or a NaN has an exponent that carries into the sign's bit when 1 is
+            // added to it.
+            let one = comptime!(0x0001_0001u32 << values.mantissa());
+            let mut carries = 0u32;
+            #[unroll]
+            for pair in 0..comptime!(size / 2) {
+                let low = self.wide(codes, numbers, least, comptime!(2 * pair));
+                let high = self.wide(codes, numbers, least, comptime!(2 * pair + 1));
+                let word = ptx::narrow_pair(low, high, comptime!(values.exponent));
+                carries |= (word & comptime!(one * ones(values.exponent))) + one;
+                words[comptime!(pair as usize)] = word;
+            }
+            right = carries & 0x8000_8000u32 == 0;
+        } else if comptime!(formula.ordinary_scales().is_some()) {
+            #[unroll]
+            for index in 0..size {
+                let first =
+                    comptime!(if self.shared { 0 } else { index as usize * formula.count() });
+                let scale = numbers[comptime!(first + formula.part(0).scale.unwrap_or(0))];
+                if comptime!(index == 0 || !self.shared) {
+                    right = right && is_ordinary(scale, formula);
+                }
+                let code = field(codes, index, comptime!(formula.part(0).format.bits));
+                set_field(words, ordinary_product(code, scale, formula), index, values.bits);
+            }
+        } else {
+            right = self.carefully(codes, numbers, least, words, size) == 0;
+        }
+        right
+    }
+
+    /// The values of a chunk, whatever their size. Gives a bit for each that is out of range.
+    fn carefully(
+        &self,
+        codes: &Array<u32>,
+        numbers: &Array<u32>,
         least: &mut u32,
         words: &mut Array<u32>,
         #[comptime] size: u32,
     ) -> u32 {
-        let formula = comptime!(self.decoder.formula);
-        let distinct = comptime!(if self.shared { 1 } else { size });
-        let code_bits = comptime!(formula.part(0).format.bits);
-        let scale = comptime!(formula.part(0).scale.unwrap_or(0));
-        let mut ordinary = comptime!(formula.ordinary_scales().is_some()).runtime();
-        #[unroll]
-        for index in 0..distinct {
-            let first = comptime!(index as usize * formula.count());
-            self.decoder.decode_operands(numbers, least, first, false);
-            if comptime!(formula.ordinary_scales().is_some()) {
-                ordinary = ordinary && is_ordinary(numbers[comptime!(first + scale)], formula);
-            }
-        }
-
+        let values = comptime!(self.decoder.formula.values);
         let mut overflows = 0u32;
-        if ordinary {
-            #[unroll]
-            for index in 0..comptime!(if formula.ordinary_scales().is_some() { size } else { 0 }) {
-                let first = comptime!((index % distinct) as usize * formula.count());
-                let code = field(codes, index, code_bits);
-                let value = ordinary_product(code, numbers[comptime!(first + scale)], formula);
-                set_field(words, value, index, comptime!(formula.values.bits));
-            }
-        } else {
-            #[unroll]
-            for index in 0..size {
-                let first = comptime!((index % distinct) as usize * formula.count());
-                let code = field(codes, index, code_bits);
-                let wide = self.decoder.decode(code, &*numbers, least, first, 0usize, false);
-                let (value, overflow) = narrow(wide, comptime!(formula.values));
-                overflows |= select(overflow, comptime!(1u32 << index), 0u32);
-                set_field(words, value, index, comptime!(formula.values.bits));
-            }
+        #[unroll]
+        for index in 0..size {
+            let (value, overflow) = narrow(self.wide(codes, numbers, least, index), values);
+            overflows |= select(overflow, comptime!(1u32 << index), 0u32);
+            set_field(words, value, index, values.bits);
         }
         overflows
     }

@@ -215,11 +215,12 @@ impl Fixed {
     }
 
     pub fn tiles(self, axes: &[TileAxis], margin: u64, shape: TileShape) -> TilesLaunch {
-        let axis = |axis: &TileAxis| {
+        let axis = |(index, axis): (usize, &TileAxis)| {
             let [offset, extent, stride] =
                 [axis.offset, axis.extent, axis.stride].map(|size| GIVEN.number(size));
             KernelTileAxisLaunch::new(
-                GIVEN.divisor(axis.tiles),
+                // The outermost axis takes what the others leave, and divides by nothing.
+                GIVEN.divisor(if index + 1 < axes.len() { axis.tiles } else { 1 }),
                 self.divisor(axis.side),
                 offset,
                 extent,
@@ -228,7 +229,7 @@ impl Fixed {
         };
         let elements = self.number(count(axes.iter().map(|axis| axis.side)));
         TilesLaunch::new(
-            axes.iter().map(axis).collect(),
+            axes.iter().enumerate().map(axis).collect(),
             tile_count(axes) as u32,
             elements,
             GIVEN.number(margin),

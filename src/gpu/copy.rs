@@ -48,6 +48,10 @@ impl GpuTensor {
     }
 
     fn copied(&self, dtype: DType, dequantizes: bool) -> Result<Self> {
+        self.gpu.together(|| self.copy_and_wait(dtype, dequantizes))
+    }
+
+    fn copy_and_wait(&self, dtype: DType, dequantizes: bool) -> Result<Self> {
         if self.faults.is_some() {
             self.wait()?;
         }
@@ -65,7 +69,7 @@ impl GpuTensor {
         }
         let mut copy = Self::allocate(&self.gpu, dtype, &self.shape, &regions)?;
         self.enqueue(&mut copy, dequantizes)?;
-        copy.wait().map(|()| copy)
+        copy.finished()
     }
 
     /// Queues a copy into the contiguous `target`, such as one from [`from_handle`](Self::from_handle).

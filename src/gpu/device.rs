@@ -11,7 +11,7 @@ use std::{
 use cubecl::{client::Client, server::Handle};
 
 use super::{
-    fault::{check_not_forked, explain, finish, guard},
+    fault::{self, check_not_forked, explain, finish, guard},
     records::SentRecords,
     runtime::{Runtime, write_by_client},
 };
@@ -117,6 +117,20 @@ impl Gpu {
     /// A buffer of whole vectors. If there is no memory for it, waiting for it fails.
     pub(super) fn allocate(&self, bytes: u64) -> Handle {
         self.runtime.allocate(&self.client, bytes.max(1).next_multiple_of(16))
+    }
+
+    /// A buffer with a few numbers of the host's own, such as a table.
+    pub(super) fn send<T: bytemuck::NoUninit>(&self, numbers: &[T]) -> Handle {
+        self.client.create_from_slice(bytemuck::cast_slice(numbers))
+    }
+
+    /// Makes several `calls` to the device for the price of one. They must start no parallel work that
+    /// uses the device too, such as an upload.
+    ///
+    /// Under CUDA they run on CubeCL's own thread. Each call that waits for that thread would otherwise
+    /// take longer than a small kernel does.
+    pub fn together<T: Send>(&self, calls: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+        if self.is_cuda() { fault::together(&self.client, calls) } else { calls() }
     }
 
     pub(super) fn upload(&self, slices: &JoinedSlices) -> Result<Handle> {

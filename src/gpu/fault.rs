@@ -85,6 +85,16 @@ pub(super) fn guard<T>(client: &Client, calls: impl FnOnce() -> Result<T>) -> Re
     outcome
 }
 
+/// See [`Gpu::together`](super::Gpu::together).
+pub(super) fn together<T: Send>(
+    client: &Client,
+    calls: impl FnOnce() -> Result<T> + Send,
+) -> Result<T> {
+    let mut outcome = None;
+    guard(client, || client.exclusive(|| outcome = Some(guard(client, calls))).map_err(explain))?;
+    outcome.expect("the calls have ended")
+}
+
 /// Waits for the work that `start` queues. A loss ends the thread of CubeCL's that would finish the
 /// future, so a long wait asks now and then whether the device is still there.
 pub(super) fn finish<T, F>(client: &Client, start: impl FnOnce() -> F) -> Result<T>

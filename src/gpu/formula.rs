@@ -24,13 +24,17 @@ use crate::{
 };
 
 /// What a launch needs to turn its input, which is codes, into values.
+#[derive(Clone)]
 pub(super) struct FormulaInput {
     pub codes: DType,
     pub operands: Formula<OperandInput>,
     /// All tables, one after the other, each with an entry for every pattern of its lane.
     tables: Option<Handle>,
+    /// Whether the device takes inline PTX.
+    ptx: bool,
 }
 
+#[derive(Clone)]
 pub(super) struct OperandInput {
     /// It has no keys: its blocks are found through those of the codes.
     pub input: Input,
@@ -50,15 +54,14 @@ pub(super) fn bindings<T>(formula: &Formula<T>, is_sparse: bool) -> usize {
 
 impl FormulaInput {
     fn new(gpu: &Gpu, codes: DType, operands: Formula<OperandInput>) -> Self {
-        let mut input = Self { codes, operands, tables: None };
+        let mut input = Self { codes, operands, tables: None, ptx: gpu.runtime.takes_ptx() };
         let mut entries = Vec::<f32>::new();
         for (role, table) in input.operands.tables() {
             let end = entries.len() + input.table_len(role);
             entries.extend(table);
             entries.resize(end, 0.0);
         }
-        let upload = || gpu.client().create_from_slice(bytemuck::cast_slice(&entries));
-        input.tables = (!entries.is_empty()).then(upload);
+        input.tables = (!entries.is_empty()).then(|| gpu.send(&entries));
         input
     }
 
@@ -122,7 +125,7 @@ impl FormulaInput {
             let table = self.operands.table(role).map(|_| start as u32);
             Part { format: format(self.dtype(role)), table, zero, scale, offset }
         };
-        KernelFormula::new(&Vec::from_iter(roles.iter().map(part)), format(values))
+        KernelFormula::new(&Vec::from_iter(roles.iter().map(part)), format(values), self.ptx)
     }
 
     fn decoder(&self, values: DType, faults: &Handle) -> DecoderLaunch {
@@ -137,6 +140,7 @@ impl FormulaInput {
         &self,
         fixed: Fixed,
         programs: &[Program],
+        aligned: bool,
         values: DType,
         faults: &Handle,
     ) -> OperandsLaunch {
@@ -146,8 +150,8 @@ impl FormulaInput {
                 GIVEN.number(operand.per_block),
             )
         });
-        let shared =
-            programs.iter().all(|program| program.step.is_none_or(|(_, stride)| stride == 0));
+        let shared = aligned
+            || programs.iter().all(|program| program.step.is_none_or(|(_, stride)| stride == 0));
         OperandsLaunch::new(operands.collect(), self.decoder(values, faults), shared)
     }
 

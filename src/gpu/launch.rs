@@ -7,12 +7,15 @@
 //! codes, whose rows are padded to 16, the window of rows `2..4` starts at element 32 and has a pitch
 //! of 16.
 
+use std::sync::OnceLock;
+
 use binsparse_kernels::{
     CUBE_UNITS,
     codec::CodecArgs,
-    gather::{CUBE_CHUNKS, RowsLaunch, SecondArgs, gather},
+    gather::{RowsLaunch, SecondArgs, gather},
     index::ListsLaunch,
     output::OutputArgs,
+    rows::PicksLaunch,
     scatter::{Passes, find_ranges, scatter},
     tile::{BANKS, TileShape, TilesLaunch},
     transpose::{SourceColumnsLaunch, transpose},
@@ -23,19 +26,24 @@ use num_integer::gcd;
 use super::{
     Gpu,
     arguments::{self, Fixed, GIVEN, buffer, cube, cubes, fill_words, tile_count, units},
-    input::{Input, bind},
+    input::{BlockKeys, Input, bind},
     upload::Inputs,
 };
 use crate::{
     DType, Result,
     gpu::choice::{
-        Job, Kernel, LAUNCH_LIMIT, Scatter, TILE_WORDS, TileAxis, Transpose, alignment, size,
+        Job, Kernel, LAUNCH_LIMIT, Scatter, TILE_WORDS, TileAxis, TileSource, Transpose, alignment,
+        size,
     },
-    layout::{Layout, Program, Region, corner, count, extents, position, split, whole},
+    layout::{Layout, Program, Region, corner, count, extents, position, split},
 };
 
 /// The words of a vector, which a unit stores at once where the output is aligned for it.
 const VECTOR_WORDS: u32 = 4;
+/// The chunks that a unit of the gather kernel writes. Two halve the cost of loading the arguments.
+const CHUNKS_PER_UNIT: u32 = 2;
+/// The same where it has the loads of all of them under way at once.
+const ALIGNED_CHUNKS_PER_UNIT: u32 = 4;
 /// The words of a tile, or of a row of it, that one unit handles.
 const WORDS_PER_UNIT: u64 = 8;
 /// A GPU runs units in groups of 32, so a smaller cube would leave some idle.
@@ -62,19 +70,27 @@ impl Placement {
 }
 
 pub(super) struct Launch {
-    inputs: Inputs,
+    pub inputs: Inputs,
     /// Launches that first write some of the inputs, each with its output.
     preparations: Vec<(Launch, Handle)>,
-    placement: Placement,
+    pub placement: Placement,
     bits: u64,
     pub fixed: Fixed,
     work: Work,
 }
 
+/// Which tiles a scatter builds, and where it writes them.
+struct ScatterTarget<'a> {
+    axes: &'a [TileAxis],
+    placement: Placement,
+    output: &'a Handle,
+    picks: PicksLaunch,
+}
+
 enum Work {
     Gather(Programs),
-    /// With each sparse layer's table of the blocks in every key range.
-    Scatter(Scatter, Vec<Option<Handle>>),
+    /// With each sparse layer's table of the blocks in every key range, which the first run finds.
+    Scatter(Scatter, OnceLock<Vec<Option<Handle>>>),
     Transpose(Transpose),
 }
 
@@ -86,6 +102,8 @@ struct Programs {
     operands: Vec<Program>,
     /// The index lists of all of them.
     lists: Option<Handle>,
+    /// Whether chunks of four words can take the kernel's short way.
+    aligned: bool,
 }
 
 impl Inputs {
@@ -102,23 +120,8 @@ impl Inputs {
             bits: self.dtype.bits().min(32) as u64,
             pitch: placement.pitch,
             tile_words: gpu.tile_words(),
+            by_rows: false,
         }
-    }
-}
-
-impl Input {
-    /// If a dense input is transposed, a launch that copies one element of each `block` to a
-    /// row-major buffer, which the input then reads.
-    fn turned(&mut self, gpu: &Gpu, dtype: DType, block: &[u64]) -> Option<(Launch, Handle)> {
-        let layout = self.layout.sampled(block);
-        let (grid, copy) = (layout.shape(), Inputs::dense(Self { layout, ..self.clone() }, dtype));
-        let (job, bytes) =
-            (copy.job(gpu, Placement::START), dtype.bytes(count(&grid) as usize) as u64);
-        let kernel = Some(job.kernel())
-            .filter(|kernel| matches!(kernel, Kernel::Transpose(_)) && bytes <= gpu.limit)?;
-        self.layout = Layout::blocks(&self.layout.shape(), block).addressed(&whole(&grid), 0, 1);
-        self.data = gpu.allocate(bytes);
-        Some((Launch::of(gpu, kernel, copy, Placement::START, job.bits), self.data.clone()))
     }
 }
 
@@ -145,23 +148,9 @@ impl Launch {
     }
 
     pub fn new(gpu: &Gpu, mut inputs: Inputs, placement: Placement) -> Self {
-        // Dequantizing across the stored order would fetch a memory line for every code and operand.
-        // All of those are small beside the values, so they are turned first.
-        let mut preparations = Vec::new();
-        let codes = &mut inputs.layers[0];
-        if let Some(formula) = inputs.formula.as_mut().filter(|_| codes.keys.is_none()) {
-            preparations.extend(codes.turned(
-                gpu,
-                formula.codes,
-                &vec![1; codes.layout.shape().len()],
-            ));
-            for operand in formula.operands.operands_mut() {
-                let block = operand.input.layout.grain();
-                preparations.extend(operand.input.turned(gpu, operand.dtype, &block));
-            }
-        }
+        inputs.turn_codes(gpu);
         let job = inputs.job(gpu, placement);
-        Self::of(gpu, job.kernel(), inputs, placement, job.bits).after(preparations)
+        Self::of(gpu, job.kernel(), inputs, placement, job.bits)
     }
 
     /// A launch of a chosen kernel, whose output has elements of `bits`.
@@ -177,18 +166,18 @@ impl Launch {
                 let operands =
                     operands.map(|(_, operand)| program(&operand.input.layout)).collect();
                 let triangle = inputs.triangle.as_ref().map(program);
-                let mut all = Programs { rows, layers, triangle, operands, lists: None };
+                let aligned =
+                    inputs.is_aligned(u64::from(32 * VECTOR_WORDS) / bits, placement.start);
+                let mut all = Programs { rows, layers, triangle, operands, lists: None, aligned };
                 let programs =
                     all.layers.iter_mut().chain(&mut all.triangle).chain(&mut all.operands);
                 let lists = Program::join_lists(programs);
-                let upload = || gpu.client().create_from_slice(bytemuck::cast_slice(&lists));
-                Work::Gather(Programs { lists: (!lists.is_empty()).then(upload), ..all })
+                Work::Gather(Programs {
+                    lists: (!lists.is_empty()).then(|| gpu.send(&lists)),
+                    ..all
+                })
             }
-            Kernel::Scatter(plan) => {
-                let table = |layer| range_table(gpu, &inputs.layers[layer], &plan, layer);
-                let tables = (0..inputs.layers.len()).map(table).collect();
-                Work::Scatter(plan, tables)
-            }
+            Kernel::Scatter(plan) => Work::Scatter(plan, OnceLock::new()),
             Kernel::Transpose(plan) => Work::Transpose(plan),
         };
         // A low buffer limit shrinks the tiles. What counts as a large launch shrinks far faster, so
@@ -219,39 +208,74 @@ impl Launch {
         match &self.work {
             Work::Gather(programs) => self.gather(gpu, programs, output, faults),
             Work::Scatter(plan, _) => {
-                let overwrite = Passes::Overwrite { fences: !gpu.is_cuda() };
-                let passes = if plan.overwrites { overwrite } else { Passes::Place };
-                let codec = self.inputs.formula.as_ref().zip(faults).map(|(formula, faults)| {
-                    CodecArgs::Dequantize(formula.for_scatter(
-                        self.fixed,
-                        self.inputs.dtype,
-                        faults,
-                    ))
-                });
-                self.scatter(gpu, codec.unwrap_or(CodecArgs::Move), passes, output);
+                let (codec, passes) = self.placing(gpu, plan, faults);
+                self.scatter(gpu, codec, passes, output);
             }
             Work::Transpose(plan) => self.transpose(gpu, plan, output),
         }
     }
 
+    /// For a scatter whose tiles are one row high, queues only some rows. Each of the `pairs` is one
+    /// of them, and its row in a result at `placement`.
+    pub fn run_rows(
+        &self,
+        gpu: &Gpu,
+        pairs: &[[u64; 2]],
+        placement: Placement,
+        output: &Handle,
+        faults: Option<&Handle>,
+    ) {
+        let Work::Scatter(plan, _) = &self.work else { return };
+        let (&rows, inner) = plan.axes.split_last().expect("rows are an axis");
+        let narrow = |&[row, place]: &[u64; 2]| [(rows.offset + row) as u32, place as u32];
+        let list = gpu.send(&Vec::from_iter(pairs.iter().map(narrow)));
+        let picks =
+            PicksLaunch::new(Some(buffer(&list, 2)).into(), GIVEN.divisor(tile_count(inner)));
+        let rows = TileAxis { tiles: pairs.len() as u64, offset: 0, extent: LAUNCH_LIMIT, ..rows };
+        let target = ScatterTarget { axes: &[inner, &[rows]].concat(), placement, output, picks };
+        self.scatter_to(gpu, self.placing(gpu, plan, faults), target);
+    }
+
+    /// How a scatter converts and writes its elements, unless it quantizes them.
+    fn placing(&self, gpu: &Gpu, plan: &Scatter, faults: Option<&Handle>) -> (CodecArgs, Passes) {
+        let codec = self.inputs.formula.as_ref().zip(faults).map(|(formula, faults)| {
+            CodecArgs::Dequantize(formula.for_scatter(self.fixed, self.inputs.dtype, faults))
+        });
+        let overwrite = Passes::Overwrite { fences: !gpu.is_cuda() };
+        (codec.unwrap_or(CodecArgs::Move), if plan.overwrites { overwrite } else { Passes::Place })
+    }
+
     fn gather(&self, gpu: &Gpu, programs: &Programs, output: &Handle, faults: Option<&Handle>) {
-        let (Self { inputs, fixed, .. }, Programs { rows, layers, triangle, operands, lists }) =
-            (self, programs);
+        let Self { inputs, fixed, .. } = self;
+        let Programs { rows, layers, triangle, operands, lists, aligned } = programs;
+        let (output, margin) = bind(output, self.placement.start, self.bits);
+        let width = widest_chunk(&output);
+        let aligned = *aligned && width == VECTOR_WORDS;
         let source = |layer: usize| fixed.source(&inputs.layers[layer], &layers[layer]);
         let second = match (triangle, inputs.formula.as_ref().zip(faults)) {
-            (_, Some((formula, faults))) => {
-                SecondArgs::Formula(formula.for_gather(*fixed, operands, inputs.dtype, faults))
-            }
+            (_, Some((formula, faults))) => SecondArgs::Formula(formula.for_gather(
+                *fixed,
+                operands,
+                aligned,
+                inputs.dtype,
+                faults,
+            )),
             (Some(triangle), None) => SecondArgs::Mirror(source(0), fixed.program(triangle)),
             (None, None) => SecondArgs::Nothing,
         };
-        let (output, margin) = bind(output, self.placement.start, self.bits);
         let columns = count(inputs.layers[0].layout.shape()) as u64 / rows;
         let pitch = self.placement.pitch.filter(|_| *rows > 1);
         let total = pitch.map_or(columns, |pitch| rows * pitch);
-        let width = widest_chunk(&output);
+        let per_unit = if aligned { ALIGNED_CHUNKS_PER_UNIT } else { CHUNKS_PER_UNIT };
         let pitch = pitch.map(|pitch| GIVEN.divisor(pitch)).into();
-        let rows = RowsLaunch::new(GIVEN.number(margin), total as u32, columns as u32, pitch);
+        let rows = RowsLaunch::new(
+            GIVEN.number(margin),
+            total as u32,
+            columns as u32,
+            pitch,
+            per_unit,
+            aligned,
+        );
         // After the margin, the window may start inside a chunk, and so touch one more.
         let chunks = (total * self.bits).div_ceil(32 * u64::from(width)) + 1;
 
@@ -261,7 +285,7 @@ impl Launch {
         unsafe {
             gather::launch_unchecked(
                 gpu.client(),
-                cubes(chunks.div_ceil(CUBE_CHUNKS.into())),
+                cubes(chunks.div_ceil((per_unit * CUBE_UNITS).into())),
                 cube(),
                 values,
                 second,
@@ -278,7 +302,8 @@ impl Launch {
     fn transpose(&self, gpu: &Gpu, plan: &Transpose, output: &Handle) {
         let swizzle = (plan.row_words * 32 / self.bits).ilog2();
         let words = plan.axes.iter().map(|axis| axis.side).product::<u64>() * self.bits / 32;
-        let (tiles, output) = self.tiles(&plan.axes, output, words, Some(swizzle), CUBE_UNITS);
+        let (tiles, output) =
+            self.tiles(&plan.axes, (output, self.placement), words, Some(swizzle), CUBE_UNITS);
         let starts = plan.tiles.iter().map(|digit| digit.adds[1]).chain([plan.start, plan.stride]);
         let aligned = starts.fold(0, gcd) % (32 / self.bits as i64) == 0;
         let columns = SourceColumnsLaunch::new(
@@ -308,7 +333,23 @@ impl Launch {
 
     /// Queues the scatter kernel, if that is the launch's, with another codec.
     pub fn scatter(&self, gpu: &Gpu, codec: CodecArgs, passes: Passes, output: &Handle) {
+        let Work::Scatter(plan, _) = &self.work else { return };
+        let picks = PicksLaunch::new(None.into(), GIVEN.divisor(1));
+        let target = ScatterTarget { axes: &plan.axes, placement: self.placement, output, picks };
+        self.scatter_to(gpu, (codec, passes), target);
+    }
+
+    fn scatter_to(&self, gpu: &Gpu, (codec, passes): (CodecArgs, Passes), target: ScatterTarget) {
         let Work::Scatter(plan, tables) = &self.work else { return };
+        let ScatterTarget { axes, placement, output, picks } = target;
+        let table = |(input, (source, _)): (&Input, &(TileSource, u64))| {
+            Some(range_table(gpu, input.keys.as_ref()?, source, tile_count(&plan.axes)))
+        };
+        // They are found outside the lock, as that may wait for a thread that would wait for the lock.
+        let tables = tables.get().unwrap_or_else(|| {
+            let found = self.inputs.layers.iter().zip(&plan.sources).map(table).collect();
+            tables.get_or_init(|| found)
+        });
         let units = (plan.words / WORDS_PER_UNIT).clamp(LEAST_UNITS, CUBE_UNITS.into()) as u32;
 
         let layers = (self.inputs.layers.iter().zip(&plan.sources).zip(tables))
@@ -316,11 +357,12 @@ impl Launch {
         // Only a dense source fills whole columns of a tile, which would all meet in one bank.
         let row_words = plan.axes[0].side * self.bits / 32;
         let swizzle = (tables[0].is_none() && row_words >= BANKS.into()).then(|| row_words.ilog2());
-        let (tiles, tiled_output) = self.tiles(&plan.axes, output, plan.words, swizzle, units);
+        let (tiles, tiled_output) =
+            self.tiles(axes, (output, placement), plan.words, swizzle, units);
         let output = match passes {
             Passes::Measure => arguments::output(output, 1),
             Passes::Overwrite { .. } => {
-                arguments::output(&bind(output, self.placement.start, self.bits).0, 1)
+                arguments::output(&bind(output, placement.start, self.bits).0, 1)
             }
             _ => tiled_output,
         };
@@ -329,11 +371,12 @@ impl Launch {
         unsafe {
             scatter::launch_unchecked(
                 gpu.client(),
-                cubes(tile_count(&plan.axes)),
+                cubes(tile_count(axes)),
                 CubeDim::new_1d(units),
                 layers.collect(),
                 codec,
                 tiles,
+                picks,
                 fill_words(self.inputs.fill, self.inputs.dtype),
                 output,
                 passes,
@@ -345,12 +388,12 @@ impl Launch {
     fn tiles(
         &self,
         axes: &[TileAxis],
-        output: &Handle,
+        (output, placement): (&Handle, Placement),
         words: u64,
         swizzle: Option<u32>,
         units: u32,
     ) -> (TilesLaunch, OutputArgs) {
-        let (output, margin) = bind(output, self.placement.start, self.bits);
+        let (output, margin) = bind(output, placement.start, self.bits);
         let (row, alignment) = (axes[0], alignment(axes, margin, self.bits));
         let width = if alignment >= (32 * VECTOR_WORDS).into() { widest_chunk(&output) } else { 1 };
         let units = u64::from(units);
@@ -363,7 +406,7 @@ impl Launch {
             width,
             bits: self.bits as u32,
             ragged: (alignment < 32).then_some(lanes as u32),
-            padded: self.placement.pitch.is_some(),
+            padded: placement.pitch.is_some(),
             swizzle,
         };
         (self.fixed.tiles(axes, margin, shape), arguments::output(&output, width))
@@ -375,10 +418,9 @@ fn widest_chunk(output: &Handle) -> u32 {
     if output.size_in_used().is_multiple_of((4 * VECTOR_WORDS).into()) { VECTOR_WORDS } else { 1 }
 }
 
-/// Queues the search for the blocks of each key range of each tile, if the layer is sparse.
-fn range_table(gpu: &Gpu, input: &Input, plan: &Scatter, layer: usize) -> Option<Handle> {
-    let (keys, (source, _)) = (input.keys.as_ref()?, &plan.sources[layer]);
-    let entries = 2 * tile_count(&plan.axes) * size(&source.ranges);
+/// Queues the search for the blocks in each key range of so many `tiles`.
+pub(super) fn range_table(gpu: &Gpu, keys: &BlockKeys, source: &TileSource, tiles: u64) -> Handle {
+    let entries = 2 * tiles * size(&source.ranges);
     let table = gpu.allocate(4 * entries);
     // SAFETY: the search stays below the count of keys, and the table has room for every entry.
     unsafe {
@@ -394,7 +436,7 @@ fn range_table(gpu: &Gpu, input: &Input, plan: &Scatter, layer: usize) -> Option
             entries as u32,
         );
     }
-    Some(table)
+    table
 }
 
 #[cfg(test)]

@@ -11,7 +11,7 @@
 //! | `arguments` | Turns that choice into the kernel's arguments |
 //! | `tensor` | Holds the result |
 //!
-//! `runtime` starts wgpu or CUDA, and has each one's way to allocate and upload.
+//! `rows` takes minibatches from what was uploaded. `runtime` starts wgpu or CUDA, and has each one's way to allocate and upload.
 
 #[cfg(feature = "cubecl")]
 mod arguments;
@@ -20,6 +20,8 @@ mod array;
 // Without a device, a kernel is still chosen and printed, but nothing reads its details.
 #[cfg_attr(not(feature = "cubecl"), expect(dead_code, unused_imports))]
 pub(crate) mod choice;
+#[cfg(feature = "cubecl")]
+mod codes;
 #[cfg(feature = "cubecl")]
 mod copy;
 #[cfg(feature = "cubecl")]
@@ -41,6 +43,8 @@ mod records;
 #[cfg(feature = "cubecl")]
 mod resident;
 #[cfg(feature = "cubecl")]
+mod rows;
+#[cfg(feature = "cubecl")]
 mod runtime;
 #[cfg(feature = "cubecl")]
 pub(crate) mod stream;
@@ -57,6 +61,8 @@ mod wrap;
 pub use device::Gpu;
 #[cfg(feature = "cubecl")]
 pub use resident::Resident;
+#[cfg(feature = "cubecl")]
+pub use rows::GpuCsr;
 #[cfg(feature = "cuda")]
 pub use runtime::cuda::CudaLoan;
 #[cfg(feature = "cubecl")]

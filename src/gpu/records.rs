@@ -52,7 +52,7 @@ impl Gpu {
         let records = self.send_records(&array.records, bytes)?;
         let starts = array.fields.iter().flat_map(|field| &field.starts);
         let starts = Vec::from_iter(starts.map(|&start| start as u32));
-        let starts = self.client.create_from_slice(bytemuck::cast_slice(&starts));
+        let starts = self.send(&starts);
         let assembly = Assembly {
             fields: (array.fields[0].bits, array.fields.get(1).map_or(0, |high| high.bits)),
             bias: array.bias as u32,

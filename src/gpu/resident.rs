@@ -3,32 +3,40 @@
 //! The upload prepares the launches of every shard. Each later materialization only queues them, and
 //! sends nothing more to the device.
 
-use std::ops::Range;
+use std::{ops::Range, sync::OnceLock};
 
 use super::{
     Gpu, GpuTensor, Shard,
     array::{DeviceArray, padded},
     launch::Launch,
     quantize::{BlockGrid, Encoding},
+    rows::RowWindow,
+    tensor::Faults,
     upload::Inputs,
 };
 use crate::{
-    DType, Formula, Operand, Quantization, Result,
+    DType, Error, Formula, Operand, Quantization, Result,
     gpu::choice::LAUNCH_LIMIT,
     layout::{self, Layout, Region, Step, bands, bytes, count, extents, grid_shape},
     plan::Gather,
     values::rule::Rule,
 };
 
+/// A sparse tensor is uploaded in windows of its dense form, however few entries they have.
+const MOST_WINDOWS: u128 = 1 << 14;
+
 /// A tensor on the device that is still sparse. See [`Tensor::upload`](crate::Tensor::upload).
 pub struct Resident {
-    gpu: Gpu,
+    pub(super) gpu: Gpu,
     shape: Vec<u64>,
-    dtype: DType,
+    pub(super) dtype: DType,
     /// Where each shard lies, in order.
     regions: Vec<Region>,
     parts: Vec<ShardWork>,
     formula: Option<Quantization>,
+    /// The word for faults, once a result has had none. No later one can, so it is not read again.
+    faultless: OnceLock<Option<Faults>>,
+    row_windows: OnceLock<Option<Vec<RowWindow>>>,
 }
 
 enum ShardWork {
@@ -50,8 +58,16 @@ fn at_least_1d(gather: &Gather) -> Gather {
 impl Gpu {
     /// Cuts `shape` into shards whose elements, at `bits` each, fit in a buffer.
     pub(super) fn shards(&self, shape: &[u64], dtype: DType, bits: usize) -> Result<Vec<Region>> {
+        self.reserve_dense(shape, dtype).map(|()| self.cut(shape, dtype, bits))
+    }
+
+    pub(crate) fn reserve_dense(&self, shape: &[u64], dtype: DType) -> Result<()> {
+        self.reserve(bytes(&padded(shape, dtype), dtype.lane()))
+    }
+
+    /// [`shards`](Self::shards), whether or not the device can hold them.
+    fn cut(&self, shape: &[u64], dtype: DType, bits: usize) -> Vec<Region> {
         let (padded, dtype) = (padded(shape, dtype), dtype.lane());
-        self.reserve(bytes(&padded, dtype))?;
         let mut unit = vec![1; shape.len()];
         unit.last_mut().into_iter().for_each(|last| *last = (32 / dtype.bits() as u64).max(1));
         let cut = |band: Region| {
@@ -60,7 +76,7 @@ impl Gpu {
                 .map(|(range, &extent)| range.start..range.end.min(extent))
                 .collect()
         };
-        Ok(bands(&padded, self.limit * 8 / bits as u64, &unit).map(cut).collect())
+        bands(&padded, self.limit * 8 / bits as u64, &unit).map(cut).collect()
     }
 
     /// Launches that write the view to a buffer of shape `padded`.
@@ -99,7 +115,15 @@ impl Gpu {
         });
         let widest =
             oversized.fold(dtype.lane().bits(), |bits, operand| bits.max(operand.dtype().bits()));
-        let regions = self.shards(&shape, dtype, widest)?;
+        // Rows can be taken from a sparse tensor that the device could never hold dense.
+        if !elements.storage.is_sparse() || formula.is_some() {
+            self.reserve_dense(&shape, dtype)?;
+        } else if elements.count() > MOST_WINDOWS * u128::from(self.limit.min(LAUNCH_LIMIT)) {
+            return Err(Error::too_large(format!(
+                "the shape {shape:?} has too many elements for a device, stored or not; upload a slice"
+            )));
+        }
+        let regions = self.cut(&shape, dtype, widest);
         let part = |region: &Region| {
             let gpu = self.for_one_upload();
             let operand = |_, operand: &Gather| gpu.dense_operand(&operand.window(region));
@@ -110,7 +134,7 @@ impl Gpu {
         };
         let parts = regions.iter().map(part).collect::<Result<_>>()?;
         let formula = formula.map(|formula| formula.map(|_, operand| operand.as_operand()));
-        Ok(Resident { gpu: self.clone(), shape, dtype, regions, parts, formula })
+        Ok(Resident::new(self, (shape, dtype), regions, parts, formula))
     }
 
     /// An operand in a buffer of its own, where its elements lie flat.
@@ -130,7 +154,7 @@ impl Gpu {
         block: &[u64],
     ) -> Result<Resident> {
         let (shape, dtype) = (gather.shape(), rule.recipe.dtype);
-        self.reserve(bytes(&padded(&shape, dtype), dtype.lane()))?;
+        self.reserve_dense(&shape, dtype)?;
         let operand = |dtype, block: &[u64]| Operand {
             dtype,
             block: Some(Layout::blocks(&shape, block).grain()),
@@ -171,7 +195,7 @@ impl Gpu {
             }
             parts.push(ShardWork::Quantized(grid, shards));
         }
-        Ok(Resident { gpu: self.clone(), shape, dtype, regions, parts, formula: Some(formula) })
+        Ok(Resident::new(self, (shape, dtype), regions, parts, Some(formula)))
     }
 }
 
@@ -190,6 +214,44 @@ fn compact(operand: &Gather) -> (Gather, Layout) {
 }
 
 impl Resident {
+    fn new(
+        gpu: &Gpu,
+        (shape, dtype): (Vec<u64>, DType),
+        regions: Vec<Region>,
+        parts: Vec<ShardWork>,
+        formula: Option<Quantization>,
+    ) -> Self {
+        let (faultless, row_windows) = Default::default();
+        Self { gpu: gpu.clone(), shape, dtype, regions, parts, formula, faultless, row_windows }
+    }
+
+    /// The windows, and the operands if the elements are codes. `None` if a window cuts a row, or if
+    /// rows can only be had from the whole result.
+    pub(super) fn row_windows(&self) -> Option<(&[RowWindow], Option<&Formula<DeviceArray>>)> {
+        let find = || {
+            let mut windows = Vec::<RowWindow>::new();
+            for part in &self.parts {
+                let ShardWork::Moved(launches, _) = part else { return None };
+                for launch in launches {
+                    let first = windows.last().map_or(0, RowWindow::end);
+                    windows.push(RowWindow::new(&self.gpu, launch, first, &self.shape)?);
+                }
+            }
+            Some(windows)
+        };
+        let formula = match &self.parts[..] {
+            [ShardWork::Moved(_, formula)] => formula.as_ref(),
+            _ if self.formula.is_some() => return None,
+            _ => None,
+        };
+        Some((self.row_windows.get_or_init(find).as_deref()?, formula))
+    }
+
+    /// The device.
+    pub fn gpu(&self) -> &Gpu {
+        &self.gpu
+    }
+
     /// The shape of the dense tensor.
     pub fn shape(&self) -> &[u64] {
         &self.shape
@@ -197,8 +259,15 @@ impl Resident {
 
     /// Makes the tensor dense in new buffers.
     pub fn materialize(&self) -> Result<GpuTensor> {
-        let mut dense = GpuTensor::allocate(&self.gpu, self.dtype, &self.shape, &self.regions)?;
-        self.materialize_into(&mut dense).map(|()| dense)
+        self.gpu.reserve_dense(&self.shape, self.dtype)?;
+        self.gpu.together(|| {
+            let mut dense = GpuTensor::allocate(&self.gpu, self.dtype, &self.shape, &self.regions)?;
+            dense.faults = self.faultless.get().cloned().flatten();
+            self.enqueue_into(&mut dense)?;
+            let faults = dense.faults.clone();
+            dense.faults.take_if(|_| self.faultless.get().is_some());
+            dense.finished().inspect(|_| _ = self.faultless.set(faults))
+        })
     }
 
     /// Makes the tensor dense in the buffers of `target`: an earlier result, or the caller's own from

@@ -218,16 +218,18 @@ impl GpuTensor {
     }
 
     pub(super) fn faults(&mut self) -> Handle {
-        let fresh = || Faults {
-            word: self.gpu.client().create_from_slice(&[0; 4]),
-            reported: Arc::default(),
-        };
+        let fresh = || Faults { word: self.gpu.send(&[0_u32]), reported: Arc::default() };
         self.faults.get_or_insert_with(fresh).word.clone()
     }
 
     pub(super) fn run(&mut self, output: &Handle, launches: &[Launch]) {
         let faults = launches.iter().any(Launch::dequantizes).then(|| self.faults());
         launches.iter().for_each(|launch| launch.run(&self.gpu, output, faults.as_ref()));
+    }
+
+    /// The tensor once its work has ended without a fault, which no later call need look for again.
+    pub(super) fn finished(self) -> Result<Self> {
+        self.wait().map(|()| Self { faults: None, ..self })
     }
 
     /// Waits for the queued work on the tensor, and reports whatever went wrong in it.

@@ -18,12 +18,13 @@ use crate::{
     Buffer, DType, Error, Formula, Result, cpu,
     format::bits,
     gpu::choice::Route,
-    layout::{Layout, count, extents, row_major},
+    layout::{Layout, Step, count, extents, row_major},
     plan::{Gather, Layer},
     storage::{ArraySlice, Batch, JoinedSlices},
 };
 
 /// All that one launch reads.
+#[derive(Clone)]
 pub(super) struct Inputs {
     /// The stored elements, after their mirror if they have one.
     pub layers: Vec<Input>,
@@ -47,6 +48,17 @@ impl Inputs {
             dtype,
             fill: 0,
         }
+    }
+
+    /// The same buffers, seen through one more view operation.
+    pub fn then(&self, step: &Step) -> Self {
+        let mut view = self.clone();
+        let operands = view.formula.iter_mut().flat_map(|formula| formula.operands.operands_mut());
+        let inputs = view.layers.iter_mut().chain(operands.map(|operand| &mut operand.input));
+        for layout in inputs.map(|input| &mut input.layout).chain(&mut view.triangle) {
+            *layout = layout.clone().then(step);
+        }
+        view
     }
 
     /// Reads, checks and uploads what a window needs. `None` if that is too much for one launch.

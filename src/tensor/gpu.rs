@@ -26,6 +26,7 @@ impl Tensor {
         {
             return Ok(view);
         }
+        gpu.reserve_dense(self.shape(), self.element_type())?;
         self.upload(gpu)?.materialize().or_else(|error| match self.casts.is_empty() {
             true => Err(error),
             false => Err(name_the_value(&self.values(&Device::Cpu)?, error)),

@@ -14,6 +14,8 @@ mod properties;
 mod quantizing;
 mod random;
 mod records;
+#[cfg(feature = "cubecl")]
+mod resident_rows;
 mod rules;
 mod save;
 mod selections;

@@ -28,7 +28,7 @@ fn cpu(_: &mut Rng, tensor: &Tensor, ops: &[ViewOp], dequantized: Option<DType>)
     on_host(tensor, ops, dequantized).to_dense(&Device::Cpu)
 }
 
-/// Through shards, as a stream, or with the last operations done on the device.
+/// Through shards, as a stream, by a list of rows, or with the last operations done on the device.
 #[cfg(feature = "cubecl")]
 fn gpu(
     rng: &mut Rng,
@@ -38,7 +38,19 @@ fn gpu(
 ) -> Result<Dense> {
     let small =
         crate::gpu().with_buffer_limit(pick(rng, &[1 << 11, 1 << 13, 1 << 15, 1 << 20, 1 << 20]));
-    match rng.u32(..5) {
+    let rows = on_host(tensor, ops, None).shape().first().copied();
+    match rng.u32(..6) {
+        5 if let Some(rows) = rows => {
+            let order = random::permutation(rng, rows as usize);
+            let mut back = Vec::from_iter(0..order.len());
+            back.sort_by_key(|&place| order[place]);
+            let resident = on_host(tensor, ops, dequantized).upload(&small)?;
+            match resident.take(order) {
+                Ok(shuffled) if shuffled.shards().len() == 1 => shuffled.take(0, back)?.to_dense(),
+                Err(error) if !error.to_string().contains("buffer") => Err(error),
+                _ => resident.materialize()?.to_dense(),
+            }
+        }
         0 => on_host(tensor, ops, dequantized).to_dense(&Device::Gpu(small)),
         1 | 2 => on_host(tensor, ops, dequantized).to_gpu(&small)?.to_dense(),
         _ => {

@@ -27,7 +27,14 @@ pub struct DeviceHandle {
 struct SharedBuffer {
     /// One loan serves all consumers, so the buffer comes back only once.
     loan: OnceLock<Arc<CudaLoan>>,
-    _trim: Option<TrimOnDrop>,
+    /// Set if the buffer is large. One that was lent comes back by itself, and needs no trim.
+    large_on: Option<Gpu>,
+}
+
+impl Drop for SharedBuffer {
+    fn drop(&mut self) {
+        drop(self.large_on.take().filter(|_| self.loan.get().is_none()).map(TrimOnDrop));
+    }
 }
 
 /// Python may make no more tensors for a long time, while PyTorch needs the memory.
@@ -45,8 +52,8 @@ impl From<GpuTensor> for DeviceHandle {
         /// Beside making so many bytes, a look at the pool costs little.
         const LARGE: u64 = 64 << 20;
         let is_large = tensor.shards().iter().any(|shard| shard.handle().size() >= LARGE);
-        let _trim = is_large.then(|| TrimOnDrop(tensor.gpu().clone()));
-        let buffer = Arc::new(SharedBuffer { loan: OnceLock::new(), _trim });
+        let large_on = is_large.then(|| tensor.gpu().clone());
+        let buffer = Arc::new(SharedBuffer { loan: OnceLock::new(), large_on });
         Self { tensor, buffer, is_lent: Arc::default() }
     }
 }
@@ -80,12 +87,14 @@ impl DeviceHandle {
         py: Python<'_>,
         work: impl FnOnce(&GpuTensor) -> Result<T> + Send,
     ) -> PyResult<T> {
-        run(py, || {
-            if self.is_lent.load(Relaxed) {
-                self.tensor.gpu().synchronize()?;
-            }
-            work(&self.tensor)
-        })
+        py.detach(|| self.after_writes().and_then(work)).map_err(raise)
+    }
+
+    fn after_writes(&self) -> Result<&GpuTensor> {
+        if self.is_lent.load(Relaxed) {
+            self.tensor.gpu().synchronize()?;
+        }
+        Ok(&self.tensor)
     }
 }
 
@@ -184,7 +193,7 @@ impl DeviceHandle {
             DType::F8E8M0 => tensor.dequantize(DType::F32)?.to_dense(),
             _ => tensor.to_dense(),
         };
-        self.read(py, |tensor| Tensor::from_dense(download(tensor)?)).map(Handle)
+        run(py, || Tensor::from_dense(download(self.after_writes()?)?)).map(Handle)
     }
 
     fn dlpack<'py>(
@@ -214,8 +223,35 @@ impl ResidentHandle {
 
 #[pymethods]
 impl ResidentHandle {
-    fn materialize(&self, py: Python<'_>) -> PyResult<DeviceHandle> {
-        run(py, || self.resident.materialize()).map(DeviceHandle::from)
+    /// All rows, or the listed ones. If they are `for_lending`, the loan is made in the same call to
+    /// the device. This takes less time than waking another thread would, so it stays on this one.
+    fn dense(
+        &self,
+        py: Python<'_>,
+        rows: Option<PyReadonlyArray1<'_, i64>>,
+        for_lending: bool,
+    ) -> PyResult<DeviceHandle> {
+        let (resident, rows) = (&self.resident, rows.map(|rows| rows.as_array().to_vec()));
+        let calls = || {
+            let dense = rows.map_or_else(|| resident.materialize(), |rows| resident.take(rows))?;
+            let handle = DeviceHandle::from(dense);
+            if for_lending && !handle.tensor.is_quantized() {
+                handle.lend()?;
+            }
+            Ok(handle)
+        };
+        py.detach(|| resident.gpu().together(calls)).map_err(raise)
+    }
+
+    /// The pointers, the indices and the values of these rows.
+    fn sparse(
+        &self,
+        py: Python<'_>,
+        rows: PyReadonlyArray1<'_, i64>,
+    ) -> PyResult<[DeviceHandle; 3]> {
+        let rows = rows.as_array().to_vec();
+        let csr = py.detach(|| self.resident.take_sparse(rows)).map_err(raise)?;
+        Ok([csr.pointers, csr.indices, csr.values].map(DeviceHandle::from))
     }
 }
 

@@ -125,17 +125,19 @@ impl Foreign {
             Error::request(format!("a tensor cannot hold DLPack's type {code} of {bits} bits"))
         })?;
         let strides = array.strides_or_compact().map_err(|it| Error::request(it.to_string()))?;
-        let reaches = array.shape().iter().zip(&*strides).map(|(n, stride)| (n - 1) * stride);
+        // CuPy divides a negative stride by the element's size as if it were unsigned.
+        let size = found.element_size() as i64;
+        let strides = Vec::from_iter(strides.iter().map(|stride| stride.wrapping_mul(size) / size));
+        let reaches = array.shape().iter().zip(&strides).map(|(n, stride)| (n - 1) * stride);
         let (lowest, highest) = match array.num_elements() {
             0 => (0, -1),
             _ => reaches.fold((0, 0), |(low, high), by| (low + by.min(0), high + by.max(0))),
         };
-        let size = found.element_size() as i64;
         let start = array.byte_offset() as i64 + lowest * size;
         let start = array.data_ptr().cast::<u8>().wrapping_offset(start as isize);
         let span = std::ptr::slice_from_raw_parts(start, ((highest - lowest + 1) * size) as usize);
         let shape = array.shape().iter().map(|&extent| extent as u64).collect();
-        let at = Strided { shape, strides: strides.into(), offset: -lowest as u64 };
+        let at = Strided { shape, strides, offset: -lowest as u64 };
         Ok(Self { _owner: owner, dtype, span, at })
     }
 }

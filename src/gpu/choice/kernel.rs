@@ -70,6 +70,8 @@ pub(crate) struct Job {
     pub pitch: Option<u64>,
     /// The words of shared memory that a tile may have.
     pub tile_words: u64,
+    /// Whether a tile has only one coordinate of the first axis.
+    pub by_rows: bool,
 }
 
 pub(crate) enum Kernel {
@@ -202,18 +204,32 @@ impl Job {
                 return Kernel::Transpose(transpose);
             }
         }
+        let mut scatter = self.best_tiles(&stages);
+        scatter.iter_mut().for_each(|scatter| join_rows(&mut scatter.axes));
+        scatter.map_or(Kernel::Gather, Kernel::Scatter)
+    }
+
+    /// Tiles from which any list of a sparse tensor's rows can be built.
+    pub fn row_tiles(&self) -> Option<Scatter> {
+        let stages: Option<Vec<&Stage>> = self.layers.iter().map(Layout::single_stage).collect();
+        let stages = stages.filter(|_| self.sparse && !self.tests_triangle)?;
+        let mut scatter = Self { by_rows: true, ..self.clone() }.best_tiles(&stages)?;
+        let rows = scatter.axes.pop();
+        join_rows(&mut scatter.axes);
+        scatter.axes.extend(rows);
+        Some(scatter)
+    }
+
+    fn best_tiles(&self, stages: &[&Stage]) -> Option<Scatter> {
         let few = self
             .stored
             .is_some_and(|stored| u128::from(stored) * VERY_SPARSE <= count(stages[0].shape()));
         let direct = (few && self.bits == 32 && !self.scaled)
-            .then(|| self.scatter_in(self.tile_words, &stages, None, BITS_PER_RANGE));
-        let direct = direct.flatten().filter(|tiles| self.keeps_lines_whole(tiles));
-        let mut scatter = match direct {
+            .then(|| self.scatter_in(self.tile_words, stages, None, BITS_PER_RANGE));
+        match direct.flatten().filter(|tiles| self.keeps_lines_whole(tiles)) {
             Some(tiles) => Some(Scatter { overwrites: true, ..tiles }),
-            None => self.scatter(&stages, None).filter(|_| self.sparse || self.bits == 32),
-        };
-        scatter.iter_mut().for_each(|scatter| join_rows(&mut scatter.axes));
-        scatter.map_or(Kernel::Gather, Kernel::Scatter)
+            None => self.scatter(stages, None).filter(|_| self.sparse || self.bits == 32),
+        }
     }
 
     fn has_long_runs(&self, stage: &Stage) -> bool {
@@ -255,7 +271,10 @@ impl Job {
         let capacity = words * 32 / self.bits;
         // A square tile suits either stored order, but a row is at least a memory line.
         let row = (1 << (capacity.ilog2() / 2)).max(LINE_BITS / self.bits);
-        let tile = choose_tile(stages, row, capacity);
+        let thin = usize::from(self.by_rows);
+        let inner = |stage: &&Stage| Stage { axes: stage.axes[thin..].into(), ..(*stage).clone() };
+        let inner = Vec::from_iter(stages.iter().map(inner));
+        let tile = [vec![1; thin], choose_tile(&Vec::from_iter(&inner), row, capacity)].concat();
         let axes = tile_axes(stages[0], &tile, &self.output_strides(stages[0]));
         let cut = |stage: &&Stage| {
             stage.axes.iter().map(|axis| (axis.offset, axis.uncut())).collect::<Vec<_>>()
@@ -264,7 +283,7 @@ impl Job {
         let cut_alike = stages.iter().all(|stage| cut(stage) == cut(&stages[0]));
         // A digit without small factors can leave a tile with next to nothing.
         let well_filled =
-            EMPTIEST_TILE * count(&tile) >= count(stages[0].shape()).min(capacity.into());
+            EMPTIEST_TILE * count(&tile) >= count(inner[0].shape()).min(capacity.into());
         let spare = SPARE_SCATTER_TILES * u128::from(capacity);
         if !(cut_alike && well_filled && overhang_little(&axes, spare)) {
             return None;

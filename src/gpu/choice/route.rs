@@ -100,6 +100,7 @@ impl Gather {
             bits: self.dtype().bits().min(32) as u64,
             pitch: None,
             tile_words: TILE_WORDS,
+            by_rows: false,
         }
     }
 }

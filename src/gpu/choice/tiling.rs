@@ -53,7 +53,7 @@ pub(crate) struct TileAxis {
 
 /// Where the stored elements of each tile are, and where they go in it. Each list of digits starts
 /// with the innermost one.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct TileSource {
     /// The lowest key and offset of the first tile, and the local index of the element there.
     pub first: [i64; 3],

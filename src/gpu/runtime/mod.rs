@@ -33,6 +33,15 @@ impl Runtime {
         }
     }
 
+    /// Whether kernels may use the inline PTX of Ampere.
+    pub fn takes_ptx(&self) -> bool {
+        match self {
+            #[cfg(feature = "cuda")]
+            Self::Cuda(context, _) => context.takes_ptx,
+            _ => false,
+        }
+    }
+
     pub fn allocate(&self, client: &Client, bytes: u64) -> Handle {
         match self {
             #[cfg(feature = "cuda")]

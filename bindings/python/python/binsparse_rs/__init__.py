@@ -10,7 +10,8 @@ import numpy as np
 from . import _core
 from ._core import Meter
 from ._cuda import empty_cache
-from ._device import DeviceTensor, ResidentTensor
+from ._device import DeviceTensor
+from ._resident import ResidentTensor
 from ._errors import (
     ChangedError,
     DeviceError,

@@ -99,7 +99,8 @@ class DeviceHandle:
 
 @final
 class ResidentHandle:
-    def materialize(self) -> DeviceHandle: ...
+    def dense(self, rows: NDArray[np.int64] | None, for_lending: bool) -> DeviceHandle: ...
+    def sparse(self, rows: NDArray[np.int64]) -> list[DeviceHandle]: ...
 
 @final
 class ManyHandle:

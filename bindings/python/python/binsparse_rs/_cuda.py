@@ -3,12 +3,13 @@
 import re
 import sys
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from . import _core
 from ._errors import DeviceError, RequestError
 
 T = TypeVar("T")
+DLPACK_CUDA = 2
 
 _started: set[int] = set()
 
@@ -22,6 +23,18 @@ def index_of(device: object) -> int:
         return int(named[1])
     torch = sys.modules.get("torch")
     return int(torch.cuda.current_device()) if torch and torch.cuda.is_initialized() else 0
+
+
+def on_host(indices: Any) -> Any:
+    """Indices as they are, or a copy of them if they are on a CUDA device."""
+    if getattr(indices, "is_cuda", False):
+        return indices.cpu().numpy()
+    where = getattr(indices, "__dlpack_device__", None)
+    if where and where()[0] == DLPACK_CUDA:
+        from ._tensor import from_array
+
+        return from_array(indices).to_numpy()
+    return indices
 
 
 def on_device(index: int, work: Callable[[], T]) -> T:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, Self
 from numpy.typing import NDArray
 
 from . import _core
-from ._cuda import on_device
+from ._cuda import DLPACK_CUDA, on_device
 from ._errors import RequestError
 from ._types import type_name
 from ._views import Views
@@ -13,7 +13,7 @@ from ._views import Views
 if TYPE_CHECKING:
     from ._tensor import Tensor
 
-DLPACK_CUDA = 2
+
 
 
 class DeviceTensor(Views):
@@ -129,7 +129,8 @@ class DeviceTensor(Views):
         """The values as a `torch.Tensor`, which on this device shares their memory if it can."""
         import torch
 
-        shared = torch.from_dlpack(self)
+        # All work on the tensor has ended, so PyTorch need not be asked for its stream.
+        shared = torch.from_dlpack(self.__dlpack__())
         return shared if device is None else shared.to(device)
 
     def __dlpack__(
@@ -148,29 +149,3 @@ class DeviceTensor(Views):
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return DLPACK_CUDA, self._handle.index
-
-
-class ResidentTensor:
-    """A tensor on a CUDA device that is still sparse or packed. See `Tensor.upload`."""
-
-    __slots__ = ("_handle", "_index", "dtype", "element_type", "shape")
-
-    def __init__(self, handle: _core.ResidentHandle, index: int, source: Views) -> None:
-        self._handle, self._index = handle, index
-        self.shape, self.dtype, self.element_type = source.shape, source.dtype, source.element_type
-
-    def __repr__(self) -> str:
-        return f"<binsparse_rs.ResidentTensor {self.shape} on {self.device}>"
-
-    @property
-    def device(self) -> str:
-        """The device, such as `"cuda:0"`."""
-        return f"cuda:{self._index}"
-
-    def to_device(self) -> DeviceTensor:
-        """Makes the tensor dense in new memory, and sends nothing more to the device."""
-        return DeviceTensor(on_device(self._index, self._handle.materialize))
-
-    def to_torch(self) -> Any:
-        """`to_device().to_torch()`."""
-        return self.to_device().to_torch()

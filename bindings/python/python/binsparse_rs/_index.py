@@ -15,6 +15,8 @@ from typing import Any, SupportsIndex, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from ._cuda import on_host
+
 Item: TypeAlias = SupportsIndex | slice | EllipsisType | Sequence[Any] | NDArray[Any] | None
 Key: TypeAlias = Item | tuple[Item, ...]
 _Parsed: TypeAlias = int | slice | EllipsisType | NDArray[Any] | None
@@ -82,7 +84,7 @@ def _parse(item: Item) -> _Parsed:
     if item is None or item is Ellipsis or isinstance(item, slice) or type(item) is int:
         return item
     if getattr(item, "ndim", 0) > 0 or isinstance(item, Sequence):
-        array = np.asarray(item)
+        array = np.asarray(on_host(item))
         # NumPy makes floats of an empty list.
         if array.size == 0 and isinstance(item, Sequence):
             return array.astype(np.int64)

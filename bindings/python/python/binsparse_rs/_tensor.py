@@ -13,10 +13,11 @@ from numpy.typing import DTypeLike, NDArray
 
 from . import _core, _export, _index, _to_torch
 from ._cuda import index_of, on_device
-from ._device import DeviceTensor, ResidentTensor
+from ._device import DeviceTensor
 from ._errors import RequestError
 from ._import import shares_memory, to_handle
 from ._numpy import ArrayBehaviour
+from ._resident import ResidentTensor, Upload
 from ._types import type_name
 from ._views import Integers, Views, integers
 
@@ -286,7 +287,7 @@ class Tensor(Views, ArrayBehaviour):
         """Checks the stored data and sends it to a CUDA device, to be made dense many times."""
         index = index_of(device)
         handle = on_device(index, lambda: self._handle.upload(index))
-        return ResidentTensor(handle, index, self)
+        return ResidentTensor(Upload(handle, index, self.shape, self.dtype, self.element_type))
 
     def to_scipy(self, format: str | None = None, *, copy: bool = True) -> Any:
         """A SciPy sparse array. CSR, CSC and BSR stay what they are; all else becomes COO.

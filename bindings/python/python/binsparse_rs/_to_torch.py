@@ -97,13 +97,17 @@ def _sparse(handle: _core.Handle, device: object, may_choose: bool) -> Any:
     if layout.kind == "bsr":
         bits = bits.reshape(-1, *layout.numbers)
     values = _moved(bits, device, handle.element_type)
-    # The core has checked the indices, which PyTorch would otherwise warn about.
     if layout.kind == "coo":
         coordinates = _moved(np.stack(indices, dtype=np.int64), device)
-        return torch.sparse_coo_tensor(
-            coordinates, values, shape, is_coalesced=True, check_invariants=False
-        )
+        return checked_sparse("coo", coordinates, values, shape, is_coalesced=True)
     name = "bsr" if layout.kind == "bsr" else "csr" if layout.numbers == (0,) else "csc"
     parts = *(_moved(array, device) for array in indices), values
-    make = getattr(torch, f"sparse_{name}_tensor")
-    return make(*parts, shape, device=values.device, check_invariants=False)
+    return checked_sparse(name, *parts, shape, device=values.device)
+
+
+def checked_sparse(layout: str, *parts: Any, **options: Any) -> Any:
+    """A sparse tensor of parts that the core has checked, which PyTorch would warn about."""
+    import torch
+
+    with torch.sparse.check_sparse_tensor_invariants(False):
+        return getattr(torch, f"sparse_{layout}_tensor")(*parts, **options)

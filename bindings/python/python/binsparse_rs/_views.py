@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from . import _core, _index
+from ._cuda import on_host
 
 Integers: TypeAlias = SupportsIndex | Iterable[SupportsIndex]
 
@@ -106,7 +107,7 @@ class Views:
         if out is not None or mode != "raise":
             # On a TypeError, `numpy.take` reads the tensor and does the work itself.
             raise TypeError("a view takes neither `out` nor another `mode`")
-        positions = np.asarray(indices)
+        positions = np.asarray(on_host(indices))
         if positions.dtype == bool or positions.size == 0:
             positions = positions.astype(np.int64)
         if axis is None:

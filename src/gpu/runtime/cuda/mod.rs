@@ -10,9 +10,9 @@ use std::{
 };
 
 use cubecl::{
-    Device,
+    Compiler, Device,
     client::Client,
-    cuda::{CudaDevice, CudaRuntime},
+    cuda::{CudaCompiler, CudaDevice, CudaRuntime},
     server::Handle,
 };
 use cudarc::{
@@ -28,7 +28,7 @@ pub use sharing::CudaLoan;
 use super::Runtime;
 use crate::{
     Detail, Error, Gpu, Result,
-    gpu::fault::{self, explain, guard},
+    gpu::fault::{self, explain},
     system::panics,
 };
 
@@ -61,6 +61,7 @@ fn lock<T>(shared: &Mutex<T>) -> MutexGuard<'_, T> {
 pub(in crate::gpu) struct Context {
     index: usize,
     raw: sys::CUcontext,
+    pub takes_ptx: bool,
     /// Those that no upload is using.
     uploaders: Mutex<Vec<staging::Uploader>>,
 }
@@ -81,7 +82,12 @@ impl Context {
         let device = driver::device::get(index as i32).map_err(failure)?;
         // SAFETY: the driver has just given us the device.
         let raw = unsafe { driver::primary_ctx::retain(device) }.map_err(failure)?;
-        let context = Self { index, raw, uploaders: Mutex::default() };
+        let major = sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR;
+        // SAFETY: as above.
+        let major = unsafe { driver::device::get_attribute(device, major) }.map_err(failure)?;
+        // CubeCL's LLVM backend has no inline assembly. Ampere has the capability 8.
+        let takes_ptx = major >= 8 && CudaCompiler::default().lang_tag() == "cuda";
+        let context = Self { index, raw, takes_ptx, uploaders: Mutex::default() };
         context.prepare_uploaders()?;
         Ok(retained.entry(index).or_insert(Box::leak(Box::new(context))))
     }
@@ -106,7 +112,7 @@ impl Context {
 /// The address of a buffer, and what keeps it there.
 fn address(client: &Client, handle: &Handle) -> Result<(u64, Box<dyn Send>)> {
     type Server = <CudaRuntime as cubecl_runtime::runtime::Runtime>::Server;
-    let resource = guard(client, || {
+    let resource = fault::together(client, || {
         // This names a failed allocation as one, where the next call would only miss the buffer.
         client.check([handle]).map_err(explain)?;
         client.get_resource::<Server>(handle.clone()).map_err(explain)

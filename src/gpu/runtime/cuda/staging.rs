@@ -17,7 +17,7 @@ use super::{Context, address, failure, lock};
 use crate::{
     Result,
     gpu::{
-        fault::{finish, guard},
+        fault::{finish, guard, together},
         runtime::Transfer,
     },
     storage::JoinedSlices,
@@ -93,14 +93,17 @@ impl Context {
     /// Fills the buffers, and returns when the device has all the bytes.
     pub(in crate::gpu) fn write(&self, client: &Client, transfers: &[Transfer]) -> Result<()> {
         let (mut parts, mut held) = (Vec::new(), Vec::new());
-        for (handle, slices) in transfers {
-            let (start, hold) = address(client, handle)?;
-            let part = |offset| Part { slices, offset, address: start + offset as u64 };
-            parts.extend((0..slices.len()).step_by(SLOT_BYTES).map(part));
-            held.push(hold);
-        }
+        let earlier_work = together(client, || {
+            for (handle, slices) in transfers {
+                let (start, hold) = address(client, handle)?;
+                let part = |offset| Part { slices, offset, address: start + offset as u64 };
+                parts.extend((0..slices.len()).step_by(SLOT_BYTES).map(part));
+                held.push(hold);
+            }
+            Ok(client.sync())
+        })?;
         // Queued launches may still use this memory under its last owner.
-        finish(client, || client.sync())?;
+        finish(client, || earlier_work)?;
         let next = AtomicUsize::new(0);
         let work = |_| {
             let idle = lock(&self.uploaders).pop();
