@@ -6,7 +6,7 @@ Usage: python benches/gpu_rows.py
 import time
 from collections.abc import Callable
 from statistics import median
-from typing import Any
+from typing import Any, cast
 
 import binsparse_rs as bsp
 import cupy
@@ -35,7 +35,7 @@ def compare(shape: list[int], density: float) -> None:
     pointers, indices, values = matrix(density, shape).arrays().values()
     theirs = sparse.csr_matrix(tuple(map(cupy.asarray, (values, indices, pointers))), tuple(shape))
     theirs.has_canonical_format = True
-    ours, random = bsp.from_array(theirs.get()).upload(), np.random.default_rng(0)
+    ours, random = cast(bsp.Tensor, bsp.from_array(theirs.get())).upload(), np.random.default_rng(0)
     for size in (128, 1024, 8192):
         lists = [random.choice(shape[0], size, replace=False) for _ in range(40)]
         expected = torch.from_dlpack(theirs[lists[0]].toarray())
@@ -44,7 +44,9 @@ def compare(shape: list[int], density: float) -> None:
         on_device = [cupy.asarray(rows) for rows in lists]
         peer = timed(lambda rows: theirs[rows].toarray(), on_device)
         own = timed(lambda rows: ours[rows].to_torch(), lists)
-        listed_there = timed(lambda rows: ours[rows].to_torch(), list(map(torch.from_dlpack, on_device)))
+        listed_there = timed(
+            lambda rows: ours[rows].to_torch(), list(map(torch.from_dlpack, on_device))
+        )
         own_sparse = timed(lambda rows: ours[rows].to_torch(sparse=True), lists)
         peer_sparse = timed(theirs.__getitem__, on_device)
         print(

@@ -19,6 +19,7 @@ mod gpu;
 mod io;
 mod layout;
 mod plan;
+mod rows;
 mod storage;
 mod system;
 mod tensor;
@@ -59,8 +60,8 @@ pub use system::{
     watch::{Progress, Watcher},
 };
 pub use tensor::{
-    ArrayInspection, Device, DeviceName, HostView, Inspection, OperandInspection, ShapeStep,
-    StoredArray, Tensor,
+    ArrayInspection, BatchOptions, Batches, Device, DeviceName, HostView, Inspection, Minibatch,
+    OperandInspection, ShapeStep, StoredArray, Tensor,
     open::{OpenOptions, Validation, open, open_group, validate},
     pattern::{Pattern, PatternCell},
     save::{CheckpointPacking, SaveOptions, Stamp, write_file},

@@ -7,7 +7,7 @@ use binsparse::{
 use crate::{
     options::{Input, Views, has_extension, of_output, unnamed},
     signals, terminal,
-    values::{Values, is_whole},
+    values::Values,
 };
 
 /// Store a tensor, or all of a file's, in another container, layout or type
@@ -148,7 +148,7 @@ impl Convert {
             all = all.map(&self.matching, move |name, tensor| {
                 let tensor = views.apply(tensor)?;
                 let is_spared =
-                    spares_integers && !tensor.is_quantized() && is_whole(tensor.dtype());
+                    spares_integers && !tensor.is_quantized() && tensor.dtype().is_whole();
                 if is_spared { Ok(tensor) } else { values.apply(name, tensor) }
             })?;
         }

@@ -52,18 +52,13 @@ impl Block {
     }
 }
 
-/// Whether a type has only whole numbers.
-pub fn is_whole(dtype: DType) -> bool {
-    dtype.is_signed_integer() || dtype.is_unsigned_integer() || dtype == DType::Bool
-}
-
 impl Values {
     pub fn changes_any(&self) -> bool {
         self.dtype.is_some() || self.quantize.is_some()
     }
 
     pub fn makes_floats(&self) -> bool {
-        !self.dtype.is_some_and(is_whole)
+        !self.dtype.is_some_and(DType::is_whole)
     }
 
     /// `name` tells the tensor from others in the report.

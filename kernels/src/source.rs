@@ -270,16 +270,21 @@ impl Operands {
             }
             right = carries & 0x8000_8000u32 == 0;
         } else if comptime!(formula.ordinary_scales().is_some()) {
+            let scale = comptime!(formula.part(0).scale.unwrap_or(0));
+            let distinct = comptime!(if self.shared { 1 } else { size });
             #[unroll]
-            for index in 0..size {
-                let first =
-                    comptime!(if self.shared { 0 } else { index as usize * formula.count() });
-                let scale = numbers[comptime!(first + formula.part(0).scale.unwrap_or(0))];
-                if comptime!(index == 0 || !self.shared) {
-                    right = right && is_ordinary(scale, formula);
+            for index in 0..distinct {
+                let own = numbers[comptime!(index as usize * formula.count() + scale)];
+                right = right && is_ordinary(own, formula);
+            }
+            if right {
+                #[unroll]
+                for index in 0..size {
+                    let own =
+                        numbers[comptime!((index % distinct) as usize * formula.count() + scale)];
+                    let code = field(codes, index, comptime!(formula.part(0).format.bits));
+                    set_field(words, ordinary_product(code, own, formula), index, values.bits);
                 }
-                let code = field(codes, index, comptime!(formula.part(0).format.bits));
-                set_field(words, ordinary_product(code, scale, formula), index, values.bits);
             }
         } else {
             right = self.carefully(codes, numbers, least, words, size) == 0;

@@ -39,7 +39,11 @@ pub(crate) fn materialize(gather: &Gather, out: &mut [u8], zeroed: bool) -> Resu
     }
     if gather.storage.is_sparse() {
         let fill = gather.fill()?;
-        if fill != 0 || !zeroed {
+        let rows = gather.as_rows().filter(|rows| !rows.is_turned && rows.has_entries());
+        if let Some(rows) = rows.filter(|_| width >= 8) {
+            let fill = (fill != 0 || !zeroed).then_some(fill);
+            return rows.write_dense(&SharedOutput::new(out, width), fill);
+        } else if fill != 0 || !zeroed {
             out.par_chunks_mut(HUGE_PAGE_BYTES / 2)
                 .try_for_each(|part| checkpoint().map(|()| bits::fill(part, fill, width)))?;
         } else if touches_every_page_early(gather, out.len()) {

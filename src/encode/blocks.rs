@@ -29,6 +29,21 @@ pub(super) struct Blocks<'a, E: Entry> {
     size: u64,
 }
 
+/// Cuts sorted entries into parts of so many `blocks`, or of one if that is 0. There is one part at least.
+pub(super) fn at_most<'a, E: Entry>(
+    mut entries: &'a [E],
+    keys: &Keys,
+    blocks: u64,
+) -> Vec<&'a [E]> {
+    let (block, mut parts) = (|entry: &E| entry.key() >> keys.offset_bits, Vec::new());
+    while entries.len() as u64 > blocks.max(1) {
+        let part = entries.chunk_by(|a, b| block(a) == block(b)).take(blocks.max(1) as usize);
+        parts.extend(entries.split_off(..part.map(<[E]>::len).sum::<usize>()));
+    }
+    parts.extend((parts.is_empty() || !entries.is_empty()).then_some(entries));
+    parts
+}
+
 impl<'a, E: Entry> Blocks<'a, E> {
     pub fn new(all: &'a [E], coding: &'a Keys, target: &Descriptor) -> Result<Self> {
         let (tail, shift) = (target.tail_start(), coding.offset_bits);

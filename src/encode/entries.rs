@@ -8,14 +8,18 @@ use std::{
     },
 };
 
+use rayon::prelude::*;
+
+use super::runs::Runs;
 use crate::{
     Descriptor, Error, Result, Structure,
     format::bits,
+    io::Scratch,
     layout::{Layout, Points},
     plan::Gather,
     storage::{
         keys::{self, Keys},
-        sort::Entry,
+        sort::{self, Entry},
     },
     system::memory,
 };
@@ -75,50 +79,75 @@ impl<'a> Elements<'a> {
         })
     }
 
-    pub fn entries<E: Entry>(&self, keys: &Keys) -> Result<Unsorted<E>> {
+    /// All entries with their keys. Those that `scratch` has no room for are sorted into runs.
+    pub fn entries<'k, E: Entry>(
+        &self,
+        keys: &'k Keys,
+        scratch: &Scratch,
+    ) -> Result<Gathered<'k, E>> {
         const WHAT: &str = "sorting the entries";
-        let threads = rayon::current_num_threads();
+        let (threads, runs) = (rayon::current_num_threads(), Runs::new::<E>(keys, scratch));
+        // All threads together hold four bands, and each sorts its share with as much again.
+        let share = (runs.band().saturating_mul(4) / threads).max(1);
         let likely = self.gather.count().min(self.gather.storage.stored_elements().into());
-        let arena = |_| {
-            let mut arena = Vec::<E>::with_capacity(likely.min(1 << 22) as usize);
+        let arena = || {
+            let mut arena = Vec::<E>::with_capacity(share.min(likely.min(1 << 22) as usize));
             memory::advise_huge_pages(arena.spare_capacity_mut());
-            Mutex::new(arena)
+            arena
         };
-        let arenas: Vec<_> = (0..threads).map(arena).collect();
+        let arenas: Vec<_> = (0..threads).map(|_| Mutex::new(arena())).collect();
         let total = AtomicU64::new(0);
         let pieces = self.visit(|Points { columns, sources }, values| {
             let total = total.fetch_add(sources.len() as u64, Relaxed);
-            memory::reserve(u128::from(total) * 2 * size_of::<E>() as u128, WHAT)?;
+            if scratch.band().is_none() {
+                memory::reserve(u128::from(total) * 2 * size_of::<E>() as u128, WHAT)?;
+            }
             let pairs = keys.of(columns, sources.len()).into_iter().zip(&sources);
             let thread = rayon::current_thread_index().unwrap_or(0) % threads;
-            let mut arena = arenas[thread].lock().expect("no thread panics");
+            let mut own = arenas[thread].lock().expect("no thread panics");
+            if !own.is_empty() && own.len() + sources.len() > share {
+                runs.push(std::mem::take(&mut *own))?;
+                *own = arena();
+            }
             let full = |_| Error::too_large(format!("{WHAT} needs more memory than is free"));
-            arena.try_reserve(sources.len()).map_err(full)?;
-            let start = arena.len();
+            own.try_reserve(sources.len()).map_err(full)?;
+            let start = own.len();
             match self.gather.dtype().bits() {
-                width @ ..8 => arena.extend(pairs.map(|(key, &k)| E::new(key, bits::get(values, width, k)))),
+                width @ ..8 => own.extend(pairs.map(|(key, &k)| E::new(key, bits::get(values, width, k)))),
                 width => bits::with_bytes!(width, N => {
-                    arena.extend(pairs.map(move |(key, &k)| E::new(key, bits::get(values, 8 * N, k))));
+                    own.extend(pairs.map(move |(key, &k)| E::new(key, bits::get(values, 8 * N, k))));
                 }),
             }
-            Ok((thread, start..arena.len()))
+            Ok((thread, start..own.len()))
         })?;
         let arenas = arenas.into_iter().map(|arena| arena.into_inner().expect("no thread panics"));
-        Ok(Unsorted { arenas: arenas.collect(), pieces })
+        Ok(Gathered { arenas: arenas.collect(), pieces, runs, keys, len: total.into_inner() })
     }
 }
 
 /// Entries in one allocation for each thread: many small ones would cost more in page faults than
 /// the sort does.
-pub(super) struct Unsorted<E> {
+pub(super) struct Gathered<'a, E> {
     arenas: Vec<Vec<E>>,
+    /// Unless there are runs: the entries in the source's order, by their arena and their place there.
     pieces: Vec<(usize, Range<usize>)>,
+    runs: Runs<'a>,
+    keys: &'a Keys,
+    pub len: u64,
 }
 
-impl<E> Unsorted<E> {
-    /// The entries in the source's order, in pieces that are not empty.
-    pub fn pieces(&self) -> Vec<&[E]> {
-        let pieces = self.pieces.iter().filter(|(_, range)| !range.is_empty());
-        pieces.map(|(arena, range)| &self.arenas[*arena][range.clone()]).collect()
+impl<E: Entry> Gathered<'_, E> {
+    /// Gives `visit` the entries in order, in one band or more, which cut no block.
+    pub fn for_each_band(self, mut visit: impl FnMut(&[E]) -> Result<()>) -> Result<()> {
+        let Self { arenas, pieces, runs, keys, .. } = self;
+        if !runs.is_empty() {
+            arenas.into_par_iter().try_for_each(|arena| runs.push(arena))?;
+            return runs.merge(visit);
+        }
+        let pieces = pieces.into_iter().filter(|(_, range)| !range.is_empty());
+        let sorted =
+            sort::sorted(&Vec::from_iter(pieces.map(|(k, range)| &arenas[k][range])), keys)?;
+        drop(arenas);
+        visit(&sorted)
     }
 }

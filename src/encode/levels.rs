@@ -1,16 +1,13 @@
-//! From the sorted blocks to pointers and indices.
+//! From the sorted blocks, a band at a time, to pointers and indices.
 
 use std::{borrow::Cow, ops::Range};
 
 use rayon::prelude::*;
 
-use super::Encoded;
+use super::{Encoded, Job, indices::Indices};
 use crate::{
-    Buffer, DType, Descriptor, Error, Result,
-    format::{
-        bits,
-        descriptor::{indices_name, pointers_name, sparse_dims},
-    },
+    Descriptor, Error, Result,
+    format::descriptor::{indices_name, pointers_name, sparse_dims},
     layout::{bytes, count},
     storage::{
         keys::Keys,
@@ -39,77 +36,109 @@ fn reserve_pointers(parents: u128, dim: usize) -> Result<()> {
     })
 }
 
-/// Stores the sparse levels, from the last one up. `nodes` has an entry under each of its positions.
-pub(super) fn store<E: Entry>(
-    encoded: &mut Encoded,
-    keys: &Keys,
-    mut nodes: Cow<[E]>,
-    wanted: &[(String, DType)],
-) -> Result<()> {
-    let shape = encoded.descriptor.storage_shape.clone();
-    let mut levels: Vec<_> = sparse_dims(&encoded.descriptor.levels).collect();
-    let mut put = |name: String, dtype, data| {
-        encoded.put(&name, dtype, data);
-        let types = encoded.descriptor.index_types.iter_mut();
-        types.filter(|(known, _)| *known == name).for_each(|(_, known)| *known = dtype);
-    };
-    while let Some(dims) = levels.pop() {
-        for dim in dims.clone() {
-            let (name, index) = (indices_name(dim), |node: &E| keys.coordinate(node.key(), dim));
-            let largest = || nodes.par_iter().map(index).max().unwrap_or(0);
-            let dtype = index_type(&name, wanted, shape[dim].saturating_sub(1), largest);
-            let indices = match keys.field(dim).map(digit) {
-                Some(field) => narrowed(&nodes, dtype, move |node| field(node) as u64),
-                None => narrowed(&nodes, dtype, index),
-            };
-            put(name, dtype, indices?);
-        }
-        if let Some(name) = pointers_name(dims.start) {
-            let len = nodes.len() as u64;
-            let dtype = index_type(&name, wanted, len, || len);
-            let dense = levels.last().map_or(0, |above| above.end)..dims.start;
-            put(name, dtype, pointers(keys, &mut nodes, &shape, dense, dtype)?);
-        }
-    }
-    Ok(())
+/// The sparse levels of the target, while they are built.
+pub(super) struct Levels<'a> {
+    keys: &'a Keys,
+    shape: &'a [u64],
+    /// From the last one up.
+    levels: Vec<Level>,
+    /// The key of the last block so far. A band may end within a fibre.
+    last: Option<u64>,
 }
 
-/// The type of the wanted array that is most like `name` if it fits, or else 32 or 64 bits.
-/// No number is above `bound`.
-fn index_type(
-    name: &str,
-    wanted: &[(String, DType)],
-    bound: u64,
-    largest: impl Fn() -> u64,
-) -> DType {
-    let holds = |dtype: DType, number: u64| {
-        u128::from(number) >> (dtype.bits() - usize::from(dtype.is_signed_integer())) == 0
-    };
-    let kind = name.trim_end_matches(|c: char| c.is_ascii_digit());
-    let nearest = wanted.iter().max_by_key(|(other, _)| (other == name, other.starts_with(kind)));
-    let fits =
-        |&dtype: &DType| dtype.is_index() && (holds(dtype, bound) || holds(dtype, largest()));
-    let fallback = if holds(DType::I32, bound) { DType::I32 } else { DType::I64 };
-    nearest.map(|&(_, dtype)| dtype).filter(fits).unwrap_or(fallback)
+struct Level {
+    dims: Range<usize>,
+    /// The dense dimensions between it and the sparse level above.
+    dense: Range<usize>,
+    indices: Vec<Indices>,
+    pointers: Option<Indices>,
+    /// So far: its positions, those of the sparse level above, and the pointers that are written.
+    positions: u64,
+    owners: u64,
+    written: u64,
 }
 
-fn narrowed<E: Entry>(
-    nodes: &[E],
-    dtype: DType,
-    index: impl Fn(&E) -> u64 + Copy + Sync,
-) -> Result<Buffer> {
-    fn write<E, const N: usize>(out: &mut [u8], nodes: &[E], index: impl Fn(&E) -> u64) {
-        for (bytes, node) in out.as_chunks_mut::<N>().0.iter_mut().zip(nodes) {
-            bytes.copy_from_slice(&u128::from(index(node)).to_le_bytes()[..N]);
-        }
+impl<'a> Levels<'a> {
+    /// For at most so many `blocks`.
+    pub fn new(job: &'a Job, keys: &'a Keys, blocks: u64) -> Self {
+        let (shape, mut above) = (&job.target.storage_shape, 0);
+        let array = |name, bound| Indices::new(name, job.index_types, bound, job.scratch);
+        let level = |dims: Range<usize>| Level {
+            dense: std::mem::replace(&mut above, dims.end)..dims.start,
+            indices: dims
+                .clone()
+                .map(|dim| array(indices_name(dim), shape[dim].saturating_sub(1)))
+                .collect(),
+            pointers: pointers_name(dims.start).map(|name| array(name, blocks)),
+            dims,
+            positions: 0,
+            owners: 0,
+            written: 0,
+        };
+        let mut levels = Vec::from_iter(sparse_dims(&job.target.levels).map(level));
+        levels.reverse();
+        Self { keys, shape, levels, last: None }
     }
-    Buffer::build(dtype.bytes(nodes.len()) as u64, "the indices", |out| {
-        let pieces = out.par_chunks_mut(dtype.bytes(PIECE)).zip(nodes.par_chunks(PIECE));
-        pieces.for_each(
-            |(out, nodes)| bits::with_bytes!(dtype.bits(), N => write::<E, N>(out, nodes, index)),
-        );
+
+    /// Adds blocks. `nodes` has an entry of each.
+    pub fn push<E: Entry>(&mut self, mut nodes: Cow<[E]>) -> Result<()> {
+        let (keys, shape) = (self.keys, self.shape);
+        let before = self.last;
+        self.last = nodes.last().map(|node| node.key()).or(before);
+        for level in &mut self.levels {
+            for (dim, array) in level.dims.clone().zip(&mut level.indices) {
+                match keys.field(dim).map(digit::<E>) {
+                    Some(field) => array.extend(&nodes, move |node| field(node) as u64),
+                    None => array.extend(&nodes, |node| keys.coordinate(node.key(), dim)),
+                }?;
+            }
+            let mut above = Vec::new();
+            if level.pointers.is_some() {
+                let (dense, mut last) = (level.dense.clone(), before);
+                for start in fibre_starts(keys, &nodes, dense.end) {
+                    let key = nodes[start].key();
+                    if last.replace(key).is_none_or(|last| !keys.agree(last, key, dense.start)) {
+                        above.push(nodes[start]);
+                        level.owners += 1;
+                        reserve_pointers(level.parents(shape), dense.end)?;
+                    }
+                    let step = |outer, dim| outer * shape[dim] + keys.coordinate(key, dim);
+                    let parent = dense.clone().fold(level.owners - 1, step);
+                    level.point(parent, level.positions + start as u64)?;
+                }
+            }
+            level.positions += nodes.len() as u64;
+            nodes = above.into();
+        }
         Ok(())
-    })
+    }
+
+    pub fn finish(self, encoded: &mut Encoded) -> Result<()> {
+        for mut level in self.levels {
+            level.point(level.parents(self.shape) as u64, level.positions)?;
+            for (dim, array) in level.dims.zip(level.indices) {
+                array.finish(self.shape[dim].saturating_sub(1), encoded)?;
+            }
+            level.pointers.map_or(Ok(()), |array| array.finish(level.positions, encoded))?;
+        }
+        Ok(())
+    }
+}
+
+impl Level {
+    /// The fibres, as far as the level above is known.
+    fn parents(&self, shape: &[u64]) -> u128 {
+        let roots = if self.dense.start == 0 { 1 } else { self.owners };
+        count(&shape[self.dense.clone()]).saturating_mul(roots.into())
+    }
+
+    /// Lets the fibre of `parent` begin at `start`, and the empty ones before it too. One that began
+    /// in an earlier band stays as it is.
+    fn point(&mut self, parent: u64, start: u64) -> Result<()> {
+        let Some(pointers) = &mut self.pointers else { return Ok(()) };
+        let new = parent + 1 - std::mem::replace(&mut self.written, parent + 1);
+        pointers.repeat(start, new)
+    }
 }
 
 /// The first of each run of nodes that agree before `dim`.
@@ -128,43 +157,4 @@ fn fibre_starts<E: Entry>(keys: &Keys, nodes: &[E], dim: usize) -> Vec<usize> {
         starts
     };
     (0..nodes.len().div_ceil(PIECE)).into_par_iter().flat_map_iter(starts_in).collect()
-}
-
-/// The pointers into `nodes`, a level that follows the `dense` dimensions. Leaves the nodes of the
-/// sparse level above those.
-fn pointers<E: Entry>(
-    keys: &Keys,
-    nodes: &mut Cow<[E]>,
-    shape: &[u64],
-    dense: Range<usize>,
-    dtype: DType,
-) -> Result<Buffer> {
-    let fibres = fibre_starts(keys, nodes, dense.end);
-    let mut above: Vec<E> = fibres.iter().map(|&start| nodes[start]).collect();
-    above.dedup_by(|a, b| keys.agree(a.key(), b.key(), dense.start));
-    let roots = if dense.start == 0 { 1 } else { above.len() as u128 };
-    let parents = count(&shape[dense.clone()]).saturating_mul(roots);
-    reserve_pointers(parents, dense.end)?;
-    let pointers =
-        Buffer::build(dtype.bytes(parents as usize + 1) as u64, "the pointers", |out| {
-            let (mut owner, mut written) = (0, 0);
-            let mut point = |last: usize, start: usize| {
-                (written..=last).for_each(|k| bits::set(out, dtype.bits(), k, start as u128));
-                written = last + 1;
-            };
-            for &start in &fibres {
-                owner += u64::from(!keys.agree(
-                    above[owner as usize].key(),
-                    nodes[start].key(),
-                    dense.start,
-                ));
-                let step =
-                    |outer, dim| outer * shape[dim] + keys.coordinate(nodes[start].key(), dim);
-                point(dense.clone().fold(owner, step) as usize, start);
-            }
-            point(parents as usize, nodes.len());
-            Ok(())
-        })?;
-    *nodes = above.into();
-    Ok(pointers)
 }

@@ -1,15 +1,19 @@
 //! The encoder: from any view of any tensor to any layout.
 //!
 //! Each stored element becomes an entry whose key orders as its place in the target does. The
-//! sorted entries give the blocks of values, and the blocks' keys give the levels.
+//! sorted entries give the blocks of values, and the blocks' keys give the levels. All that goes a band
+//! at a time if the result is for a file. Compressed rows have a quicker way, in `rows`.
 
 mod blocks;
+mod dense;
 mod entries;
 mod format;
-
+mod indices;
 mod levels;
 mod parts;
 mod quantize;
+mod rows;
+mod runs;
 mod structure;
 
 pub use format::Format;
@@ -17,21 +21,20 @@ pub use format::Format;
 use crate::{
     Buffer, DType, Descriptor, Device, Groups, Result, Tensor,
     format::{
-        array::{Arrays, MemoryArray},
+        array::{Array, Arrays, MemoryArray},
         bits,
     },
+    io::{Scratch, Spool, for_each_piece},
     layout::{Step, count},
     plan::Gather,
-    storage::{
-        keys::Keys,
-        sort::{self, Entry},
-    },
+    storage::{Contents, first_element, keys::Keys, sort::Entry},
     system::memory,
     tensor::{Origin, Parts},
 };
 use blocks::Blocks;
 use entries::Elements;
-use parts::StoredBlocks;
+use levels::Levels;
+use parts::{PartSpools, StoredBlocks};
 
 /// What [`Tensor::encode`] makes.
 #[derive(Clone, Debug, Default)]
@@ -87,6 +90,11 @@ impl Tensor {
     /// # Ok::<(), binsparse::Error>(())
     /// ```
     pub fn encode(&self, options: &EncodeOptions) -> Result<Self> {
+        self.encode_in(options, &Scratch::default())
+    }
+
+    /// The same, with arrays in files where `scratch` has no room for them.
+    pub(crate) fn encode_in(&self, options: &EncodeOptions, scratch: &Scratch) -> Result<Self> {
         let (source, target) = (self.descriptor(), format::layout(self, &options.format)?);
         let drops = options.drop_zeros && target.tail_start() > 0;
         let index_types = match &options.format {
@@ -99,7 +107,7 @@ impl Tensor {
             return Ok(self.clone());
         }
         let keeps_form = Some(Form { same_layout: same, structure: !unfolds });
-        let job = Job { target, index_types, drops, keeps_form };
+        let job = Job { target, index_types, drops, keeps_form, scratch };
         let mut encoded = match &*self.origin {
             Origin::Quantized(pending) if self.is_quantized() && job.target.tail_start() > 0 => {
                 quantize::encode(self, pending, job)?
@@ -127,6 +135,7 @@ struct Job<'a> {
     drops: bool,
     /// With `None`, the result has every value, and neither a fill, `iso` nor a `structure`.
     keeps_form: Option<Form>,
+    scratch: &'a Scratch,
 }
 
 /// What decides whether the result can have the source's `structure`.
@@ -170,10 +179,10 @@ impl Job<'_> {
                 (view, encoded.descriptor.iso) =
                     (view.then(Step::Slice(vec![0..1; shape.len()])), true);
             }
-            encoded.put_dense(view.to_dense(&Device::Cpu)?)?;
-        } else {
+            encoded.put_view(&view, None, self.scratch)?;
+        } else if !self.store_rows(&gather, fill, &mut encoded)? {
             let source = Elements::new(&gather, &self.target, fill, self.drops);
-            encoded.store_entries(&source, None, self.index_types)?;
+            self.store_entries(&source, None, &mut encoded)?;
         }
         if keeps_iso {
             encoded.restore_iso(&gather)?;
@@ -191,9 +200,9 @@ impl Job<'_> {
         if self.is_dense() {
             let view = self.in_stored_order(tensor);
             match view.regrouped() {
-                None => encoded.put_dense(view.to_dense(&Device::Cpu)?)?,
+                None => encoded.put_view(&view, None, self.scratch)?,
                 Some(found) => {
-                    encoded.put_dense(view.to_dense_in(&found)?)?;
+                    encoded.put_dense(view.to_dense_in(&found)?, None)?;
                     let (dim, count) = (found.axis, found.firsts.len() as u64);
                     encoded.descriptor.groups = Some(Groups { dim, count, dtype: DType::U32 });
                     encoded.put(Groups::ARRAY, DType::U32, found.groups.into());
@@ -206,9 +215,70 @@ impl Job<'_> {
             let (parts, pattern) =
                 (tensor.parts(&Device::Cpu, needs_blank)?, pattern.values(&Device::Cpu)?);
             let source = Elements::new(&pattern, &self.target, 0, self.drops);
-            encoded.store_entries(&source, Some(&parts), self.index_types)?;
+            self.store_entries(&source, Some(&parts), &mut encoded)?;
         }
         Ok(encoded)
+    }
+
+    /// Stores the levels for the entries of `source`, with their values or else with these `parts`.
+    fn store_entries(
+        &self,
+        source: &Elements,
+        parts: Option<&Parts>,
+        encoded: &mut Encoded,
+    ) -> Result<()> {
+        levels::reserve(&self.target)?;
+        let width = source.gather.dtype().bits();
+        let entry_bytes = size_of::<[u64; 2]>() as u128 + (width / 8) as u128;
+        memory::reserve(source.gather.repeated()?.saturating_mul(entry_bytes), "the entries")?;
+        let keys = source.keys(&self.target)?;
+        match width {
+            ..=32 if keys.bits() <= 32 => self.store_sorted::<u64>(source, parts, &keys, encoded),
+            ..=64 => self.store_sorted::<[u64; 2]>(source, parts, &keys, encoded),
+            _ => self.store_sorted::<[u64; 3]>(source, parts, &keys, encoded),
+        }
+    }
+
+    fn store_sorted<E: Entry>(
+        &self,
+        source: &Elements,
+        parts: Option<&Parts>,
+        keys: &Keys,
+        encoded: &mut Encoded,
+    ) -> Result<()> {
+        let (target, dtype) = (&self.target, source.gather.dtype());
+        // A layout without a sparse level is one block, which no band can cut.
+        let whole = &Scratch::default();
+        let scratch = if target.tail_start() == 0 { whole } else { self.scratch };
+        let entries = source.entries::<E>(keys, scratch)?;
+        let (mut levels, mut values) = (Levels::new(self, keys, entries.len), Spool::new(scratch));
+        let mut parts = parts.map(|parts| PartSpools::new(parts, target, scratch));
+        let size = count(&target.storage_shape[target.tail_start()..]) as u64;
+        let most = scratch.band_bytes() / size.saturating_mul(dtype.bytes(1) as u64).max(1);
+        encoded.descriptor.stored_values = 0;
+        entries.for_each_band(|band| {
+            for entries in blocks::at_most(band, keys, most) {
+                let blocks = Blocks::new(entries, keys, target)?;
+                encoded.descriptor.stored_values += blocks.positions();
+                match &mut parts {
+                    Some(parts) => {
+                        let (columns, len) = (blocks.coordinates(target), blocks.heads.len());
+                        parts.push(&StoredBlocks { columns, len })
+                    }
+                    None => {
+                        let bits = blocks.positions() as usize * dtype.bits();
+                        values.push(blocks.values(source, target)?, bits)
+                    }
+                }?;
+                levels.push(blocks.heads)?;
+            }
+            Ok(())
+        })?;
+        match parts {
+            Some(parts) => parts.finish(encoded)?,
+            None => drop(encoded.arrays.insert("values".into(), values.finish(dtype)?)),
+        }
+        levels.finish(encoded)
     }
 }
 
@@ -223,66 +293,20 @@ impl Encoded {
         self.arrays.insert(name.into(), MemoryArray::shared(dtype, data));
     }
 
-    fn values(&self) -> Result<Buffer> {
-        self.arrays["values"].read_all()
-    }
-
     fn finish(self) -> Result<Tensor> {
-        Tensor::from_arrays(self.descriptor, self.arrays)
-    }
-
-    /// Stores the levels for the entries of `source`, with their values or else with these `parts`.
-    fn store_entries(
-        &mut self,
-        source: &Elements,
-        parts: Option<&Parts>,
-        index_types: &[(String, DType)],
-    ) -> Result<()> {
-        levels::reserve(&self.descriptor)?;
-        let width = source.gather.dtype().bits();
-        let entry_bytes = size_of::<[u64; 2]>() as u128 + (width / 8) as u128;
-        memory::reserve(source.gather.repeated()?.saturating_mul(entry_bytes), "the entries")?;
-        let keys = source.keys(&self.descriptor)?;
-        match width {
-            ..=32 if keys.bits() <= 32 => {
-                self.store_sorted::<u64>(source, parts, &keys, index_types)
-            }
-            ..=64 => self.store_sorted::<[u64; 2]>(source, parts, &keys, index_types),
-            _ => self.store_sorted::<[u64; 3]>(source, parts, &keys, index_types),
-        }
-    }
-
-    fn store_sorted<E: Entry>(
-        &mut self,
-        source: &Elements,
-        parts: Option<&Parts>,
-        keys: &Keys,
-        index_types: &[(String, DType)],
-    ) -> Result<()> {
-        let entries = sort::sorted(&source.entries::<E>(keys)?.pieces(), keys)?;
-        let blocks = Blocks::new(&entries, keys, &self.descriptor)?;
-        self.descriptor.stored_values = blocks.positions();
-        match parts {
-            Some(parts) => {
-                let columns = blocks.coordinates(&self.descriptor);
-                self.store_parts(parts, &StoredBlocks { columns, len: blocks.heads.len() })?;
-            }
-            None => {
-                let values = blocks.values(source, &self.descriptor)?;
-                self.put("values", self.descriptor.value_type, values);
-            }
-        }
-        levels::store(self, keys, blocks.heads, index_types)
+        let Self { descriptor, arrays } = self;
+        descriptor.check(&arrays)?;
+        Tensor::of_arrays(Contents { descriptor, arrays, warnings: Default::default() }, true)
     }
 
     /// Keeps one value of an `iso` tensor, unless the fill or a mirror has brought in another.
     fn restore_iso(&mut self, gather: &Gather) -> Result<()> {
-        let (dtype, values) = (self.descriptor.value_type, self.values()?);
-        let value = match values.is_empty() {
-            _ if dtype.is_packed() || !is_uniform(&values, dtype) => return Ok(()),
-            false => bits::get(&values, dtype.bits(), 0),
-            true if gather.casts.is_empty() => gather.storage.first_value()?,
-            true => return Ok(()),
+        let (dtype, values) = (self.descriptor.value_type, &*self.arrays["values"]);
+        let value = match values.len() {
+            _ if dtype.is_packed() || !is_uniform(values, dtype)? => return Ok(()),
+            0 if gather.casts.is_empty() => gather.storage.first_value()?,
+            0 => return Ok(()),
+            _ => first_element(values, dtype)?,
         };
         self.descriptor.iso = true;
         self.put("values", dtype, single(dtype, value)?);
@@ -298,6 +322,12 @@ fn single(dtype: DType, value: u128) -> Result<Buffer> {
 }
 
 /// Whether all elements of a type that is not packed have the same bits.
-fn is_uniform(bytes: &[u8], dtype: DType) -> bool {
-    bytes.get(dtype.bytes(1)..).is_none_or(|rest| bytes.starts_with(rest))
+fn is_uniform(array: &dyn Array, dtype: DType) -> Result<bool> {
+    let (size, mut all) = (dtype.bytes(1), true);
+    let first = if array.len() > 0 { first_element(array, dtype)? } else { 0 }.to_le_bytes();
+    for_each_piece(array, |bytes| {
+        all = all && bytes.starts_with(&first[..size]) && bytes.starts_with(&bytes[size..]);
+        Ok(())
+    })?;
+    Ok(all)
 }

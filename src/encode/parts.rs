@@ -3,14 +3,17 @@
 //! The stored blocks of the target are known by then. Each part is written into them by the same
 //! loop, and what no element reaches keeps the part's blank.
 
+use std::ops::Range;
+
 use num_integer::gcd;
 
-use super::{Encoded, format, is_uniform, single};
+use super::{Encoded, format, single};
 use crate::{
-    Buffer, Dense, Descriptor, Error, Formula, Grid, Operand, Result, Role,
+    Buffer, Dense, Descriptor, Formula, Result, Role,
     cpu::SharedOutput,
-    format::bits,
-    layout::{Columns, Layout, Points, count, grid_shape},
+    format::{array::MemoryArray, bits},
+    io::{Scratch, Spool},
+    layout::{Columns, Layout, Points, Region, count, grid_shape, whole},
     plan::Gather,
     tensor::Parts,
 };
@@ -23,6 +26,22 @@ pub(super) struct StoredBlocks {
 }
 
 impl StoredBlocks {
+    /// A box of the tensor that holds all the blocks.
+    fn logical_bounds(&self, target: &Descriptor) -> Region {
+        let layout = Layout::identity(&target.storage_shape).described_by(target);
+        let Some(stage) = layout.single_stage().filter(|_| !layout.is_empty()) else {
+            return whole(&target.shape);
+        };
+        let [firsts, lasts] = [false, true].map(|last| {
+            let all = Points { columns: self.columns.clone(), sources: (0..self.len).collect() };
+            stage.locate_corners(all, &vec![last; target.shape.len()]).columns
+        });
+        let range = |(firsts, lasts): (&Vec<u64>, &Vec<u64>)| {
+            let ends = firsts.iter().min().zip(lasts.iter().max());
+            ends.map_or(0..0, |(&first, &last)| first..last + 1)
+        };
+        firsts.iter().zip(&lasts).map(range).collect()
+    }
     /// The place of the block with the coordinates `wanted[..][entry]`. Neighbouring entries are
     /// mostly in one block or the next, so `hint` is tried first.
     fn find(&self, wanted: &[Vec<u64>], entry: usize, hint: usize) -> Option<usize> {
@@ -45,47 +64,57 @@ impl StoredBlocks {
     }
 }
 
-impl Encoded {
-    /// Stores the codes and the operands of a quantized tensor in these `blocks`.
-    pub(super) fn store_parts(&mut self, parts: &Parts, blocks: &StoredBlocks) -> Result<()> {
-        let target = &self.descriptor;
-        let operand = |_, operand: &Gather| {
-            let storage = &operand.storage;
-            if !storage.is_sparse() && count(&storage.shape) == 1 {
-                let lane = single(storage.dtype, storage.first_value()?)?;
-                return Ok(
-                    Dense::from_lanes(Vec::new(), storage.declared, lane)?.into_grid(Vec::new())
-                );
-            }
-            let group = stored_group(target, &operand.layout.grain());
-            place(operand, target, blocks, &group).map(|placed| placed.into_grid(group))
-        };
-        let formula = parts.formula.as_ref().map(|formula| formula.try_map(operand)).transpose()?;
-        let codes = place(&parts.elements, target, blocks, &vec![1; target.storage_shape.len()])?;
-        self.put_dense(Dense { formula, ..codes })
+/// The codes and the operands of a quantized tensor, while their blocks come a band at a time.
+pub(super) struct PartSpools<'a> {
+    target: &'a Descriptor,
+    formula: Option<&'a Formula<Gather>>,
+    /// The codes, and then each operand that is more than one element, with its stored group.
+    parts: Vec<(Role, &'a Gather, Vec<u64>, Spool)>,
+}
+
+impl<'a> PartSpools<'a> {
+    pub fn new(parts: &'a Parts, target: &'a Descriptor, scratch: &Scratch) -> Self {
+        let codes = (Role::Codes, &parts.elements, vec![1; target.storage_shape.len()]);
+        let operands = parts.formula.iter().flat_map(Formula::operands);
+        let operands = operands
+            .filter(|(_, part)| part.storage.is_sparse() || count(&part.storage.shape) != 1)
+            .map(|(role, part)| (role, part, stored_group(target, &part.layout.grain())));
+        let spooled = |(role, part, group)| (role, part, group, Spool::new(scratch));
+        let all = [codes].into_iter().chain(operands).map(spooled).collect();
+        Self { target, formula: parts.formula.as_ref(), parts: all }
     }
 
-    /// Stores elements and operands that are already in stored order. Each block is one of the
-    /// stored dimensions, unless one element serves the whole tensor.
-    pub(super) fn put_dense(
-        &mut self,
-        Dense { element_type, values, formula, .. }: Dense,
-    ) -> Result<()> {
-        self.descriptor.value_type = element_type;
-        self.put("values", element_type, values);
-        let mut put = |role: Role, Grid { block, shape, dtype, data }: &Grid<Buffer>| {
-            let is_single = count(shape) <= 1 || !dtype.is_packed() && is_uniform(data, *dtype);
-            let data = match is_single {
-                true if data.is_empty() => single(*dtype, 0)?,
-                true => data.slice(0..dtype.bytes(1)),
-                false => data.clone(),
+    pub fn push(&mut self, blocks: &StoredBlocks) -> Result<()> {
+        let around = blocks.logical_bounds(self.target);
+        self.parts.iter_mut().try_for_each(|(_, part, group, spool)| {
+            let placed = place(part, self.target, (blocks, &around), group)?;
+            spool.push(placed.values, placed.shape[0] as usize * placed.element_type.bits())
+        })
+    }
+
+    pub fn finish(self, encoded: &mut Encoded) -> Result<()> {
+        let (tail, shape) = (self.target.tail_start(), &self.target.storage_shape);
+        let blocks = u128::from(encoded.descriptor.stored_values) / count(&shape[tail..]).max(1);
+        let mut parts = self.parts.into_iter().peekable();
+        let (_, codes, _, spool) = parts.next().expect("the codes come first");
+        encoded.descriptor.value_type = codes.declared();
+        encoded.arrays.insert("values".into(), spool.finish(codes.declared())?);
+        let put = |role, part: &Gather| {
+            let (storage, dtype) = (&part.storage, part.declared());
+            let Some((_, _, group, spool)) = parts.next_if(|(next, ..)| *next == role) else {
+                let lane = single(storage.dtype, storage.first_value()?)?;
+                let only = Dense::from_lanes(Vec::new(), dtype, lane)?.values;
+                return encoded.put_operand(
+                    role,
+                    (dtype, 1),
+                    &[],
+                    MemoryArray::shared(dtype, only),
+                );
             };
-            self.put(role.name(), *dtype, data);
-            Ok::<_, Error>(Operand { dtype: *dtype, block: (!is_single).then(|| block.clone()) })
+            let len = blocks * count(grid_shape(&shape[tail..], &group[tail..]));
+            encoded.put_operand(role, (dtype, len), &group, spool.finish(dtype)?)
         };
-        let formula: Option<Formula<Operand>> =
-            formula.map(|formula| formula.try_map(&mut put)).transpose()?;
-        self.descriptor.quantization = formula;
+        encoded.descriptor.quantization = self.formula.map(|all| all.try_map(put)).transpose()?;
         Ok(())
     }
 }
@@ -110,11 +139,12 @@ pub(super) fn logical_block(target: &Descriptor, group: &[u64]) -> Vec<u64> {
     Layout::blocks(&target.storage_shape, group).described_by(target).grain()
 }
 
-/// One element of `part` for each `group` of each stored block, as a list of the blocks' grids.
+/// One element of `part` for each `group` of each stored block, as a list of the blocks' grids. The
+/// blocks lie within the box `around`.
 fn place(
     part: &Gather,
     target: &Descriptor,
-    blocks: &StoredBlocks,
+    (blocks, around): (&StoredBlocks, &Region),
     group: &[u64],
 ) -> Result<Dense> {
     let (tail, dtype) = (target.tail_start(), part.dtype());
@@ -125,7 +155,10 @@ fn place(
     let to_group =
         Layout::blocks(&target.storage_shape, group).described_by(target).sampled(&visited);
     let in_grid = Layout::identity(&grid).positions_in(&grid);
-    let part = Gather { layout: part.layout.sampled(&visited), ..part.clone() };
+    let sampled =
+        |(range, &block): (&Range<u64>, &u64)| range.start / block..range.end.div_ceil(block);
+    let window = Vec::from_iter(around.iter().zip(&visited).map(sampled));
+    let (part, to_group) = (part.sampled(&visited).window(&window), to_group.window(&window));
 
     let lanes = Buffer::build(dtype.bytes(len) as u64, "the stored codes", |out| {
         bits::fill(out, part.storage.fill, dtype.bits());

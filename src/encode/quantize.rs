@@ -10,7 +10,7 @@ use super::{
     parts::{logical_block, stored_group},
 };
 use crate::{
-    DType, Dense, Descriptor, Detail, Device, Error, Grid, Level, Meter, Result, Scheme, Tensor,
+    DType, Descriptor, Detail, Device, Error, Level, Meter, Result, Scheme, Tensor,
     layout::{Layout, count, grid_shape},
     tensor::Quantizer,
     values::scheme::{Block, Fit},
@@ -63,7 +63,7 @@ pub(super) fn encode(view: &Tensor, pending: &Quantizer, job: Job) -> Result<Enc
                     (tiles(shape, &block)?, Some([vec![1; shape.len()], block.clone()].concat()))
                 }
             };
-            let job = Job { target, index_types: &[], drops: false, keeps_form: None };
+            let job = Job { target, index_types: &[], drops: false, keeps_form: None, ..job };
             quantize_stored(&input, &scheme, group, job)?.finish()?
         } else {
             Quantizer::new(input.clone(), scheme.clone())?.settle(&Device::Cpu)?
@@ -97,6 +97,7 @@ fn quantize_stored(
     group: Option<Vec<u64>>,
     job: Job,
 ) -> Result<Encoded> {
+    let scratch = job.scratch;
     let mut encoded = Job { keeps_form: None, ..job }.store_values(input)?;
     let Descriptor { storage_shape, stored_values, .. } = &encoded.descriptor;
     // The last dimension above the dense ones becomes the list.
@@ -104,11 +105,9 @@ fn quantize_stored(
     let mut shape = storage_shape[first..].to_vec();
     shape[0] = stored_values.checked_div(count(&shape[1..]) as u64).unwrap_or(0);
     let block = group.as_ref().map_or(Block::All, |group| Block::Extents(group[first..].into()));
-    let list = Tensor::from_dense(Dense::new(shape, DType::F32, encoded.values()?))?;
-    let codes = list.quantize(Scheme { block, ..scheme.clone() })?.to_dense(&Device::Cpu)?;
-    let regroup =
-        |_, grid: &Grid<_>| Grid { block: group.clone().unwrap_or_default(), ..grid.clone() };
-    let formula = codes.formula.as_ref().map(|formula| formula.map(regroup));
-    encoded.put_dense(Dense { formula, ..codes })?;
+    let values = [("values".into(), encoded.arrays["values"].clone())].into();
+    let list = Tensor::from_arrays(Descriptor::dense(&shape, DType::F32, false), values)?;
+    let codes = list.quantize(Scheme { block, ..scheme.clone() })?;
+    encoded.put_view(&codes, Some(&group.unwrap_or_default()), scratch)?;
     Ok(encoded)
 }

@@ -93,6 +93,33 @@ pub(crate) fn copy(
     }
 }
 
+/// Joins bands of packed elements, which may end inside a byte.
+#[derive(Default)]
+pub(crate) struct Joiner {
+    partial: u8,
+    used: usize,
+}
+
+impl Joiner {
+    /// The whole bytes that the first `bits` of `bytes` complete, unless those are just these bits.
+    pub fn shifted(&mut self, bytes: &[u8], bits: usize) -> Option<Vec<u8>> {
+        if self.used == 0 && bits.is_multiple_of(8) {
+            return None;
+        }
+        let total = self.used + bits;
+        let mut joined = vec![0; total / 8 + 1];
+        joined[0] = self.partial;
+        copy(bytes, 0, &mut joined, self.used, bits, 1);
+        (self.partial, self.used) = (joined.pop()?, total % 8);
+        Some(joined)
+    }
+
+    /// The last byte, if it is not full.
+    pub fn rest(&self) -> Option<u8> {
+        (self.used > 0).then_some(self.partial)
+    }
+}
+
 /// Fills `out` with the low `bits` of each of the `elements`, side by side.
 #[inline(always)]
 pub(crate) fn pack(elements: &[u8], bits: usize, out: &mut [u8]) {

@@ -135,6 +135,11 @@ impl DType {
         matches!(self, Self::C64 | Self::C128)
     }
 
+    /// Whether it has only whole numbers: an integer or the boolean.
+    pub const fn is_whole(self) -> bool {
+        self.is_signed_integer() || self.is_unsigned_integer() || matches!(self, Self::Bool)
+    }
+
     /// The type of the array that holds such elements in a container.
     pub const fn carrier(self) -> Self {
         match self {

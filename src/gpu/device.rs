@@ -124,8 +124,8 @@ impl Gpu {
         self.client.create_from_slice(bytemuck::cast_slice(numbers))
     }
 
-    /// Makes several `calls` to the device for the price of one. They must start no parallel work that
-    /// uses the device too, such as an upload.
+    /// Makes several `calls` to the device for the price of one. Their results are ready
+    /// when this returns, and not before. They must start no upload, whose threads use the device too.
     ///
     /// Under CUDA they run on CubeCL's own thread. Each call that waits for that thread would otherwise
     /// take longer than a small kernel does.
@@ -178,7 +178,7 @@ impl Gpu {
     /// Waits for the work on these buffers. Plain `sync` would hide a failed allocation or launch.
     pub(super) fn wait<'a>(&self, handles: impl IntoIterator<Item = &'a Handle>) -> Result<()> {
         self.queued.store(0, Relaxed);
-        finish(&self.client, || self.client.sync_buffers(handles))
+        fault::finish_soon(&self.client, || self.client.sync_buffers(handles))
     }
 }
 

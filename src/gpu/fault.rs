@@ -4,6 +4,7 @@
 //! would wait forever for a thread that the child does not have.
 
 use std::{
+    cell::RefCell,
     fmt,
     panic::PanicHookInfo,
     pin::pin,
@@ -85,14 +86,40 @@ pub(super) fn guard<T>(client: &Client, calls: impl FnOnce() -> Result<T>) -> Re
     outcome
 }
 
+type Wait = cubecl::future::DynFut<Result<(), ServerError>>;
+
+thread_local! {
+    /// On CubeCL's thread, while it makes calls [`together`]: the waits that they have put off.
+    static WAITS: RefCell<Option<Vec<Wait>>> = const { RefCell::new(None) };
+}
+
 /// See [`Gpu::together`](super::Gpu::together).
 pub(super) fn together<T: Send>(
     client: &Client,
     calls: impl FnOnce() -> Result<T> + Send,
 ) -> Result<T> {
-    let mut outcome = None;
-    guard(client, || client.exclusive(|| outcome = Some(guard(client, calls))).map_err(explain))?;
-    outcome.expect("the calls have ended")
+    if WAITS.with_borrow(Option::is_some) {
+        return guard(client, calls);
+    }
+    let mut ended = None;
+    let collecting = || {
+        WAITS.set(Some(Vec::new()));
+        ended = Some((guard(client, calls), WAITS.take()));
+    };
+    guard(client, || client.exclusive(collecting).map_err(explain))?;
+    let (outcome, waits) = ended.expect("the calls have ended");
+    waits.into_iter().flatten().try_for_each(|wait| finish(client, || wait)).and(outcome)
+}
+
+/// Like [`finish`], but among calls that are made [`together`] the wait comes after the last of them,
+/// on the caller's thread. That thread would otherwise sleep through a long kernel, and wake late.
+pub(super) fn finish_soon(client: &Client, start: impl FnOnce() -> Wait) -> Result<()> {
+    if WAITS.with_borrow(Option::is_none) {
+        return finish(client, start);
+    }
+    let wait = guard(client, || Ok(start()))?;
+    WAITS.with_borrow_mut(|waits| waits.get_or_insert_default().push(wait));
+    Ok(())
 }
 
 /// Waits for the work that `start` queues. A loss ends the thread of CubeCL's that would finish the

@@ -220,15 +220,15 @@ impl Launch {
     pub fn run_rows(
         &self,
         gpu: &Gpu,
-        pairs: &[[u64; 2]],
+        mut pairs: Vec<[u32; 2]>,
         placement: Placement,
         output: &Handle,
         faults: Option<&Handle>,
     ) {
         let Work::Scatter(plan, _) = &self.work else { return };
         let (&rows, inner) = plan.axes.split_last().expect("rows are an axis");
-        let narrow = |&[row, place]: &[u64; 2]| [(rows.offset + row) as u32, place as u32];
-        let list = gpu.send(&Vec::from_iter(pairs.iter().map(narrow)));
+        pairs.iter_mut().for_each(|[row, _]| *row += rows.offset as u32);
+        let list = gpu.send(&pairs);
         let picks =
             PicksLaunch::new(Some(buffer(&list, 2)).into(), GIVEN.divisor(tile_count(inner)));
         let rows = TileAxis { tiles: pairs.len() as u64, offset: 0, extent: LAUNCH_LIMIT, ..rows };

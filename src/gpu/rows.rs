@@ -5,7 +5,7 @@
 //! pair `(7, 1)`, and the second `(30, 0)` and `(1, 2)`: a row of the window, and its place in the
 //! result. Those pairs are all that goes to the device.
 
-use std::{collections::BTreeMap, ops::Range, sync::OnceLock};
+use std::{ops::Range, sync::OnceLock};
 
 use binsparse_kernels::rows::copy_rows;
 
@@ -27,7 +27,7 @@ use crate::{
 const MOST_ROWS: u64 = 1 << 20;
 
 /// A row of a window, and its place in the result.
-type Pair = [u64; 2];
+pub(super) type Pair = [u32; 2];
 
 /// Rows on the device in the form of CSR. See [`Resident::take_sparse`].
 #[derive(Clone, Debug)]
@@ -92,19 +92,24 @@ impl RowWindow {
 }
 
 /// The pairs of each window that has any, by the window's number.
-fn deal(windows: &[RowWindow], rows: &[u64]) -> BTreeMap<usize, Vec<Pair>> {
-    let mut shares = BTreeMap::<_, Vec<_>>::new();
+fn deal(windows: &[RowWindow], rows: &[u64]) -> Vec<(usize, Vec<Pair>)> {
+    let starts = Vec::from_iter(windows.iter().map(|window| window.rows.start));
+    let likely = 2 * rows.len() / windows.len().max(1);
+    let mut shares = Vec::from_iter(windows.iter().map(|_| Vec::with_capacity(likely)));
     for (&row, place) in rows.iter().zip(0..) {
-        let window = windows.partition_point(|window| window.rows.end <= row);
-        shares.entry(window).or_default().push([row - windows[window].rows.start, place]);
+        let window = starts.partition_point(|&start| start <= row) - 1;
+        shares[window].push([(row - starts[window]) as u32, place]);
     }
-    shares
+    shares.into_iter().enumerate().filter(|(_, pairs)| !pairs.is_empty()).collect()
 }
 
 impl Resident {
     fn checked_rows(&self, rows: impl IntoIterator<Item: Integer>) -> Result<(Step, IndexList)> {
         let indices = rows.into_iter().map(Integer::to_i64).collect();
         let step = Step::check(&ViewOp::Take { axis: 0, indices }, self.shape())?;
+        if step.shape_after(self.shape())[0] > LAUNCH_LIMIT {
+            return Err(Error::too_large("a list of over 2^30 rows is too long; take fewer"));
+        }
         let Step::Take(_, list) = &step else { unreachable!("a take stays one") };
         Ok((step.clone(), list.clone()))
     }
@@ -154,7 +159,7 @@ impl Resident {
         let (gpu, columns) = (&self.gpu, self.shape()[1]);
         let shares = deal(windows, if columns == 0 { &[] } else { rows });
         let (mut pointers, mut firsts) = (vec![0_u64; rows.len() + 1], vec![0; rows.len()]);
-        for (&window, pairs) in &shares {
+        for &(window, ref pairs) in &shares {
             let bounds = windows[window].bounds(gpu, keys[window], columns)?;
             for &[row, place] in pairs {
                 let [first, end] = bounds[row as usize];
@@ -176,10 +181,10 @@ impl Resident {
         let stored = cast.map_or(self.dtype, |cast| cast.codes);
         let indices = gpu.one_buffer(DType::I32, &[entries])?;
         let values = gpu.one_buffer(stored, &[entries])?;
-        for (&window, pairs) in &shares {
+        for &(window, ref pairs) in &shares {
             let one = |&[row, place]: &Pair| {
                 let [start, end] = [0, 1].map(|next| pointers[place as usize + next]);
-                [firsts[place as usize], start, end - start, (row * columns) as u32]
+                [firsts[place as usize], start, end - start, row * columns as u32]
             };
             let moves = gpu.send(&Vec::from_iter(pairs.iter().map(one)));
             let input = &windows[window].inputs.layers[0];
@@ -225,7 +230,7 @@ fn write_rows(mut dense: GpuTensor, windows: &[RowWindow], rows: &[u64]) -> Resu
         for (rows, first) in rows.chunks(at_once).zip((0..).step_by(at_once)) {
             for (window, pairs) in deal(windows, rows) {
                 let tiles = windows[window].tiles.as_ref().expect("all have tiles");
-                tiles.run_rows(&gpu, &pairs, at_row(first), &buffer, faults.as_ref());
+                tiles.run_rows(&gpu, pairs, at_row(first), &buffer, faults.as_ref());
             }
         }
         return Ok(dense);
@@ -236,7 +241,7 @@ fn write_rows(mut dense: GpuTensor, windows: &[RowWindow], rows: &[u64]) -> Resu
     let (mut order, mut written) = (vec![0; rows.len()], 0);
     for (window, pairs) in deal(windows, rows) {
         for pairs in pairs.chunks(at_once) {
-            let list = IndexList::new(pairs.iter().map(|&[row, _]| row).collect());
+            let list = IndexList::new(pairs.iter().map(|&[row, _]| row.into()).collect());
             let inputs = windows[window].inputs.then(&Step::Take(0, list));
             Launch::new(&gpu, inputs, at_row(written)).run(&gpu, &buffer, faults.as_ref());
             for &[_, place] in pairs {

@@ -20,6 +20,7 @@ use crate::{
     gpu::choice::Route,
     layout::{Layout, Step, count, extents, row_major},
     plan::{Gather, Layer},
+    rows::Rows,
     storage::{ArraySlice, Batch, JoinedSlices},
 };
 
@@ -131,27 +132,14 @@ impl Inputs {
 
     /// The upload by [`Route::Entries`].
     fn rekeyed(gpu: &Gpu, gather: &Gather) -> Result<Option<Self>> {
-        let (shape, dtype) = (gather.shape(), gather.dtype());
-        let entries = gather.entries(|found, values| {
-            let keys = found.positions(&row_major(&shape)).into_iter().map(|key| key as u32);
-            Ok(keys
-                .zip(found.sources.iter().map(|&source| bits::get(values, dtype.bits(), source)))
-                .collect::<Vec<_>>())
-        })?;
-        let mut entries = entries.concat();
-        if (entries.len() * dtype.bits().max(32) / 8) as u64 > gpu.limit {
+        let dtype = gather.dtype();
+        let (keys, values) = match gather.picked_rows() {
+            Some(rows) => keyed_rows(&rows)?,
+            None => keyed_entries(gather)?,
+        };
+        if (keys.len() * dtype.bits().max(32) / 8) as u64 > gpu.limit {
             return Ok(None);
         }
-        entries.par_sort_unstable_by_key(|&(key, _)| key);
-        let values =
-            Buffer::build(dtype.bytes(entries.len()) as u64, "the window's values", |out| {
-                entries
-                    .iter()
-                    .enumerate()
-                    .for_each(|(index, &(_, value))| bits::set(out, dtype.bits(), index, value));
-                Ok(())
-            })?;
-        let keys: Vec<u32> = entries.iter().map(|&(key, _)| key).collect();
         let upload = |bytes: Buffer| {
             gpu.upload(&JoinedSlices::new(vec![ArraySlice::of(bytes.clone(), bytes.len() * 8)])?)
         };
@@ -169,6 +157,36 @@ impl Inputs {
         };
         Ok(Some(Self { fill: gather.fill()?, ..Self::dense(input, dtype) }))
     }
+}
+
+/// The rising row-major positions of a window's entries, and their values.
+fn keyed_entries(gather: &Gather) -> Result<(Vec<u32>, Buffer)> {
+    let (strides, dtype) = (row_major(&gather.shape()), gather.dtype());
+    let entries = gather.entries(|found, values| {
+        let keys = found.positions(&strides).into_iter().map(|key| key as u32);
+        let values = found.sources.iter().map(|&source| bits::get(values, dtype.bits(), source));
+        Ok(Vec::from_iter(keys.zip(values)))
+    })?;
+    let mut entries = entries.concat();
+    entries.par_sort_unstable_by_key(|&(key, _)| key);
+    let values = Buffer::build(dtype.bytes(entries.len()) as u64, "the window's values", |out| {
+        for (index, &(_, value)) in entries.iter().enumerate() {
+            bits::set(out, dtype.bits(), index, value);
+        }
+        Ok(())
+    })?;
+    Ok((entries.iter().map(|&(key, _)| key).collect(), values))
+}
+
+/// The same for rows, which need no sort.
+fn keyed_rows(rows: &Rows) -> Result<(Vec<u32>, Buffer)> {
+    let [count, columns] = rows.shape();
+    let fibres = rows.band(0..count)?.into_fibres()?;
+    let mut keys = bytemuck::pod_collect_to_vec(&fibres.indices);
+    fibres.for_each_row(&mut keys, |row, keys| {
+        keys.iter_mut().for_each(|key| *key += (row * columns) as u32);
+    });
+    Ok((keys, fibres.values))
 }
 
 /// The row-major numbers of a batch's blocks in `region`.

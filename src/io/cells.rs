@@ -1,11 +1,17 @@
-//! The sparse matrices of AnnData and of 10x Genomics: a group with `indptr`, `indices` and `data`.
+//! The matrices of AnnData and of 10x Genomics: a group with `indptr`, `indices` and `data`, or an array.
 //! Each gets the descriptor that it lacks, and is then read like one of ours.
 
 use std::{path::Path, sync::Arc};
 
 use serde_json::{Value, json};
 
-use super::{Contents, catalog::not_read, fault::broken, members};
+use super::{
+    Contents,
+    catalog::{ROOT, not_read},
+    fault::broken,
+    members,
+    source::Shaped,
+};
 use crate::{
     Error, Result,
     format::array::{Array, Arrays},
@@ -55,18 +61,22 @@ impl Matrix {
         let shape = self.shape.map_or_else(|| extents(&*open("shape")?), Ok)?;
         let array = |(ours, theirs): (&str, &str)| Ok((ours.into(), open(theirs)?));
         let arrays: Arrays = ARRAYS.into_iter().map(array).collect::<Result<_>>()?;
-        let types = arrays.iter().map(|(name, array)| (name, array.dtype().to_string()));
-        let descriptor = json!({"binsparse": {
-            "version": "0.1.0",
-            "format": self.format,
-            "shape": shape,
-            "number_of_stored_values": arrays["indices_1"].len(),
-            "data_types": Value::from_iter(types),
-        }});
-        let names = Vec::from_iter(arrays.keys().cloned());
-        members::assemble(&descriptor.to_string(), &names, size, |name| Ok(arrays[name].clone()))
-            .map(sorted_on_reading)
+        described(self.format, shape, arrays, size()).map(sorted_on_reading)
     }
+}
+
+/// The `arrays` under a descriptor of this `format`. Their container takes so many `bytes`.
+fn described(format: &str, shape: Value, arrays: Arrays, bytes: u64) -> Result<Contents> {
+    let types = arrays.iter().map(|(name, array)| (name, array.dtype().to_string()));
+    let descriptor = json!({"binsparse": {
+        "version": "0.1.0",
+        "format": format,
+        "shape": shape,
+        "number_of_stored_values": arrays.get("indices_1").unwrap_or(&arrays["values"]).len(),
+        "data_types": Value::from_iter(types),
+    }});
+    let names = Vec::from_iter(arrays.keys().cloned());
+    members::assemble(&descriptor.to_string(), &names, || bytes, |name| Ok(arrays[name].clone()))
 }
 
 fn extents(shape: &dyn Array) -> Result<Value> {
@@ -77,9 +87,22 @@ fn extents(shape: &dyn Array) -> Result<Value> {
     Ok([0, 1].map(|axis| i64::try_from(integer(&bytes, shape.dtype(), axis)).ok()).into())
 }
 
-/// The error for a matrix that is an array where a group would be.
-pub(super) fn dense(name: &str) -> Error {
-    not_read(format_args!("{name:?} is a dense array without a descriptor"))
+/// A matrix that is one array, in a container of so many `bytes`.
+pub(super) fn dense(name: &str, Shaped { array, shape }: Shaped, bytes: u64) -> Result<Contents> {
+    match shape.len() {
+        2 => described("DMATR", shape.into(), [("values".into(), array)].into(), bytes),
+        _ => Err(not_read(format_args!("{name:?} has the shape {shape:?}, and is no matrix"))),
+    }
+}
+
+/// Of the `arrays` in one of AnnData's groups, the whole names of those that are its matrices.
+pub(super) fn matrices(group: &str, arrays: impl IntoIterator<Item = String>) -> Vec<String> {
+    let has_matrices = matches!(group, "layers" | "obsp" | "varp");
+    if !has_matrices && !matches!(group, ROOT | "raw") {
+        return Vec::new();
+    }
+    let whole = |name| if group == ROOT { name } else { format!("{group}/{name}") };
+    arrays.into_iter().filter(|name| has_matrices || name == USUAL).map(whole).collect()
 }
 
 /// The error for AnnData that lacks its usual matrix. Another one has another meaning.

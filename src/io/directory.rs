@@ -81,10 +81,19 @@ impl Directory {
 
     /// The revisions of the files in `place` whose name is `prefix` and a number, by that number.
     /// They are too many to keep open, so a later read must find the revision that is noted here.
-    pub(super) fn numbered(&self, place: &Path, prefix: &str) -> Result<BTreeMap<u64, Revision>> {
+    /// A name has `rank` numbers with the `separator` between them, which for `/` are folders.
+    pub(super) fn numbered(
+        &self,
+        place: &Path,
+        prefix: &str,
+        (separator, rank): (char, usize),
+    ) -> Result<BTreeMap<Vec<u64>, Revision>> {
+        let here = if separator == '/' { 1 } else { rank };
+        let one = |digits: &str| digits.parse::<u64>().ok().filter(|n| n.to_string() == digits);
         let number = |name: &str| {
-            let digits = name.strip_prefix(prefix)?;
-            digits.parse::<u64>().ok().filter(|number| number.to_string() == digits)
+            let all: Option<Vec<_>> =
+                name.strip_prefix(prefix)?.split(separator).map(one).collect();
+            all.filter(|all| all.len() == here)
         };
         let mut files = BTreeMap::new();
         for entry in fs::read_dir(place).map_err(|error| unreachable(place, error))? {
@@ -99,7 +108,11 @@ impl Directory {
                 }
                 Err(error) => return Err(at(&entry.path())(error)),
             };
-            if !found.is_file() {
+            if rank > here {
+                let inner = self.numbered(&entry.path(), "", (separator, rank - 1))?.into_iter();
+                files.extend(inner.map(|(rest, file)| ([&number[..], &rest].concat(), file)));
+                continue;
+            } else if !found.is_file() {
                 return Err(no_file(&entry.path()));
             }
             self.bytes.set(self.bytes.get().saturating_add(found.len()));

@@ -39,6 +39,7 @@ pub(crate) mod safetensors;
 pub(crate) mod saved;
 mod shipment;
 pub(crate) mod source;
+mod spool;
 mod sync;
 #[cfg(all(test, feature = "containers"))]
 pub(crate) mod tests;
@@ -50,9 +51,10 @@ use std::path::Path;
 #[cfg(not(feature = "matrix-market"))]
 pub(crate) use feature::mtx;
 pub(crate) use open::{Listed, list, open};
-pub(crate) use outgoing::{Outgoing, put};
+pub(crate) use outgoing::{Outgoing, for_each_piece, put};
 pub(crate) use replace::{replace_file, reserve_disk};
 pub(crate) use shipment::{DenseForm, Parcel, ParcelSink, Shipment};
+pub(crate) use spool::{Scratch, Spool};
 
 use crate::{Descriptor, Detail, Diagnostics, Error, Result, storage::Contents};
 

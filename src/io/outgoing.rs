@@ -59,7 +59,7 @@ impl Outgoing<'_> {
     }
 
     /// Produces the bytes, and checks their number.
-    pub(super) fn stream(self, path: &Path, sink: &mut dyn Write) -> Result<()> {
+    pub(crate) fn stream(self, path: &Path, sink: &mut dyn Write) -> Result<()> {
         self.stream_in_steps(path, sink, STEP)
     }
 
@@ -142,7 +142,7 @@ pub(super) fn reported(arrays: Vec<Outgoing<'static>>) -> Vec<Outgoing<'static>>
 }
 
 /// Hands `take` all the bytes of `array`, in pieces of whole elements.
-pub(super) fn for_each_piece(
+pub(crate) fn for_each_piece(
     array: &dyn Array,
     mut take: impl FnMut(&[u8]) -> Result<()>,
 ) -> Result<()> {

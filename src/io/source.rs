@@ -130,6 +130,23 @@ fn read_exact_at(file: &File, out: &mut [u8], offset: u64) -> io::Result<()> {
     At(file, offset).read_exact(out)
 }
 
+/// An array of any rank, as its elements in row-major order.
+#[cfg(any(feature = "hdf5", feature = "zarr"))]
+pub(super) struct Shaped {
+    pub array: Arc<dyn Array>,
+    pub shape: Vec<u64>,
+}
+
+#[cfg(any(feature = "hdf5", feature = "zarr"))]
+impl Shaped {
+    /// The array, which must be 1-D, as all in a container of ours are.
+    pub fn into_1d(self, name: &str) -> Result<Arc<dyn Array>> {
+        let refusal =
+            || super::fault::bad_array(name, format_args!("is not 1-D: {:?}", self.shape));
+        (self.shape.len() == 1).then(|| self.array.clone()).ok_or_else(refusal)
+    }
+}
+
 /// An array that lies in `bytes` from `offset` on.
 #[derive(Clone)]
 pub(super) struct FileArray {

@@ -39,6 +39,8 @@ pub(crate) use list::IndexList;
 #[cfg(feature = "cubecl")]
 pub(crate) use program::Edge;
 pub(crate) use program::Program;
+#[cfg(feature = "hdf5")]
+pub(crate) use region::boxes;
 #[cfg(feature = "cubecl")]
 pub(crate) use region::split;
 pub(crate) use region::{
@@ -330,6 +332,14 @@ impl Layout {
         };
         let in_all = |k: &usize| self.stages.iter().all(|stage| is_intact(stage, *k) == Some(true));
         (1..).take_while(in_all).count()
+    }
+
+    /// The stored dimensions that may change along an axis of the view.
+    pub fn dims_along(&self, axis: usize) -> Vec<usize> {
+        self.stages.iter().rev().fold(vec![axis], |axes, stage| {
+            let moves = |dim: &usize| stage.axes_along(*dim).any(|axis| axes.contains(&axis));
+            (0..stage.base.len()).filter(moves).collect()
+        })
     }
 
     /// For a view into one buffer: whether every row has the same distances between its elements.

@@ -129,6 +129,24 @@ pub(crate) fn bands(
     })
 }
 
+/// The fewest boxes of `shape` that hold the elements at these row-major `positions`, in order.
+#[cfg(feature = "hdf5")]
+pub(crate) fn boxes(mut positions: Range<u64>, shape: &[u64]) -> impl Iterator<Item = Region> {
+    let strides = row_major(shape);
+    std::iter::from_fn(move || {
+        let (start, left) = (positions.start, positions.end - positions.start);
+        let axis = strides.iter().position(|&stride| stride <= left && start % stride == 0)?;
+        let mut region = whole(shape);
+        for (outer, range) in region[..=axis].iter_mut().enumerate() {
+            let first = start / strides[outer] % shape[outer];
+            *range = first..first + 1;
+        }
+        region[axis].end = shape[axis].min(region[axis].start + left / strides[axis]);
+        positions.start += count(extents(&region)) as u64;
+        Some(region)
+    })
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -93,6 +93,11 @@ impl Gather {
         self.clone().then(&Step::Slice(region.to_vec()))
     }
 
+    /// The first element of each block of an operand, or of another view that has no mirror.
+    pub fn sampled(&self, block: &[u64]) -> Self {
+        Self { layout: self.layout.sampled(block), ..self.clone() }
+    }
+
     /// The same view of a dense storage in the shape that suits it. After a reshape, the box around a
     /// few columns of the view could otherwise be the whole storage.
     pub fn tightened(self) -> Self {

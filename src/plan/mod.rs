@@ -11,6 +11,7 @@ mod values;
 use std::fmt;
 
 pub(crate) use gather::{Gather, Layer, Mirror, Window};
+pub(crate) use values::out_of_range;
 
 /// How a tensor becomes dense.
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]

@@ -57,7 +57,7 @@ impl Gather {
     }
 }
 
-fn out_of_range(what: &str, number: Number, dtype: DType) -> Error {
+pub(crate) fn out_of_range(what: &str, number: Number, dtype: DType) -> Error {
     let why = match number {
         Number::Complex(_, part) if part != 0.0 && !dtype.is_complex() => {
             "its imaginary part would be dropped"

@@ -1,6 +1,7 @@
 //! The stored side of a tensor: its levels and arrays, checked as they are read.
 
 mod blocks;
+mod compressed;
 pub(crate) mod fields;
 pub(crate) mod import;
 pub(crate) mod indices;
@@ -17,6 +18,7 @@ mod walk;
 
 use std::{ops::Range, sync::Arc};
 
+pub(crate) use compressed::{Compressed, Span, changed_meanwhile};
 pub(crate) use operands::StoredOperand;
 pub(crate) use select::Selection;
 pub(crate) use slices::{ArraySlice, JoinedSlices};
@@ -183,7 +185,7 @@ impl Storage {
     }
 }
 
-fn first_element(array: &dyn Array, dtype: DType) -> Result<u128> {
+pub(crate) fn first_element(array: &dyn Array, dtype: DType) -> Result<u128> {
     let count = dtype.bytes(1) / array.dtype().bytes(1);
     Ok(bits::get(&array.read(0..count as u64)?, dtype.bits(), 0))
 }

@@ -6,7 +6,7 @@
 
 use std::ops::Range;
 
-use bytemuck::Zeroable;
+use bytemuck::Pod;
 use rayon::prelude::*;
 
 use super::keys::{BlockKeys, Keys};
@@ -27,7 +27,7 @@ const DIGIT_BITS: u32 = 11;
 const GROUP: usize = 8;
 
 /// A key and the bits of a value, in as few words as they need.
-pub(crate) trait Entry: Copy + Send + Sync + Zeroable {
+pub(crate) trait Entry: Pod + Send + Sync {
     fn new(key: u64, value: u128) -> Self;
     fn key(self) -> u64;
     fn value(self) -> u128;
@@ -49,7 +49,7 @@ impl Entry for u64 {
 
 impl<const WORDS: usize> Entry for [u64; WORDS]
 where
-    Self: Zeroable,
+    Self: Pod,
 {
     fn new(key: u64, value: u128) -> Self {
         std::array::from_fn(
@@ -69,6 +69,12 @@ where
 /// The entries of `pieces` in the order of their blocks.
 pub(crate) fn sorted<E: Entry>(pieces: &[&[E]], keys: &Keys) -> Result<Vec<E>> {
     sorted_by(pieces, keys.offset_bits + ordered_bits(pieces, keys)..keys.bits())
+}
+
+/// The same in place, on this thread alone.
+pub(crate) fn sort_here<E: Entry>(entries: &mut [E], keys: &Keys) -> Result<()> {
+    let bits = keys.offset_bits + ordered_bits(&[entries], keys)..keys.bits();
+    sort_bucket(entries, &mut Vec::new(), bits)
 }
 
 /// The entries of `pieces` in the order of these bits of their keys.

@@ -7,7 +7,7 @@
 
 use std::{ops::Range, sync::Arc};
 
-use super::{ArraySlice, SparseLevel, Storage, StoredLevel};
+use super::{ArraySlice, SparseLevel, Storage, StoredLevel, compressed::rise};
 use crate::{
     DType, Result,
     format::array::Array,
@@ -68,15 +68,46 @@ impl Storage {
 }
 
 impl Keys {
+    /// Each fibre that has any of `len` positions from `start` on: its first key, and its part of those.
+    fn fibres(&self, start: u64, len: usize) -> impl Iterator<Item = (u32, Range<usize>)> {
+        let (Self { extents, starts, .. }, end) = (self, start + len as u64);
+        let (first, size) = (starts.partition_point(|&at| at <= start) - 1, count(extents) as u32);
+        let own = move |at: u64| (at.clamp(start, end) - start) as usize;
+        let fibres = (first..starts.len() - 1).take_while(move |&fibre| starts[fibre] < end);
+        fibres.map(move |fibre| (fibre as u32 * size, own(starts[fibre])..own(starts[fibre + 1])))
+    }
+
+    /// [`make`](Self::make) for one array of 32-bit indices, which are read straight into `keys` and
+    /// checked there. Says whether they are such indices, and right.
+    fn make_in_place(&self, start: u64, keys: &mut [[u8; 4]]) -> Result<bool> {
+        let ([indices], Ok(keys)) =
+            (&self.level.indices[..], bytemuck::try_cast_slice_mut::<_, u32>(keys))
+        else {
+            return Ok(false);
+        };
+        if indices.array.dtype().bits() != 32 || self.extents[0] > 1 << 31 {
+            return Ok(false);
+        }
+        indices.array.read_into(start, bytemuck::cast_slice_mut(keys))?;
+        let goes_on = self.starts.binary_search(&start).is_err();
+        if goes_on && indices.read(start - 1..start)?.widen(0)[0] >= keys[0].into() {
+            return Ok(false);
+        }
+        Ok(self.fibres(start, keys.len()).all(|(corner, own)| {
+            let own = &mut keys[own];
+            let is_right =
+                own.last().is_none_or(|&last| u64::from(last) < self.extents[0] && rise(own));
+            own.iter_mut().for_each(|key| *key = key.wrapping_add(corner));
+            is_right
+        }))
+    }
+
     /// Writes the keys from position `start` of the level on.
     fn make(&self, start: u64, keys: &mut [[u8; 4]]) -> Result<()> {
         let (Self { level, extents, starts }, end) = (self, start + keys.len() as u64);
         let (columns, before) = level.read_checked(start..end, starts, extents)?;
-        let (first, fibre_size) = (starts.partition_point(|&at| at <= start) - 1, count(extents));
-        for fibre in (first..starts.len() - 1).take_while(|&fibre| starts[fibre] < end) {
-            let own = starts[fibre].max(start) - start..starts[fibre + 1].min(end) - start;
-            let corner = fibre as u32 * fibre_size as u32;
-            keys[own.start as usize..own.end as usize].fill(corner.to_ne_bytes());
+        for (corner, own) in self.fibres(start, keys.len()) {
+            keys[own].fill(corner.to_ne_bytes());
         }
         for (column, stride) in columns.iter().zip(row_major(extents)) {
             column.add_to(keys, before, stride as u32);
@@ -97,7 +128,12 @@ impl Array for Keys {
     fn read_into(&self, start: u64, out: &mut [u8]) -> Result<()> {
         let positions = (self.starts[0] + start..).step_by(INDICES_AT_ONCE);
         let parts = out.as_chunks_mut().0.chunks_mut(INDICES_AT_ONCE);
-        parts.zip(positions).try_for_each(|(keys, start)| self.make(start, keys))
+        parts.zip(positions).try_for_each(|(keys, start)| {
+            match self.make_in_place(start, keys)? {
+                true => Ok(()),
+                false => self.make(start, keys),
+            }
+        })
     }
 }
 

@@ -31,9 +31,14 @@ fn address_space() -> u64 {
 /// Asking the system costs more than a small job does.
 pub(crate) const ALWAYS_FITS: u128 = 64 << 20;
 
+/// Whether this process may use so many bytes.
+pub(crate) fn fits(bytes: u128) -> bool {
+    bytes <= ALWAYS_FITS || bytes <= u128::from(*LIMIT)
+}
+
 /// Refuses to go on if `what` needs more bytes than this process may use.
 pub(crate) fn reserve(bytes: u128, what: &str) -> Result<()> {
-    if bytes > ALWAYS_FITS && bytes > u128::from(*LIMIT) {
+    if !fits(bytes) {
         let (needed, limit) = (human_size(bytes), human_size(u128::from(*LIMIT)));
         return Err(Error::too_large(format!(
             "{what} needs {needed} of memory, and this process may use {limit}"

@@ -26,7 +26,7 @@ impl Tensor {
             contents.arrays.insert(name.clone(), MemoryArray::shared(dtype, data.clone()));
             arrays.push(StoredArray { name, dtype, data });
         }
-        Self::from_contents(contents)?.validate()?;
+        Self::of_arrays(contents, self.stored().is_encoded)?.validate()?;
         Ok(arrays)
     }
 

@@ -96,7 +96,7 @@ impl Device {
     pub(crate) fn to_grids(&self, operands: &Formula<Gather>) -> Result<Formula<Grid<Buffer>>> {
         operands.try_map(|_, operand| {
             let block = operand.layout.grain();
-            let grid = Gather { layout: operand.layout.sampled(&block), ..operand.clone() };
+            let grid = operand.sampled(&block);
             Ok(self.to_dense(&grid)?.into_grid(block))
         })
     }

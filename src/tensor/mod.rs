@@ -1,6 +1,7 @@
 //! The lazy tensor that users hold.
 
 mod arrays;
+mod batches;
 mod build;
 mod dense;
 mod device;
@@ -20,6 +21,7 @@ use std::sync::Arc;
 
 pub use arrays::StoredArray;
 
+pub use batches::{BatchOptions, Batches, Minibatch};
 pub use dense::HostView;
 pub use device::{Device, DeviceName};
 pub(crate) use gathers::Parts;
@@ -56,10 +58,16 @@ pub(crate) struct Stored {
     pub layout: Layout,
     /// The version of the file that it was opened from.
     pub file_version: Option<String>,
+    /// Whether the encoder has made the arrays, so that they need no check.
+    pub is_encoded: bool,
 }
 
 impl Tensor {
     pub(crate) fn from_contents(contents: Contents) -> Result<Self> {
+        Self::of_arrays(contents, false)
+    }
+
+    pub(crate) fn of_arrays(contents: Contents, is_encoded: bool) -> Result<Self> {
         let (storage, layout) = Storage::new(&contents)?;
         let shape = contents.descriptor.shape.clone();
         Ok(Self::new(
@@ -68,6 +76,7 @@ impl Tensor {
                 storage: Arc::new(storage),
                 layout,
                 file_version: None,
+                is_encoded,
             }),
             shape,
         ))
@@ -164,8 +173,10 @@ impl Tensor {
 
     /// Checks all the stored data, whatever part of it the view shows.
     pub fn validate(&self) -> Result<()> {
-        let Stored { storage, layout, .. } = self.stored();
-        gather_faults(vec![storage.check_levels(), storage.check_readable()])?;
+        let Stored { storage, layout, is_encoded, .. } = self.stored();
+        if !is_encoded {
+            gather_faults(vec![storage.check_levels(), storage.check_readable()])?;
+        }
         let skew = storage
             .structure
             .as_ref()

@@ -77,7 +77,7 @@ impl Tensor {
             if count(&operand.storage.shape) > 1 {
                 block[*axis] = 1;
             }
-            let grid = Gather { layout: operand.layout.sampled(&block), ..operand };
+            let grid = operand.sampled(&block);
             Ok::<_, crate::Error>(Device::Cpu.to_dense(&grid)?.into_grid(block))
         };
         let formula = parts.formula.map(|formula| formula.try_map(grid)).transpose()?;

@@ -180,9 +180,7 @@ impl<'a, 'b> Layer<'a, 'b> {
 
     /// The elements in this role, one for each `block`, in their lane.
     fn grid(&self, role: Role, block: &[u64]) -> Result<Option<(DType, Buffer)>> {
-        let sample = |all: &Gather| {
-            cpu::to_buffer(&Gather { layout: all.layout.sampled(block), ..all.clone() })
-        };
+        let sample = |all: &Gather| cpu::to_buffer(&all.sampled(block));
         self.formula.get(role).map(|all| Ok((all.dtype(), sample(all)?))).transpose()
     }
 

@@ -105,7 +105,7 @@ fn send(
     let Some((name, block)) = factor else { return Ok(()) };
     let operands = tensor.parts(&Device::Cpu, true)?.formula.unwrap_or_default();
     let all = operands.get(Role::ScaleScales).expect("the factor is an operand");
-    let factors = cpu::to_buffer(&Gather { layout: all.layout.sampled(&block), ..all.clone() })?;
+    let factors = cpu::to_buffer(&all.sampled(&block))?;
     let (count, write) =
         (factors.len() as u64, Box::new(|file: &mut dyn Write| put(file, &factors)));
     sink(F32, Outgoing { name, dtype: DType::U8, count, write })

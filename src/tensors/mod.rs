@@ -246,7 +246,7 @@ impl Tensors {
     pub fn to_gpu(&self, gpu: &crate::Gpu) -> Result<Vec<crate::GpuTensor>> {
         use rayon::prelude::*;
         /// Enough to keep the link busy. Each holds its packed bytes on the device beside its result.
-        const AT_ONCE: usize = 4;
+        const AT_ONCE: usize = 8;
         let load = |slot: &Slot| {
             let tensor = slot.open()?;
             tensor

@@ -12,8 +12,7 @@ pub(crate) struct Singles {
 
 impl Singles {
     pub fn new(dtype: DType, table: Option<&[f32]>) -> Self {
-        let is_integer = dtype.is_signed_integer() || dtype.is_unsigned_integer();
-        if dtype.bits() > 8 || is_integer && table.is_none() {
+        if dtype.bits() > 8 || dtype.is_whole() && table.is_none() {
             return Self { dtype, by_byte: Vec::new() };
         }
         let number = |bits: usize| match table {

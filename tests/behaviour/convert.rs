@@ -1,8 +1,8 @@
 //! The encoder: any tensor, in any layout, is the same tensor.
 
 use binsparse::{
-    Codes, DType, Descriptor, Device, EncodeOptions, Error, Format, Level, SaveOptions, Scheme,
-    Stamp, Tensor, ViewOp,
+    Codes, DType, Descriptor, Device, EncodeOptions, Error, Format, Level, Part, SaveOptions,
+    Scheme, Stamp, Tensor, ViewOp,
 };
 use fastrand::Rng;
 use ndarray::{ArrayD, array};
@@ -73,8 +73,34 @@ fn viewed(rng: &mut Rng, kind: Kind) -> (Tensor, ArrayD<Cell>) {
 
 fn encoded(tensor: &Tensor, options: &EncodeOptions) -> Tensor {
     let encoded = tensor.encode(options).unwrap_or_else(|error| panic!("{error} for {options:?}"));
-    encoded.validate().unwrap();
+    assert_sound(tensor, options, &encoded);
     encoded
+}
+
+/// The arrays follow the rules, and a file gets the same ones however little memory its writing has.
+pub fn assert_sound(tensor: &Tensor, options: &EncodeOptions, encoded: &Tensor) {
+    let arrays = |tensor: &Tensor| {
+        let all = tensor.arrays().unwrap().into_iter();
+        Vec::from_iter(all.map(|array| (array.name, array.dtype, array.data.to_vec())))
+    };
+    let part = |(name, dtype, data): (_, _, Vec<u8>)| (name, Part::new(dtype, data.into()).unwrap());
+    let parts = arrays(encoded).into_iter().map(part);
+    Tensor::from_parts(encoded.descriptor().clone(), parts).unwrap().validate().unwrap();
+
+    let (folder, is_sparse) = (tempfile::tempdir().unwrap(), encoded.descriptor().tail_start() > 0);
+    let memory = [64, 1000, 20_000][encoded.descriptor().stored_values as usize % 3];
+    let mut saving = SaveOptions::new().with_memory(memory);
+    (saving.format, saving.drop_zeros) = (options.format.clone(), options.drop_zeros && is_sparse);
+    let path = folder.path().join("bands.npz");
+    if options.format.is_some() || !options.drop_zeros {
+        tensor.save(&path, &saving).unwrap();
+        let saved = binsparse::open(&path).unwrap();
+        let context =
+            format!("{} to {}", tensor.descriptor().to_json(), encoded.descriptor().to_json());
+        assert_eq!(saved.descriptor().quantization, encoded.descriptor().quantization, "{context}");
+        assert!(arrays(&saved) == arrays(encoded), "{context}");
+        assert_eq!(folder.path().read_dir().unwrap().count(), 1);
+    }
 }
 
 fn cells(tensor: &Tensor) -> ArrayD<(u128, f32)> {
@@ -153,7 +179,7 @@ fn codes_and_their_values_survive_any_layout() {
             Err(error) if formulas::lacks_blank(&tensor, &error) => return,
             result => result.unwrap(),
         };
-        result.validate().unwrap();
+        assert_sound(&tensor, &options, &result);
         let types =
             |tensor: &Tensor| tensor.formula().unwrap().unwrap().map(|_, operand| operand.dtype);
         assert_eq!((result.element_type(), types(&result)), (dtype, types(&tensor)));
@@ -205,7 +231,7 @@ fn quantized_values_do_not_depend_on_the_layout() {
             }
             result => result.unwrap(),
         };
-        result.validate().unwrap();
+        assert_sound(&quantized, &options, &result);
         let (found, dense) =
             (result.to_ndarray::<f32>().unwrap(), quantized.to_ndarray::<f32>().unwrap());
         assert_eq!(found.shape(), dense.shape());

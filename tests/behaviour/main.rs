@@ -1,5 +1,6 @@
 //! The library as users see it. One binary, because each takes seconds to link.
 
+mod batches;
 mod convert;
 mod damage;
 mod dialects;
@@ -16,6 +17,7 @@ mod random;
 mod records;
 #[cfg(feature = "cubecl")]
 mod resident_rows;
+mod rows;
 mod rules;
 mod save;
 mod selections;

@@ -60,13 +60,15 @@ pub fn dense<'py>(
 #[pyclass(frozen, module = "binsparse_rs._core")]
 struct Lent(Buffer);
 
-/// The bytes as an array. It is read-only, because a tensor may hold them too.
-pub fn lend(py: Python<'_>, bytes: Buffer) -> PyResult<Bound<'_, PyArray1<u8>>> {
+/// The bytes as an array. It must not be `writable` if a tensor may still read them.
+pub fn lend(py: Python<'_>, bytes: Buffer, writable: bool) -> PyResult<Bound<'_, PyArray1<u8>>> {
     let base = Bound::new(py, Lent(bytes))?;
     let view = ArrayView1::from(&base.get().0[..]);
     // SAFETY: the array keeps `base` alive, and a buffer's bytes never move.
     let array = unsafe { PyArray1::borrow_from_array(&view, base.clone().into_any()) };
-    array.readwrite().make_nonwriteable();
+    if !writable {
+        array.readwrite().make_nonwriteable();
+    }
     Ok(array)
 }
 

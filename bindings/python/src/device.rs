@@ -59,6 +59,15 @@ impl From<GpuTensor> for DeviceHandle {
 }
 
 impl DeviceHandle {
+    /// With the loan made already, while a call to the device is under way anyway. Codes are not lent.
+    pub fn for_lending(tensor: GpuTensor) -> Result<Self> {
+        let handle = Self::from(tensor);
+        if !handle.tensor.is_quantized() {
+            handle.lend()?;
+        }
+        Ok(handle)
+    }
+
     /// A view of the same buffer.
     fn viewed(&self, view: Result<GpuTensor>) -> PyResult<Self> {
         let (buffer, is_lent) = (self.buffer.clone(), self.is_lent.clone());
@@ -223,8 +232,7 @@ impl ResidentHandle {
 
 #[pymethods]
 impl ResidentHandle {
-    /// All rows, or the listed ones. If they are `for_lending`, the loan is made in the same call to
-    /// the device. This takes less time than waking another thread would, so it stays on this one.
+    /// All rows, or the listed ones. This takes less time than waking another thread would, so it stays on this one.
     fn dense(
         &self,
         py: Python<'_>,
@@ -234,11 +242,7 @@ impl ResidentHandle {
         let (resident, rows) = (&self.resident, rows.map(|rows| rows.as_array().to_vec()));
         let calls = || {
             let dense = rows.map_or_else(|| resident.materialize(), |rows| resident.take(rows))?;
-            let handle = DeviceHandle::from(dense);
-            if for_lending && !handle.tensor.is_quantized() {
-                handle.lend()?;
-            }
-            Ok(handle)
+            if for_lending { DeviceHandle::for_lending(dense) } else { Ok(dense.into()) }
         };
         py.detach(|| resident.gpu().together(calls)).map_err(raise)
     }
@@ -248,10 +252,16 @@ impl ResidentHandle {
         &self,
         py: Python<'_>,
         rows: PyReadonlyArray1<'_, i64>,
-    ) -> PyResult<[DeviceHandle; 3]> {
+    ) -> PyResult<Vec<DeviceHandle>> {
         let rows = rows.as_array().to_vec();
-        let csr = py.detach(|| self.resident.take_sparse(rows)).map_err(raise)?;
-        Ok([csr.pointers, csr.indices, csr.values].map(DeviceHandle::from))
+        let calls = || {
+            let csr = self.resident.take_sparse(rows)?;
+            [csr.pointers, csr.indices, csr.values]
+                .map(DeviceHandle::for_lending)
+                .into_iter()
+                .collect()
+        };
+        py.detach(|| self.resident.gpu().together(calls)).map_err(raise)
     }
 }
 

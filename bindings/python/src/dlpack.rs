@@ -162,7 +162,7 @@ pub fn host_from_dlpack<'py>(array: Bound<'py, PyAny>) -> PyResult<HostArray<'py
     let foreign = Foreign::new(python::from_dlpack(array.as_borrowed(), None, None)?);
     let foreign = foreign.map_err(raise)?;
     let (name, Strided { shape, strides, offset }) = (foreign.dtype.name(), foreign.at.clone());
-    let bytes = arrays::lend(array.py(), Buffer::from_owner(OnHost(foreign)))?;
+    let bytes = arrays::lend(array.py(), Buffer::from_owner(OnHost(foreign)), false)?;
     Ok((name, bytes, shape, strides, offset))
 }
 

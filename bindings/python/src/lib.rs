@@ -1,6 +1,7 @@
 //! The native half of `binsparse_rs`: the core's calls, on NumPy's arrays and JSON text.
 
 mod arrays;
+mod batches;
 mod device;
 mod dlpack;
 mod errors;
@@ -12,7 +13,7 @@ mod tensors;
 
 use std::path::PathBuf;
 
-use binsparse::{Descriptor, EncodeOptions, Error, Gpu, Level, Role, Tensor, ViewOp};
+use binsparse::{DType, Descriptor, EncodeOptions, Error, Gpu, Level, Role, Tensor, ViewOp};
 use numpy::{PyArray1, PyReadonlyArray1, PyReadwriteArray1};
 use pyo3::prelude::*;
 use serde_json::json;
@@ -30,6 +31,19 @@ struct Handle(Tensor);
 
 fn handle(tensor: binsparse::Result<Tensor>) -> PyResult<Handle> {
     tensor.map(Handle).map_err(raise)
+}
+
+fn for_torch(tensor: Tensor, floats: Option<DType>) -> binsparse::Result<Tensor> {
+    let own = tensor.dtype();
+    let tensor = match floats.filter(|_| !own.is_whole() && !own.is_complex()) {
+        Some(dtype) => tensor.astype(dtype)?,
+        None => tensor,
+    };
+    // A needless cast would hide that the values are sums that overflow.
+    match tensor.dtype() {
+        dtype if dtype.is_packed() || tensor.is_quantized() => tensor.astype(dtype.numpy()),
+        _ => Ok(tensor),
+    }
 }
 
 fn view_op(json: &str) -> binsparse::Result<ViewOp> {
@@ -125,13 +139,23 @@ impl Handle {
         Ok(formula.get(Role::Scales).map(|scales| scales.block.clone().unwrap_or(self.shape())))
     }
 
-    /// With both triangles, since no other library has a `structure`.
-    fn encode(&self, py: Python<'_>, format: Option<&str>) -> PyResult<Self> {
+    /// The values in a type that PyTorch has. Floats and codes become `floats`, if that is given.
+    fn for_torch(&self, floats: Option<&str>) -> PyResult<Self> {
+        handle(
+            floats.map(str::parse).transpose().and_then(|floats| for_torch(self.0.clone(), floats)),
+        )
+    }
+
+    /// With both triangles, since no other library has a `structure`. Also says whether the arrays are
+    /// new, so that no other tensor has them.
+    fn encode(&self, py: Python<'_>, format: Option<&str>) -> PyResult<(Self, bool)> {
         let encode = || {
             let format = format.map(options::format).transpose()?;
             self.0.encode(&EncodeOptions::from(format).with_both_triangles(true))
         };
-        run(py, encode).map(Self)
+        let encoded = run(py, encode)?;
+        let is_new = !std::ptr::eq(encoded.descriptor(), self.0.descriptor());
+        Ok((Self(encoded), is_new))
     }
 
     fn dense<'py>(
@@ -151,13 +175,18 @@ impl Handle {
         run(py, || self.0.to_gpu(&Gpu::cuda(index)?)?.contiguous()).map(Into::into)
     }
 
+    fn batches(&self, options: batches::Keywords) -> PyResult<batches::BatchesHandle> {
+        self.0.batches(&options.parse()).map(Into::into).map_err(raise)
+    }
+
     fn upload(&self, py: Python<'_>, index: usize) -> PyResult<ResidentHandle> {
         run(py, || ResidentHandle::new(&self.0, Gpu::cuda(index)?))
     }
 
-    fn arrays<'py>(&self, py: Python<'py>) -> PyResult<Vec<Stored<'py>>> {
+    /// They are `writable` only for a caller who has the last use of this handle.
+    fn arrays<'py>(&self, py: Python<'py>, writable: bool) -> PyResult<Vec<Stored<'py>>> {
         let lend = |array: binsparse::StoredArray| {
-            Ok((array.name, array.dtype.name(), arrays::lend(py, array.data)?))
+            Ok((array.name, array.dtype.name(), arrays::lend(py, array.data, writable)?))
         };
         run(py, || self.0.arrays())?.into_iter().map(lend).collect()
     }
@@ -264,6 +293,7 @@ mod _core {
     #[pymodule_export]
     use super::{
         Handle, Meter,
+        batches::BatchesHandle,
         device::{DeviceHandle, ResidentHandle, empty_cache, start_cuda},
         dlpack::{cuda_from_dlpack, host_from_dlpack},
         from_bsr, from_coo, from_dense, from_gcxs, from_levels, from_parts, open,

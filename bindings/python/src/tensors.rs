@@ -10,6 +10,7 @@ use crate::{
     Handle,
     device::DeviceHandle,
     errors::raise,
+    for_torch,
     options::{OpenKeywords, SaveKeywords},
     runtime::run,
 };
@@ -57,8 +58,19 @@ impl ManyHandle {
         Self(all)
     }
 
-    fn to_device(&self, py: Python<'_>, index: usize) -> PyResult<Vec<DeviceHandle>> {
-        Ok(run(py, || self.0.to_gpu(&Gpu::cuda(index)?))?.into_iter().map(Into::into).collect())
+    /// Each tensor as [`Handle::for_torch`] gives it, on a device and ready to be lent.
+    fn to_torch(
+        &self,
+        py: Python<'_>,
+        index: usize,
+        floats: Option<&str>,
+    ) -> PyResult<Vec<DeviceHandle>> {
+        run(py, || {
+            let (gpu, floats) = (Gpu::cuda(index)?, floats.map(str::parse).transpose()?);
+            let all =
+                self.0.map(&[""; 0], move |_, tensor| for_torch(tensor, floats))?.to_gpu(&gpu)?;
+            gpu.together(|| all.into_iter().map(DeviceHandle::for_lending).collect())
+        })
     }
 
     fn save(&self, py: Python<'_>, path: PathBuf, options: SaveKeywords) -> PyResult<()> {

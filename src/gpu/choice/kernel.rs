@@ -8,7 +8,7 @@
 //! | Dense, with its rows reversed | `gather` | Rows are long runs, which it copies whole |
 //! | Dense, transposed | `transpose` | Each element of a row lies in another memory line |
 //! | CSR | `scatter` | The work follows the stored entries, and nothing is searched |
-//! | CSR, through a list of rows | `gather` | Tiles need a layout of one stage |
+//! | CSR, through a list of columns | `gather` | Tiles need a layout of one stage |
 
 use num_integer::gcd;
 
@@ -361,7 +361,7 @@ mod tests {
         assert!(matches!(kernel(&dense, slice("::-1"))?, Kernel::Gather));
         assert!(matches!(kernel(&dense, ViewOp::Permute(vec![1, 0]))?, Kernel::Transpose(_)));
         assert!(matches!(kernel(&csr, slice(":"))?, Kernel::Scatter(_)));
-        assert!(matches!(kernel(&csr, take(0, &[9, 2, 5]))?, Kernel::Gather));
+        assert!(matches!(kernel(&csr, take(1, &[9, 2, 5]))?, Kernel::Gather));
         Ok(())
     }
 }

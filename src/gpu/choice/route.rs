@@ -5,6 +5,7 @@ use crate::{
     DType, Strategy,
     layout::{Cut, Layout, Step, count, extents, whole},
     plan::{Gather, Layer},
+    rows::Rows,
 };
 
 /// The form in which the values of a window go to the device.
@@ -13,7 +14,7 @@ pub(crate) enum Route {
     /// As they are stored, with a key for each block if they are sparse. Nearly all windows go so.
     Stored,
     /// As entries that the host has keyed by their place in the window. This is for sparse storage
-    /// over which the window is spread too far for keys of 32 bits.
+    /// over which the window is spread too far for keys of 32 bits, and for rows that are picked.
     Entries,
     /// Made dense by the host. This is for dense storage of which the window skips long stretches,
     /// since uploading those would take far longer than the host takes to pick the rest.
@@ -32,11 +33,16 @@ impl Gather {
             None
         } else if !is_sparse && self.layers().iter().any(|layer| layer.select().skips()) {
             Some(Route::Picked)
-        } else if !self.is_addressable() {
+        } else if !self.is_addressable() || self.picked_rows().is_some() {
             is_sparse.then_some(Route::Entries)
         } else {
             self.layers().iter().all(block_fits).then_some(Route::Stored)
         }
+    }
+
+    /// The view as rows of a sparse matrix, if it picks them by a list or a step.
+    pub fn picked_rows(&self) -> Option<Rows<'_>> {
+        self.as_rows().filter(|rows| !rows.is_turned && rows.skips() && !self.dtype().is_packed())
     }
 
     /// Whether kernels apply the formula and the cast. A cast is a formula without operands, so they

@@ -10,18 +10,19 @@ use rust_hdf5::{
 use super::{element, filter, part_error, read_error};
 use crate::{
     DType, Error, Result,
-    format::array::{Array, Chunking},
+    format::array::Chunking,
     io::{
         chunks::{Chunked, Decoder},
         codec::Codec,
         fault::{bad_array, damaged, external, guard},
         limits::{check_chunks, check_written},
-        source::{Bytes, FileArray, Source, swap_bytes},
+        source::{Bytes, FileArray, Shaped, Source, swap_bytes},
     },
+    layout::{boxes, corner, count, extents},
     system::memory,
 };
 
-pub(super) fn open(source: &Arc<Source>, name: &str, data: H5Dataset) -> Result<Arc<dyn Array>> {
+pub(super) fn open(source: &Arc<Source>, name: &str, data: H5Dataset) -> Result<Shaped> {
     let fail = read_error(&source.path);
     if data.storage_layout().map_err(&fail)? == StorageLayout::Virtual {
         return Err(external(name, "a virtual dataset"));
@@ -30,9 +31,7 @@ pub(super) fn open(source: &Arc<Source>, name: &str, data: H5Dataset) -> Result<
         return Err(external(name, "stored in another file"));
     }
     let shape = data.shape().map_err(&fail)?;
-    let [len] = shape[..] else {
-        return Err(bad_array(name, format_args!("is not 1-D: {shape:?}")));
-    };
+    let len = u64::try_from(count(&shape)).unwrap_or(u64::MAX);
     let datatype = data.datatype().map_err(&fail)?;
     let (dtype, big_endian) = element::recognize(&datatype).ok_or_else(|| {
         bad_array(
@@ -42,14 +41,19 @@ pub(super) fn open(source: &Arc<Source>, name: &str, data: H5Dataset) -> Result<
     })?;
     let size = dtype.bytes(1) as u128;
     let total = u128::from(len) * size;
-    let dataset = Dataset { source: source.clone(), name: name.into(), data, dtype };
+    let dataset =
+        Dataset { source: source.clone(), name: name.into(), data, dtype, shape: shape.clone() };
     let bytes: Arc<dyn Bytes> = match dataset.data.chunk_dims().as_deref() {
         None => {
             check_written(format_args!("{name:?}"), total, source.len)?;
             Arc::new(dataset)
         }
-        Some(&[extent]) if extent > 0 => {
-            let chunk = u128::from(extent) * size;
+        Some(extents) if extents.len() == shape.len() && count(extents) > 0 => {
+            // What is inflated at once is all the chunks that have the same rows.
+            let rows = if shape.len() > 1 { extents[0].min(shape[0]) } else { extents[0] };
+            check_chunks(name, total, count(extents).saturating_mul(size), source.len)?;
+            let chunk =
+                (count(&shape[1..]).saturating_mul(rows.into())).max(1).saturating_mul(size);
             check_chunks(name, total, chunk, source.len)?;
             let pipeline = FilterPipeline { filters: dataset.data.filters().map_err(&fail)? };
             if pipeline.filters.is_empty() {
@@ -59,9 +63,10 @@ pub(super) fn open(source: &Arc<Source>, name: &str, data: H5Dataset) -> Result<
                 Arc::new(Chunked::new(filtered, total as u64, chunk as u64))
             }
         }
-        Some(_) => return Err(damaged(format_args!("{name:?}"), "its chunks are not 1-D")),
+        Some(_) => return Err(damaged(format_args!("{name:?}"), "its chunks do not fit it")),
     };
-    Ok(Arc::new(FileArray { bytes, offset: 0, dtype, len, big_endian: false }))
+    let array = Arc::new(FileArray { bytes, offset: 0, dtype, len, big_endian: false });
+    Ok(Shaped { array, shape })
 }
 
 /// A dataset without filters, of which the library reads only the bytes that are asked for.
@@ -70,6 +75,7 @@ struct Dataset {
     name: String,
     data: H5Dataset,
     dtype: DType,
+    shape: Vec<u64>,
 }
 
 impl Dataset {
@@ -82,15 +88,21 @@ impl Dataset {
 }
 
 impl Bytes for Dataset {
-    fn read_at(&self, offset: u64, out: &mut [u8]) -> Result<()> {
-        let start = offset / self.dtype.bytes(1) as u64;
-        self.read(|data| element::read(data, self.dtype, start, out))
+    fn read_at(&self, offset: u64, mut out: &mut [u8]) -> Result<()> {
+        let size = self.dtype.bytes(1) as u64;
+        boxes(offset / size..(offset + out.len() as u64) / size, &self.shape).try_for_each(
+            |region| {
+                let (start, extents) = (corner(&region), extents(&region));
+                let part = out.split_off_mut(..self.dtype.bytes(count(&extents) as usize));
+                let part = part.expect("the boxes add up to the range");
+                self.read(|data| element::read(data, self.dtype, [&start, &extents], part))
+            },
+        )
     }
 
     fn chunking(&self, _: u64) -> Chunking {
-        let chunk =
-            self.data.chunk_dims().filter(|chunk| self.data.shape().is_ok_and(|all| all != *chunk));
-        Chunking { elements: chunk.map(|chunk| chunk[0]), codecs: Vec::new() }
+        let chunk = self.data.chunk_dims().filter(|chunk| *chunk != self.shape);
+        Chunking { elements: chunk.map(|chunk| count(chunk) as u64), codecs: Vec::new() }
     }
 }
 
@@ -143,8 +155,8 @@ impl Decoder for Filtered {
 impl Filtered {
     fn read_chunk(&self, index: u64, out: &mut [u8]) -> Result<()> {
         // Only the library knows whether a partial last chunk is filtered, and what a chunk holds
-        // that was never written.
-        let whole = out.len() as u64 == self.chunk;
+        // that was never written. It also puts chunks of several dimensions together.
+        let whole = out.len() as u64 == self.chunk && self.dataset.shape.len() == 1;
         let raw =
             self.dataset.read(|data| match whole.then(|| data.read_chunk_raw_at(&[index])) {
                 Some(Err(Hdf5Error::InvalidState(_))) => Ok(None),

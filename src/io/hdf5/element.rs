@@ -51,21 +51,20 @@ macro_rules! carriers {
             }
         }
 
-        /// Reads from element `start` on, in the machine's byte order.
+        /// Reads the box with this `start` and `count`, in the machine's byte order.
         pub(super) fn read(
             dataset: &H5Dataset,
             dtype: DType,
-            start: u64,
+            [start, count]: [&[u64]; 2],
             out: &mut [u8],
         ) -> rust_hdf5::Result<()> {
-            let count = [(out.len() / dtype.bytes(1)) as u64];
             match dtype.carrier() {
                 _ if dtype == DType::C64 => dataset.read_slice_into::<raw!(C64)>(
-                    bytemuck::cast_slice_mut(out), &[start], &count),
+                    bytemuck::cast_slice_mut(out), start, count),
                 _ if dtype == DType::C128 => dataset.read_slice_into::<raw!(C128)>(
-                    bytemuck::cast_slice_mut(out), &[start], &count),
+                    bytemuck::cast_slice_mut(out), start, count),
                 $(DType::$dtype => dataset.read_slice_into::<raw!($dtype)>(
-                    bytemuck::cast_slice_mut(out), &[start], &count),)*
+                    bytemuck::cast_slice_mut(out), start, count),)*
                 other => unreachable!("{other} is no carrier"),
             }
         }

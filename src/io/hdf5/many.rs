@@ -13,6 +13,7 @@ use crate::{
     io::{
         Listed, Shipment,
         catalog::{Catalog, Entry, Key, ROOT},
+        cells,
         fault::{broken, guard},
         identify::hdf5_start,
         limits::MAX_TENSORS,
@@ -30,10 +31,14 @@ use crate::{
 pub(in crate::io) fn list(source: &Arc<Source>) -> Result<Listed> {
     let file = Arc::new(Reader::of(source)?);
     let (names, keys) = guard(&source.path, || {
-        let groups = file.groups()?.unwrap_or_default().into_iter();
+        let (groups, is_anndata) = (file.groups()?.unwrap_or_default(), file.is_anndata());
         // The attributes of AnnData and 10x say that the file is theirs, which a copy would not be.
-        let has_keys = groups.as_slice().iter().all(|(_, group)| matrix(group).is_none());
-        let names = groups.filter(|(_, group)| is_tensor(group)).map(|(name, _)| name);
+        let has_keys = !is_anndata && groups.iter().all(|(_, group)| matrix(group).is_none());
+        let names = groups.iter().flat_map(|(name, group)| {
+            let arrays = is_anndata.then(|| group.dataset_names().unwrap_or_default());
+            let dense = cells::matrices(name, arrays.unwrap_or_default());
+            is_tensor(group).then(|| name.clone()).into_iter().chain(dense)
+        });
         let root = file.file.root_group();
         let text = |name: String| {
             let [text] = root.attr(&name).ok()?.read_strings_lossy().ok()?.try_into().ok()?;

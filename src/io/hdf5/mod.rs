@@ -27,11 +27,9 @@ use super::{
     fault::{at, bad_array, broken, damaged, external, guard, reading},
     identify::hdf5_start,
     members::{self, DESCRIPTOR},
-    source::Source,
+    source::{Shaped, Source},
 };
-use crate::{
-    Diagnostic, Error, OpenOptions, Result, format::array::Array, system::watch::checkpoint,
-};
+use crate::{Diagnostic, Error, OpenOptions, Result, system::watch::checkpoint};
 
 pub(super) fn open(source: &Arc<Source>, group: Option<&str>) -> Result<Contents> {
     Reader::of(source)?.tensor(source, group)
@@ -46,7 +44,7 @@ pub(super) fn open_described(source: &Arc<Source>, options: &OpenOptions) -> Res
             Some(_) if guard(&source.path, || file.group(steps))?.is_some() => {
                 Err(bad_array(&steps.join("/"), "is a group"))
             }
-            Some(_) => file.array(source, steps),
+            Some(_) => file.array(source, steps).map(|shaped| shaped.array),
             None => Err(bad_array(&steps.join("/"), "is missing")),
         },
     )
@@ -101,13 +99,15 @@ impl Reader {
 
     fn tensor(&self, source: &Arc<Source>, group: Option<&str>) -> Result<Contents> {
         let steps = members::group_steps(group)?;
-        let array = |name: &str| self.array(source, &[&steps[..], &[name]].concat());
+        let array = |name: &str| self.array(source, &[&steps[..], &[name]].concat())?.into_1d(name);
         guard(&self.path, || {
             let Some(group) = self.group(&steps)? else {
-                return Err(match self.resolve(&steps)? {
-                    Some(_) if self.is_anndata() => cells::dense(&steps.join("/")),
-                    _ => members::no_descriptor(&steps, &self.tensors()),
-                });
+                return match self.resolve(&steps)? {
+                    Some(_) if self.is_anndata() => {
+                        cells::dense(&steps.join("/"), self.array(source, &steps)?, source.len)
+                    }
+                    _ => Err(members::no_descriptor(&steps, &self.tensors())),
+                };
             };
             let names = self.check(group.link_names())?;
             match self.descriptor(&group)? {
@@ -131,7 +131,7 @@ impl Reader {
         })
     }
 
-    fn array(&self, source: &Arc<Source>, steps: &[&str]) -> Result<Arc<dyn Array>> {
+    fn array(&self, source: &Arc<Source>, steps: &[&str]) -> Result<Shaped> {
         let name = steps.last().unwrap_or(&"/");
         guard(&self.path, || {
             let missing = || damaged(format_args!("{name:?}"), "its link dangles");

@@ -1,4 +1,5 @@
-//! Reads the chunks of a Zarr array.
+//! Reads the chunks of a Zarr array. One of several dimensions is read as its row-major elements, for
+//! which all the chunks that have the same rows are inflated together.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -10,58 +11,70 @@ use std::{
 use super::metadata::{Metadata, Shard};
 use crate::{
     Error, Result,
-    format::{array::Array, bits},
+    format::bits,
     io::{
         chunks::{Chunked, Decoder},
         directory::Directory,
         fault::{bad_array, damaged},
         limits::check_chunks,
         revision::Revision,
-        source::{Bytes, FileArray, Source, swap_bytes},
+        source::{Bytes, FileArray, Shaped, Source, swap_bytes},
     },
-    system::memory,
+    layout::{bands, bytes, corner, count, grid_shape, position},
+    system::{memory, watch::checkpoint},
 };
 
-pub(super) fn open(store: &Directory, group: &Path, name: &str) -> Result<Arc<dyn Array>> {
+pub(super) fn open(store: &Directory, group: &Path, name: &str) -> Result<Shaped> {
     let place = store.entry(group, &[name])?.ok_or_else(|| bad_array(name, "is missing"))?;
     let metadata = Metadata::read(store, &place, name)?;
+    let (shape, form) = (metadata.shape.clone(), (metadata.separator, metadata.shape.len()));
     let revisions = match metadata.prefix.strip_suffix('/') {
-        None => store.numbered(&place, metadata.prefix)?,
+        None => store.numbered(&place, metadata.prefix, form)?,
         Some(inner) => match store.entry(&place, &[inner])? {
-            Some(inner) => store.numbered(&inner, "")?,
+            Some(inner) => store.numbered(&inner, "", form)?,
             None => BTreeMap::new(),
         },
     };
-    let (dtype, len, big_endian) = (metadata.dtype, metadata.len, metadata.encoding.big_endian);
-    let [total, chunk] = [len, metadata.chunk].map(|n| u128::from(n) * dtype.bytes(1) as u128);
+    let (dtype, big_endian) = (metadata.dtype, metadata.encoding.big_endian);
+    let slab = [&metadata.chunk[..1], &shape[1..]].concat();
+    let [total, chunk, slab] = [&shape, &metadata.chunk, &slab].map(|shape| bytes(shape, dtype));
     let stored = revisions.values().fold(0u64, |all, file| all.saturating_add(file.len));
     check_chunks(name, total, chunk, stored)?;
+    check_chunks(name, total, slab.max(1), stored)?;
     let checked_shards = Mutex::default();
     let files = Files { name: name.into(), place, metadata, revisions, checked_shards };
-    let bytes = Arc::new(Chunked::new(files, total as u64, chunk as u64));
-    Ok(Arc::new(FileArray { bytes, offset: 0, dtype, len, big_endian }))
+    let (bytes, len) =
+        (Arc::new(Chunked::new(files, total as u64, slab.max(1) as u64)), count(&shape) as u64);
+    Ok(Shaped { array: Arc::new(FileArray { bytes, offset: 0, dtype, len, big_endian }), shape })
 }
 
 struct Files {
     name: String,
     place: PathBuf,
     metadata: Metadata,
-    /// The files of chunks or shards that the array had when it was opened, by their number. One
+    /// The files of chunks or shards that the array had when it was opened, by their numbers. One
     /// that is removed later does not read as the fill, and one that is added is not seen.
-    revisions: BTreeMap<u64, Revision>,
-    checked_shards: Mutex<BTreeSet<u64>>,
+    revisions: BTreeMap<Vec<u64>, Revision>,
+    checked_shards: Mutex<BTreeSet<PathBuf>>,
 }
 
 impl Files {
-    fn damaged(&self, index: u64, cause: &str) -> Error {
-        damaged(format_args!("chunk {index} of {:?}", self.name), cause)
+    fn damaged(&self, index: &[u64], cause: &str) -> Error {
+        damaged(format_args!("chunk {} of {:?}", self.joined(index), self.name), cause)
+    }
+
+    fn joined(&self, numbers: &[u64]) -> String {
+        Vec::from_iter(numbers.iter().map(u64::to_string))
+            .join(&self.metadata.separator.to_string())
     }
 
     /// The file and the bytes in it that hold a chunk, unless it is absent.
-    fn locate(&self, index: u64) -> Result<Option<(Source, Range<u64>)>> {
-        let number = index / self.metadata.shard.as_ref().map_or(1, |shard| shard.chunks);
+    fn locate(&self, index: &[u64]) -> Result<Option<(Source, Range<u64>)>> {
+        let per_file =
+            |axis: usize| self.metadata.shard.as_ref().map_or(1, |shard| shard.chunks[axis]);
+        let number = Vec::from_iter(index.iter().enumerate().map(|(axis, k)| k / per_file(axis)));
         let Some(revision) = self.revisions.get(&number) else { return Ok(None) };
-        let path = self.place.join(format!("{}{number}", self.metadata.prefix));
+        let path = self.place.join(format!("{}{}", self.metadata.prefix, self.joined(&number)));
         let file = Source::reopen(&path, revision)?;
         let range = match &self.metadata.shard {
             Some(shard) => self.locate_in_shard(&file, shard, index)?,
@@ -74,30 +87,34 @@ impl Files {
         &self,
         file: &Source,
         shard: &Shard,
-        index: u64,
+        index: &[u64],
     ) -> Result<Option<Range<u64>>> {
-        let size =
-            shard.chunks.saturating_mul(16).saturating_add(4 * u64::from(shard.index_checksum));
+        let chunks = u64::try_from(count(&shard.chunks)).unwrap_or(u64::MAX);
+        let size = chunks.saturating_mul(16).saturating_add(4 * u64::from(shard.index_checksum));
         let last =
             file.len.checked_sub(size).ok_or_else(|| self.damaged(index, "it has no index"))?;
         let start = if shard.index_first { 0 } else { last };
         let checked = || self.checked_shards.lock().unwrap_or_else(PoisonError::into_inner);
-        if shard.index_checksum && !checked().contains(&(index / shard.chunks)) {
+        if shard.index_checksum && !checked().contains(&file.path) {
             self.strip_checksum(index, &file.bytes(start, size)?)?;
-            checked().insert(index / shard.chunks);
+            checked().insert(file.path.clone());
         }
         let mut entry = [0u64; 2];
-        file.read_at(start + index % shard.chunks * 16, bytemuck::bytes_of_mut(&mut entry))?;
+        let within = index.iter().zip(&shard.chunks).map(|(k, chunks)| k % chunks);
+        file.read_at(
+            start + position(within, &shard.chunks) * 16,
+            bytemuck::bytes_of_mut(&mut entry),
+        )?;
         Ok((entry != [u64::MAX; 2]).then(|| entry[0]..entry[0].saturating_add(entry[1])))
     }
 
-    fn strip_checksum<'a>(&self, index: u64, bytes: &'a [u8]) -> Result<&'a [u8]> {
+    fn strip_checksum<'a>(&self, index: &[u64], bytes: &'a [u8]) -> Result<&'a [u8]> {
         let (rest, &crc) =
             bytes.split_last_chunk().ok_or_else(|| self.damaged(index, "it is cut short"))?;
         self.check(index, rest, crc).map(|()| rest)
     }
 
-    fn check(&self, index: u64, bytes: &[u8], crc: [u8; 4]) -> Result<()> {
+    fn check(&self, index: &[u64], bytes: &[u8], crc: [u8; 4]) -> Result<()> {
         match crc32c::crc32c(bytes) == u32::from_le_bytes(crc) {
             true => Ok(()),
             false => Err(self.damaged(index, "its checksum is wrong")),
@@ -106,7 +123,7 @@ impl Files {
 
     fn decode_whole(
         &self,
-        index: u64,
+        index: &[u64],
         file: &Source,
         range: Range<u64>,
         out: &mut [u8],
@@ -128,28 +145,43 @@ impl Files {
         let stored = if encoding.checksum { self.strip_checksum(index, &stored)? } else { &stored };
         codec.decompress(stored, out).map_err(|why| self.damaged(index, &why))
     }
+    /// Fills `out` with a whole chunk, which at the array's edge has padding.
+    fn chunk(&self, index: &[u64], out: &mut [u8]) -> Result<()> {
+        if let Some((file, range)) = self.locate(index)? {
+            return self.decode_whole(index, &file, range, out);
+        } else if self.metadata.is_complete {
+            return Err(self.damaged(index, "its file is missing"));
+        }
+        bits::fill(out, self.metadata.fill, self.metadata.dtype.bits());
+        if self.metadata.encoding.big_endian {
+            swap_bytes(out, self.metadata.dtype);
+        }
+        Ok(())
+    }
 }
 
 impl Decoder for Files {
     fn decode(&self, index: u64, out: &mut [u8]) -> Result<()> {
-        let size = self.metadata.dtype.bytes(1);
-        let Some((file, range)) = self.locate(index)? else {
-            if self.metadata.is_complete {
-                return Err(self.damaged(index, "its file is missing"));
-            }
-            bits::fill(out, self.metadata.fill, 8 * size);
-            if self.metadata.encoding.big_endian {
-                swap_bytes(out, self.metadata.dtype);
-            }
-            return Ok(());
-        };
-        let chunk = self.metadata.chunk * size as u64;
-        if out.len() as u64 == chunk {
-            return self.decode_whole(index, &file, range, out);
+        let Metadata { dtype, shape, chunk, .. } = &self.metadata;
+        let size = bytes(chunk, *dtype) as u64;
+        if shape.len() == 1 && out.len() as u64 == size {
+            return self.chunk(&[index], out);
         }
-        let mut padded = memory::zeroed(chunk, "a compressed chunk")?;
-        self.decode_whole(index, &file, range, &mut padded)?;
-        out.copy_from_slice(&padded[..out.len()]);
+        let slab = [&[chunk[0].min(shape[0] - index * chunk[0])], &shape[1..]].concat();
+        let (mut padded, last) = (memory::zeroed(size, "a compressed chunk")?, shape.len() - 1);
+        for place in bands(&grid_shape(&slab, chunk), 1, &[]) {
+            checkpoint()?;
+            let left = Vec::from_iter(place.iter().zip(chunk).map(|(at, side)| at.start * side));
+            self.chunk(&[&[index], &corner(&place)[1..]].concat(), &mut padded)?;
+            let inside = Vec::from_iter((0..=last).map(|k| chunk[k].min(slab[k] - left[k])));
+            let len = dtype.bytes(inside[last] as usize);
+            for row in bands(&inside[..last], 1, &[]) {
+                let row = [corner(&row), vec![0]].concat();
+                let from = position(row.iter().copied(), chunk) as usize;
+                let to = position(row.iter().zip(&left).map(|(x, left)| x + left), &slab) as usize;
+                out[dtype.bytes(to)..][..len].copy_from_slice(&padded[dtype.bytes(from)..][..len]);
+            }
+        }
         Ok(())
     }
 

@@ -10,6 +10,7 @@ use std::{
 use serde_json::Value;
 
 use super::{
+    is_anndata,
     node::Node,
     open,
     write::{describe, group_metadata, others, write_array},
@@ -19,6 +20,7 @@ use crate::{
     io::{
         Listed, Shipment,
         catalog::{Catalog, Entry, Key, ROOT},
+        cells,
         directory::{self, Directory},
         fault::{at, broken},
         limits::MAX_TENSORS,
@@ -55,8 +57,19 @@ fn groups(store: &Directory, root: &Path) -> Result<Vec<(String, PathBuf, Node)>
 /// Opens every tensor at once, so that all are of one version. The root's attributes are the keys.
 pub(in crate::io) fn list(store: &Directory, root: &Path) -> Result<Listed> {
     let groups = groups(store, root)?;
-    let tensors = groups.iter().filter(|(_, place, group)| group.is_tensor(place));
-    let names = Vec::from_iter(tensors.map(|(name, ..)| name.clone()));
+    let is_anndata = is_anndata(store, root);
+    let names = Vec::from_iter(groups.iter().flat_map(|(name, place, group)| {
+        let is_array = |child: &String| {
+            let inner = place.join(child);
+            is_anndata && inner.is_dir() && matches!(Node::group(store, &inner), Ok(None))
+        };
+        let arrays = directory::names(place).unwrap_or_default().into_iter().filter(is_array);
+        group
+            .is_tensor(place)
+            .then(|| name.clone())
+            .into_iter()
+            .chain(cells::matrices(name, arrays))
+    }));
     if names.iter().all(|name| name == ROOT) {
         return open(store, root, None).map(Into::into);
     }
@@ -72,7 +85,8 @@ pub(in crate::io) fn list(store: &Directory, root: &Path) -> Result<Listed> {
         Key::text(name, serde_json::from_str(json).unwrap_or(json.clone()))
     };
     // AnnData's attributes say that the store is its own, which a copy would not be.
-    let has_keys = groups.iter().all(|(_, place, group)| group.matrix(place).is_none());
+    let has_keys =
+        !is_anndata && groups.iter().all(|(_, place, group)| group.matrix(place).is_none());
     let attributes = groups[0].2.attributes.iter();
     let keys = attributes.filter(|(name, _)| has_keys && *name != DESCRIPTOR).map(key).collect();
     let entries = names.into_iter().map(entry).collect::<Result<_>>()?;

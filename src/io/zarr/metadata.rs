@@ -1,4 +1,4 @@
-//! What Zarr's metadata says about a 1-D array, in versions 2 and 3.
+//! What Zarr's metadata says about an array, in versions 2 and 3.
 
 use std::path::Path;
 
@@ -6,9 +6,10 @@ use serde_json::Value;
 
 use super::node::Node;
 use crate::{
-    DType, Result,
+    DType, Descriptor, Result,
     format::diagnostic::shortened,
     io::{codec::Codec, directory::Directory, fault::bad_array, json, npy},
+    layout::grid_shape,
 };
 
 /// The fields of version 3 that only an array has.
@@ -29,11 +30,12 @@ pub(super) const COMPLETE: &str = "binsparse_complete";
 /// How an array is stored.
 pub(super) struct Metadata {
     pub dtype: DType,
-    pub len: u64,
-    /// The elements in one chunk.
-    pub chunk: u64,
-    /// What comes before a chunk's or shard's number in its path.
+    pub shape: Vec<u64>,
+    /// The shape of one chunk.
+    pub chunk: Vec<u64>,
+    /// What comes before a chunk's or shard's numbers in its path, and what between them.
     pub prefix: &'static str,
+    pub separator: char,
     /// The bits of each element of a chunk that is absent.
     pub fill: u128,
     /// Whether it has the attribute [`COMPLETE`].
@@ -53,7 +55,8 @@ pub(super) struct Encoding {
 
 /// Several chunks in one file, with an index of their offsets and sizes.
 pub(super) struct Shard {
-    pub chunks: u64,
+    /// Its chunks along each axis.
+    pub chunks: Vec<u64>,
     pub index_first: bool,
     pub index_checksum: bool,
 }
@@ -78,11 +81,16 @@ impl Metadata {
         }
         let settings = &metadata["compressor"];
         let codec = settings.get("id").map(|name| compressor(name, settings)).transpose()?;
+        let shape = shape(&metadata["shape"])?;
+        if shape.len() > 1 && metadata["order"] != "C" {
+            return Err(unsupported("order", &metadata["order"]));
+        }
         Ok(Self {
             dtype,
-            len: extent(&metadata["shape"], 0)?,
-            chunk: extent(&metadata["chunks"], 1)?,
+            chunk: chunk_shape(&metadata["chunks"], &shape)?,
+            shape,
             prefix: "",
+            separator: if metadata["dimension_separator"] == "/" { '/' } else { '.' },
             fill: fill(&metadata["fill_value"], dtype)?,
             encoding: Encoding { big_endian: descr.starts_with('>'), codec, checksum: false },
             shard: None,
@@ -99,35 +107,42 @@ impl Metadata {
         }
         let named = metadata["data_type"].as_str().and_then(|name| name.parse().ok());
         let dtype = element_type(named, &metadata["data_type"])?;
-        let len = extent(&metadata["shape"], 0)?;
+        let shape = shape(&metadata["shape"])?;
         let (grid, keys) = (&metadata["chunk_grid"], &metadata["chunk_key_encoding"]);
         if name_of(grid) != "regular" {
             return Err(unsupported("chunk grid", name_of(grid)));
         }
-        let prefix = match (name_of(keys).as_str(), keys["configuration"]["separator"].as_str()) {
-            (Some("v2"), _) => "",
-            (Some("default"), Some(".")) => "c.",
-            (Some("default"), Some("/") | None) => "c/",
+        let separator = keys["configuration"]["separator"].as_str();
+        let (prefix, separator) = match (name_of(keys).as_str(), separator) {
+            (Some("v2"), Some("/")) => ("", '/'),
+            (Some("v2"), _) => ("", '.'),
+            (Some("default"), Some(".")) => ("c.", '.'),
+            (Some("default"), Some("/") | None) => ("c/", '/'),
             _ => return Err(unsupported("chunk key encoding", keys)),
         };
-        let mut chunk = extent(&grid["configuration"]["chunk_shape"], 1)?;
+        let mut chunk = chunk_shape(&grid["configuration"]["chunk_shape"], &shape)?;
         let (mut codecs, mut shard) = (&metadata["codecs"], None);
         if name_of(&codecs[0]) == "sharding_indexed" && codecs[1].is_null() {
             let sharding = &codecs[0]["configuration"];
-            let inner = extent(&sharding["chunk_shape"], 1)?;
-            let index = encoding(&sharding["index_codecs"])?;
-            if chunk % inner != 0 || index.big_endian || index.codec.is_some() {
+            let inner = chunk_shape(&sharding["chunk_shape"], &shape)?;
+            let index = encoding(&sharding["index_codecs"], shape.len())?;
+            let divides = chunk.iter().zip(&inner).all(|(outer, inner)| outer % inner == 0);
+            if !divides || index.big_endian || index.codec.is_some() {
                 return Err(unsupported("sharding", sharding));
             }
             let index_first = sharding["index_location"] == "start";
-            shard =
-                Some(Shard { chunks: chunk / inner, index_first, index_checksum: index.checksum });
+            shard = Some(Shard {
+                chunks: grid_shape(&chunk, &inner),
+                index_first,
+                index_checksum: index.checksum,
+            });
             (chunk, codecs) = (inner, &sharding["codecs"]);
         }
-        let (fill, encoding) = (fill(&metadata["fill_value"], dtype)?, encoding(codecs)?);
+        let (fill, encoding) =
+            (fill(&metadata["fill_value"], dtype)?, encoding(codecs, shape.len())?);
         // A program that copies the attributes to an array of its own leaves out chunks of zeros.
         let is_complete = attributes.contains_key(COMPLETE) && fill != 0;
-        Ok(Self { dtype, len, chunk, prefix, fill, is_complete, encoding, shard })
+        Ok(Self { dtype, shape, chunk, prefix, separator, fill, is_complete, encoding, shard })
     }
 }
 
@@ -147,9 +162,20 @@ fn element_type(dtype: Option<DType>, spelled: &Value) -> Result<DType, String> 
         .ok_or_else(|| format!("has the type {spelled}, which no array of a tensor has"))
 }
 
-fn extent(shape: &Value, least: u64) -> Result<u64, String> {
-    let extent = shape[0].as_u64().filter(|&extent| extent >= least && shape[1].is_null());
-    extent.ok_or_else(|| format!("is not 1-D, or its chunks are not: {shape}"))
+fn shape(extents: &Value) -> Result<Vec<u64>, String> {
+    let shape = serde_json::from_value::<Vec<u64>>(extents.clone()).ok();
+    let shape = shape.filter(|shape| (1..=Descriptor::MAX_RANK).contains(&shape.len()));
+    shape.ok_or_else(|| {
+        format!("is not 1-D, nor of another shape: {}", shortened(&extents.to_string()))
+    })
+}
+
+fn chunk_shape(extents: &Value, array: &[u64]) -> Result<Vec<u64>, String> {
+    let chunk =
+        shape(extents).ok().filter(|chunk| chunk.len() == array.len() && !chunk.contains(&0));
+    chunk.ok_or_else(|| {
+        format!("has chunks that do not fit it: {}", shortened(&extents.to_string()))
+    })
 }
 
 fn fill(value: &Value, dtype: DType) -> Result<u128, String> {
@@ -179,12 +205,12 @@ fn compressor(name: &Value, settings: &Value) -> Result<Codec, String> {
     }
 }
 
-fn encoding(codecs: &Value) -> Result<Encoding, String> {
+fn encoding(codecs: &Value, rank: usize) -> Result<Encoding, String> {
     let mut found = Encoding::default();
     for codec in codecs.as_array().ok_or("has no list of codecs")? {
         match name_of(codec).as_str() {
             // It leaves a 1-D array as it is.
-            Some("transpose") => {}
+            Some("transpose") if rank == 1 => {}
             Some("bytes") => found.big_endian = codec["configuration"]["endian"] == "big",
             Some("crc32c") if !found.checksum => found.checksum = true,
             _ if found.checksum || found.codec.is_some() => {

@@ -23,8 +23,9 @@ use crate::{OpenOptions, Result};
 pub(super) fn open(store: &Directory, root: &Path, group: Option<&str>) -> Result<Contents> {
     let steps = members::group_steps(group)?;
     if let Some(place) = store.entry(root, &steps)?.filter(|place| place.is_dir()) {
-        let (names, array) =
-            (directory::names(&place)?, |name: &str| array::open(store, &place, name));
+        let (names, array) = (directory::names(&place)?, |name: &str| {
+            array::open(store, &place, name)?.into_1d(name)
+        });
         match Node::group(store, &place)? {
             Some(node) if let Some(text) = node.descriptor() => {
                 return members::assemble(&text, &names, || store.bytes(), array);
@@ -36,7 +37,10 @@ pub(super) fn open(store: &Directory, root: &Path, group: Option<&str>) -> Resul
                 store.entry(root, &[cells::USUAL])?.ok_or_else(cells::no_usual)?;
                 return open(store, root, Some(cells::USUAL));
             }
-            None if is_anndata(store, root) => return Err(cells::dense(&steps.join("/"))),
+            None if let Some(name) = steps.last().filter(|_| is_anndata(store, root)) => {
+                let array = array::open(store, place.parent().unwrap_or(root), name)?;
+                return cells::dense(&steps.join("/"), array, store.bytes());
+            }
             _ => {}
         }
     }
@@ -55,6 +59,7 @@ pub(super) fn open_described(
             let missing = || bad_array(&steps.join("/"), "is missing");
             let (name, group) = steps.split_last().ok_or_else(missing)?;
             array::open(store, &store.entry(root, group)?.ok_or_else(missing)?, name)
+                .map(|shaped| shaped.array)
         },
     )
 }

@@ -13,8 +13,12 @@ use std::{
 
 use crate::{
     Buffer, DType, Result,
-    format::array::{Array, Chunking},
+    format::{
+        array::{Array, Chunking},
+        bits,
+    },
     storage::{Contents, indices::IndexArray},
+    system::simd::vectorized,
 };
 
 /// What is known of a fibre's indices. It spares a read of the values a second look at most of them.
@@ -26,15 +30,47 @@ const MIXED: u8 = 3;
 /// The same CSR or CSC matrix, with each fibre in order. Nothing is read yet. Duplicates stay, and
 /// are found like any others.
 pub(crate) fn sorted_on_reading(mut contents: Contents) -> Contents {
-    let index = |name: &str| IndexArray::new(contents.arrays[name].clone(), name.into());
-    let (pointers, indices) = (index("pointers_to_1"), index("indices_1"));
+    let stored = contents.arrays["pointers_to_1"].clone();
+    let kept: Arc<dyn Array> = Arc::new(Kept { stored, bytes: OnceLock::new() });
+    let pointers = IndexArray::new(kept.clone(), "pointers_to_1".into());
+    let indices = IndexArray::new(contents.arrays["indices_1"].clone(), "indices_1".into());
     let fibres = Arc::new(Fibres { pointers, indices, known: OnceLock::new() });
+    contents.arrays.insert("pointers_to_1".into(), kept);
     for name in ["indices_1", "values"] {
         let (fibres, stored) = (fibres.clone(), contents.arrays[name].clone());
         let sorted = Sorted { fibres, stored, last: Mutex::default() };
         contents.arrays.insert(name.into(), Arc::new(sorted));
     }
     contents
+}
+
+/// An array that is read whole when it is first needed, and then kept.
+struct Kept {
+    stored: Arc<dyn Array>,
+    bytes: OnceLock<Buffer>,
+}
+
+impl Array for Kept {
+    fn dtype(&self) -> DType {
+        self.stored.dtype()
+    }
+
+    fn len(&self) -> u64 {
+        self.stored.len()
+    }
+
+    fn chunking(&self) -> Chunking {
+        self.stored.chunking()
+    }
+
+    fn read_into(&self, start: u64, out: &mut [u8]) -> Result<()> {
+        if self.bytes.get().is_none() {
+            _ = self.bytes.set(self.stored.read(0..self.len())?);
+        }
+        let bytes = self.bytes.get().expect("they were just read");
+        out.copy_from_slice(&bytes[self.dtype().bytes(start as usize)..][..out.len()]);
+        Ok(())
+    }
 }
 
 struct Fibres {
@@ -77,6 +113,26 @@ impl Sorted {
         self.stored.len() / self.fibres.indices.len()
     }
 
+    /// Reads the indices at `positions` as they are stored, if those are whole fibres that may be in
+    /// order. Says whether they are. Nearly all are, and are thus read only once.
+    fn read_if_rising(&self, positions: &Range<u64>, out: &mut [u8]) -> Result<bool> {
+        let (bounds, orders) = self.fibres.around(positions)?;
+        let is_whole = *positions == (bounds[0]..bounds[orders.len()]);
+        let may_rise = orders.iter().all(|order| matches!(order.load(Relaxed), UNSEEN | RISING));
+        if !(is_whole && may_rise && Arc::ptr_eq(&self.stored, &self.fibres.indices.array)) {
+            return Ok(false);
+        }
+        self.stored.read_into(positions.start, out)?;
+        let mut fibres = bounds.windows(2).zip(orders);
+        Ok(fibres.all(|(pair, order)| {
+            let [start, end] =
+                [0, 1].map(|k| self.dtype().bytes((pair[k] - positions.start) as usize));
+            let rises = order.load(Relaxed) == RISING || is_sorted(&out[start..end], self.dtype());
+            order.store(if rises { RISING } else { UNSEEN }, Relaxed);
+            rises
+        }))
+    }
+
     /// The whole fibres around `positions`, unless they are known to be in order.
     fn sort(&self, positions: &Range<u64>) -> Result<Option<(u64, Buffer)>> {
         let (bounds, orders) = self.fibres.around(positions)?;
@@ -116,6 +172,15 @@ impl Sorted {
     }
 }
 
+fn is_sorted(indices: &[u8], dtype: DType) -> bool {
+    bits::with_bytes!(dtype.bits(), N => {
+        let index = |bytes: &[u8; N]| bits::get(bytes, 8 * N, 0) as u64;
+        let indices = indices.as_chunks::<N>().0;
+        let pairs = indices.iter().zip(indices.iter().skip(1));
+        vectorized(#[inline(always)] || pairs.fold(true, |all, (a, b)| all & (index(a) <= index(b))))
+    })
+}
+
 fn order_of(indices: &[u64]) -> u8 {
     match () {
         () if indices.is_sorted() => RISING,
@@ -152,7 +217,11 @@ impl Array for Sorted {
             return Ok(());
         }
         let end = start + (out.len() / size) as u64;
-        let Some((first, sorted)) = self.sort(&(start / parts..end.div_ceil(parts)))? else {
+        let positions = start / parts..end.div_ceil(parts);
+        if self.read_if_rising(&positions, out)? {
+            return Ok(());
+        }
+        let Some((first, sorted)) = self.sort(&positions)? else {
             return self.stored.read_into(start, out);
         };
         out.copy_from_slice(&sorted[(start - first * parts) as usize * size..][..out.len()]);

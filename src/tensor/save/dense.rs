@@ -16,7 +16,7 @@ use crate::{
 };
 
 /// The elements of a pending quantization that are held at once, unless one block has more.
-const QUANTIZED_BAND: u64 = 1 << 26;
+const QUANTIZED_BAND: u64 = 1 << 24;
 
 /// An operand's grid, which waits in memory until all codes are written.
 struct Held {
@@ -101,7 +101,10 @@ impl Tensor {
         device: &Device,
     ) -> Result<()> {
         let (total, mut done) = (count(self.shape()) as u64, 0);
-        let mut writer = BitWriter { sink, partial: 0, used: 0 };
+        let mut joiner = bits::Joiner::default();
+        let mut write = |bytes: &[u8], bits| {
+            put(sink, joiner.shifted(bytes, bits).as_deref().unwrap_or(&bytes[..bits / 8]))
+        };
         self.for_each_part(device, |part| {
             let Parts { elements, formula } = part.parts(device, true)?;
             let dtype = elements.declared();
@@ -110,10 +113,8 @@ impl Tensor {
                 watch::report(done, total);
                 watch::checkpoint()?;
                 match dtype.lane() == dtype {
-                    true => writer.write(lanes, len * dtype.bits()),
-                    false => {
-                        writer.write(&fields::from_lanes(lanes, dtype, len)?, len * dtype.bits())
-                    }
+                    true => write(lanes, len * dtype.bits()),
+                    false => write(&fields::from_lanes(lanes, dtype, len)?, len * dtype.bits()),
                 }
             })?;
             let grids = device.to_grids(&formula.unwrap_or_default())?;
@@ -122,7 +123,7 @@ impl Tensor {
             }
             Ok(())
         })?;
-        writer.finish()
+        put(sink, joiner.rest().as_slice())
     }
 
     /// Gives `visit` the settled tensor: in bands of its row-major order if it is being quantized, and
@@ -199,30 +200,5 @@ fn in_bytes(shape: &[u64], dtype: DType) -> Vec<u64> {
             [rows, &[bytes(&[last], dtype) as u64]].concat()
         }
         _ => vec![bytes(shape, dtype) as u64],
-    }
-}
-
-/// Joins bands of packed elements, which may end inside a byte.
-struct BitWriter<'a> {
-    sink: &'a mut dyn Write,
-    partial: u8,
-    used: usize,
-}
-
-impl BitWriter<'_> {
-    fn write(&mut self, bytes: &[u8], bits: usize) -> Result<()> {
-        if self.used == 0 && bits.is_multiple_of(8) {
-            return put(self.sink, &bytes[..bits / 8]);
-        }
-        let total = self.used + bits;
-        let mut joined = vec![0; total / 8 + 1];
-        joined[0] = self.partial;
-        bits::copy(bytes, 0, &mut joined, self.used, bits, 1);
-        (self.partial, self.used) = (joined[total / 8], total % 8);
-        put(self.sink, &joined[..total / 8])
-    }
-
-    fn finish(self) -> Result<()> {
-        put(self.sink, &[self.partial][..self.used.div_ceil(8)])
     }
 }

@@ -50,6 +50,9 @@ pub struct SaveOptions {
     /// Of many tensors, the globs for those that get the format, the user's keys, `drop_zeros` and
     /// `both_triangles`. With none, all do.
     pub matching: Vec<String>,
+    /// About the most bytes that a change of layout holds in memory. What is more waits in files
+    /// beside the output. With `None` it is a quarter of what the process may use.
+    pub memory: Option<u64>,
 }
 
 /// A way to pack a checkpoint's layers. It parses from `compressed-tensors`.
@@ -154,6 +157,11 @@ impl SaveOptions {
     /// Sets [`packing`](Self::packing).
     pub fn with_packing(self, packing: CheckpointPacking) -> Self {
         Self { packing: Some(packing), ..self }
+    }
+
+    /// Sets [`memory`](Self::memory).
+    pub fn with_memory(self, bytes: u64) -> Self {
+        Self { memory: Some(bytes), ..self }
     }
 
     /// Adds a glob to [`matching`](Self::matching).

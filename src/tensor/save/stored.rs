@@ -8,14 +8,14 @@ use super::{
 };
 use crate::{
     Format, Result, Tensor,
-    io::{self, ParcelSink, mtx},
+    io::{self, ParcelSink, Scratch, mtx},
     storage::Contents,
 };
 
 impl Tensor {
     pub(super) fn write_stored(&self, path: &Path, options: &SaveOptions) -> Result<()> {
         if let Some(library) = options.library {
-            return self.save_as(path, library, &options.encoding(), &options.container());
+            return self.save_as(path, library, options);
         }
         let mut contents = self.encoded(path, options)?;
         if Output::of(path, options) == Output::MatrixMarket {
@@ -70,7 +70,7 @@ impl Tensor {
         if is_mtx && self.shape().len() == 2 {
             encoding.format = Some(Format::Named(if is_sparse { "COOR" } else { "DMATC" }));
         }
-        let tensor = self.encode(&encoding)?;
+        let tensor = self.encode_in(&encoding, &Scratch::beside(path, options.memory))?;
         tensor.validate()?;
         Ok(tensor.stored().contents.clone())
     }

@@ -8,10 +8,10 @@ from typing import Any, Literal
 import numpy as np
 
 from . import _core
+from ._batches import Batches
 from ._core import Meter
 from ._cuda import empty_cache
 from ._device import DeviceTensor
-from ._resident import ResidentTensor
 from ._errors import (
     ChangedError,
     DeviceError,
@@ -23,10 +23,12 @@ from ._errors import (
     parse_diagnostics,
 )
 from ._packed import from_packed
+from ._resident import ResidentTensor
 from ._tensor import GivenDescriptor, Opening, Tensor, from_array, open
 from ._tensors import Listing, Tensors, handle_of, host_tensor, open_all
 
 __all__ = [
+    "Batches",
     "ChangedError",
     "DeviceError",
     "DeviceTensor",

@@ -14,8 +14,6 @@ if TYPE_CHECKING:
     from ._tensor import Tensor
 
 
-
-
 class DeviceTensor(Views):
     """A dense tensor on a CUDA device, whose memory PyTorch, CuPy and JAX can share by DLPack.
 

@@ -42,30 +42,30 @@ class Layout:
         return f"{self.kind}:{numbers}" if numbers else self.kind
 
 
-def as_values(handle: Handle, dtype: str) -> Handle:
-    """The values in this type. A needless cast would hide that it is sums that overflow."""
-    is_so = handle.element_type == dtype and not handle.is_quantized
-    return handle if is_so else handle.astype(dtype)
-
-
-def _encoded(handle: Handle, format: str | None) -> tuple[Handle, Layout]:
+def _encoded(handle: Handle, format: str | None) -> tuple[Handle, bool, Layout]:
     """The tensor with its view applied, both triangles, and values of a type that NumPy has."""
     if handle.dtype == "float16":
         raise RequestError('SciPy and PyData/Sparse lack float16; use `astype("float32")` first')
-    handle = as_values(handle, handle.dtype).encode(format)
-    return handle, Layout.nearest(handle)
+    # A needless cast would hide that the values are sums that overflow.
+    if handle.element_type != handle.dtype or handle.is_quantized:
+        handle = handle.astype(handle.dtype)
+    handle, is_new = handle.encode(format)
+    return handle, is_new, Layout.nearest(handle)
 
 
 def stored_arrays(
-    handle: Handle, layout: Layout, copy: bool
+    handle: Handle, is_new: bool, layout: Layout, copy: bool
 ) -> tuple[list[NDArray[Any]], NDArray[Any], Any]:
-    """The signed pointers and indices, the values and the fill, with nothing left implied."""
-    handle = handle.encode(str(layout))
+    """The signed pointers and indices, the values and the fill, with nothing left implied.
+
+    If the handle `is_new`, nothing else has its arrays, and they serve as their own copy.
+    """
+    handle, is_newer = handle.encode(str(layout))
+    is_new = is_new or is_newer
+    stored, copy = handle.arrays(copy and is_new), copy and not is_new
     count = json.loads(handle.descriptor)["binsparse"]["number_of_stored_values"]
     # SciPy copies a view whose base has many more elements, as an array of bytes would.
-    arrays = {
-        name: np.frombuffer(data.data, carrier(dtype)) for name, dtype, data in handle.arrays()
-    }
+    arrays = {name: np.frombuffer(data.data, carrier(dtype)) for name, dtype, data in stored}
     values, _ = arrays.pop("values"), arrays.pop("fill_value", None)
     if values.dtype == bool:  # In a file, any byte but 0 is true.
         values = values.view(np.uint8) != 0
@@ -92,7 +92,7 @@ def to_scipy(handle: Handle, format: str | None, copy: bool) -> Any:
     shape = tuple(handle.shape)
     if not shape:
         raise RequestError("SciPy has no sparse array of rank 0")
-    handle, layout = _encoded(handle, format)
+    handle, is_new, layout = _encoded(handle, format)
     if len(shape) != 2:
         layout = Layout("coo")
     if layout.overhangs(shape):
@@ -100,7 +100,7 @@ def to_scipy(handle: Handle, format: str | None, copy: bool) -> Any:
             f"SciPy's BSR cannot hold the shape {shape} in blocks of {layout.numbers}, which "
             'overhang it; use `to_scipy("csr")`'
         )
-    indices, values, fill = stored_arrays(handle, layout, copy)
+    indices, values, fill = stored_arrays(handle, is_new, layout, copy)
     if any(fill.tobytes()):
         raise RequestError(f"SciPy cannot hold the fill {fill}; use `to_sparse()`")
     if layout.kind == "coo":
@@ -120,10 +120,10 @@ def to_sparse(handle: Handle, format: str | None, copy: bool) -> Any:
     import sparse
 
     shape = tuple(handle.shape)
-    handle, layout = _encoded(handle, format)
+    handle, is_new, layout = _encoded(handle, format)
     if layout.kind == "bsr":
         layout = Layout("gcxs", (0,))
-    indices, values, fill = stored_arrays(handle, layout, copy)
+    indices, values, fill = stored_arrays(handle, is_new, layout, copy)
     if not shape:
         return sparse.COO.from_numpy(values.reshape(()), fill_value=fill)
     if layout.kind == "coo":

@@ -82,7 +82,9 @@ class ResidentTensor:
     def _dense(self, for_lending: bool) -> DeviceTensor:
         upload, rows = self._upload, self._rows
         flat = None if rows is None else rows.reshape(-1)
-        dense = DeviceTensor(on_device(upload.index, lambda: upload.handle.dense(flat, for_lending)))
+        dense = DeviceTensor(
+            on_device(upload.index, lambda: upload.handle.dense(flat, for_lending))
+        )
         return dense if rows is None or rows.ndim == 1 else dense.reshape(self.shape)
 
     def to_device(self) -> DeviceTensor:

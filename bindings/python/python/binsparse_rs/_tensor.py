@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from . import _core, _export, _index, _to_torch
+from ._batches import Batches, BatchOptions
 from ._cuda import index_of, on_device
 from ._device import DeviceTensor
 from ._errors import RequestError
@@ -110,7 +111,7 @@ class _Parts:
         self.handle = handle
 
     def __getstate__(self) -> Any:
-        arrays = [(name, (dtype, data)) for name, dtype, data in self.handle.arrays()]
+        arrays = [(name, (dtype, data)) for name, dtype, data in self.handle.arrays(False)]
         return self.handle.descriptor, arrays
 
     def __setstate__(self, state: Any) -> None:
@@ -288,6 +289,27 @@ class Tensor(Views, ArrayBehaviour):
         index = index_of(device)
         handle = on_device(index, lambda: self._handle.upload(index))
         return ResidentTensor(Upload(handle, index, self.shape, self.dtype, self.element_type))
+
+    def batches(
+        self,
+        size: int,
+        *,
+        shuffle: bool = False,
+        seed: int | None = None,
+        device: object = None,
+        sparse: bool = False,
+        rank: int | None = None,
+        world_size: int | None = None,
+        buffer: int | None = None,
+    ) -> Batches:
+        """Minibatches of `size` rows, each with its row numbers. Every loop over them is an epoch.
+
+        They are NumPy's or SciPy's, or with a `device` PyTorch's. Each row comes once in an epoch,
+        at one of `world_size` ranks, which are by default those of `torch.distributed`. A file is
+        shuffled by chunks, and then within about `buffer` bytes.
+        """
+        options = BatchOptions.of(size, shuffle, seed, (rank, world_size), buffer)
+        return Batches(self._handle, options, device, sparse)
 
     def to_scipy(self, format: str | None = None, *, copy: bool = True) -> Any:
         """A SciPy sparse array. CSR, CSC and BSR stay what they are; all else becomes COO.

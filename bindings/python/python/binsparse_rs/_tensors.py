@@ -126,17 +126,13 @@ class Tensors(Mapping[str, Tensor]):
         `dtype` is the type of all floats and quantized tensors. Integers keep theirs.
         """
 
-        def values(tensor: Tensor) -> _core.Handle:
-            casts = dtype is not None and tensor.dtype.kind == "f"
-            return tensor._handle.astype(type_name(dtype)) if casts else tensor._handle
-
-        handles = ((name, values(tensor)) for name, tensor in self.items())
+        floats = None if dtype is None else type_name(dtype)
         if _to_torch.is_cpu(device):
+            handles = ((name, x._handle.for_torch(floats)) for name, x in self.items())
             return {name: _to_torch.to_torch(handle, device, False) for name, handle in handles}
         _to_torch.check_cuda(device)
-        many = handle_of((name, _to_torch.torch_values(handle)) for name, handle in handles)
         index = index_of(device)
-        results = on_device(index, lambda: many.to_device(index))
+        results = on_device(index, lambda: self._handle.to_torch(index, floats))
         return {name: DeviceTensor(x).to_torch() for name, x in zip(self, results, strict=True)}
 
 

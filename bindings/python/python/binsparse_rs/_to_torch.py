@@ -10,7 +10,7 @@ from ._bytes import flat
 from ._cuda import index_of, on_device
 from ._device import DeviceTensor
 from ._errors import DeviceError, RequestError
-from ._export import Layout, as_values, stored_arrays
+from ._export import Layout, stored_arrays
 from ._types import NARROW_FLOATS, carrier
 
 
@@ -26,11 +26,11 @@ def to_torch(handle: _core.Handle, device: object, sparse: object) -> Any:
 
     if not is_cpu(device):
         check_cuda(device)
-    handle = torch_values(handle)
+    handle = handle.for_torch(None)
     if sparse:
         is_named = isinstance(sparse, str | torch.layout)
         format = str(sparse).removeprefix("torch.sparse_") if is_named else None
-        return _sparse(handle.encode(format), device, may_choose=not is_named)
+        return _sparse(*handle.encode(format), device, may_choose=not is_named)
     if not is_cpu(device):
         return to_device(handle, device).to_torch()
     if handle.element_type not in NARROW_FLOATS:
@@ -47,12 +47,6 @@ def check_cuda(device: object) -> None:
     index_of(device)
     if not torch.backends.cuda.is_built():
         raise DeviceError("this PyTorch is built without CUDA; install one with it")
-
-
-def torch_values(handle: _core.Handle) -> _core.Handle:
-    """The tensor's values, in a type that PyTorch has."""
-    keeps_type = handle.element_type in NARROW_FLOATS and not handle.is_quantized
-    return as_values(handle, handle.element_type if keeps_type else handle.dtype)
 
 
 def is_cpu(device: object) -> bool:
@@ -76,8 +70,7 @@ def _moved(array: NDArray[Any], device: object, dtype: str | None = None) -> Any
     return to_device(handle, device).to_torch()
 
 
-def _sparse(handle: _core.Handle, device: object, may_choose: bool) -> Any:
-    import torch
+def _sparse(handle: _core.Handle, is_new: bool, device: object, may_choose: bool) -> Any:
 
     shape, layout = tuple(handle.shape), Layout.nearest(handle)
     if any(np.asarray(fill := handle.fill_value()).tobytes()):
@@ -93,7 +86,7 @@ def _sparse(handle: _core.Handle, device: object, may_choose: bool) -> Any:
         layout = Layout("gcxs", (0,))
     if not shape:
         raise RequestError("a sparse tensor needs an axis; reshape this one to (1,)")
-    indices, bits, _ = stored_arrays(handle, layout, copy=is_cpu(device))
+    indices, bits, _ = stored_arrays(handle, is_new, layout, copy=is_cpu(device))
     if layout.kind == "bsr":
         bits = bits.reshape(-1, *layout.numbers)
     values = _moved(bits, device, handle.element_type)

@@ -1,10 +1,13 @@
 //! Uploads through pinned memory, which many threads fill at once.
 //!
-//! Each thread has two slots and a stream. It reads a part of the data straight into one slot, while
-//! the device still copies from the other. So the file is read, its indices are checked and the link is
+//! Each thread has a few slots and a stream. It reads a part of the data straight into one slot, while
+//! the device still copies from the others. So the file is read, its indices are checked and the link is
 //! busy all at the same time, and the slots stay in the processor's cache.
 
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::{
+    ops::Range,
+    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+};
 
 use cubecl::client::Client;
 use cudarc::driver::{
@@ -24,9 +27,12 @@ use crate::{
     system::watch::checkpoint,
 };
 
-/// Enough for a copy to run near the link's speed. The link idles while the first slots are filled,
-/// so more would be slower.
-const SLOT_BYTES: usize = 1 << 20;
+/// Enough for a copy to run near the link's speed.
+const SLOT_BYTES: usize = 2 << 20;
+/// With fewer, a thread often waits for its copies, which queue behind those of all the others.
+const SLOTS: usize = 3;
+/// Below this, the calls to the driver take longer than the copy.
+const LEAST_PART: usize = 256 << 10;
 /// The threads of one upload. Half as many fill the link, unless they inflate what they read.
 const MOST_THREADS: usize = 32;
 
@@ -34,16 +40,16 @@ const MOST_THREADS: usize = 32;
 pub(super) struct Uploader {
     stream: CUstream,
     /// Each slot's memory, and an event after the last copy from it.
-    slots: [(*mut u8, CUevent); 2],
+    slots: Vec<(*mut u8, CUevent)>,
 }
 
 // SAFETY: the driver lets any thread use a stream or an event, and the slots are the uploader's own.
 unsafe impl Send for Uploader {}
 
-/// At most a slot of the bytes of `slices`, from `offset` on, and their address on the device.
+/// At most a slot of the bytes of `slices`, and their address on the device.
 struct Part<'a> {
     slices: &'a JoinedSlices,
-    offset: usize,
+    bytes: Range<usize>,
     address: u64,
 }
 
@@ -51,27 +57,30 @@ impl Uploader {
     fn new() -> Result<Self, DriverError> {
         // SAFETY: the memory is zeroed before it is lent as bytes.
         let memory = unsafe {
-            let memory = driver::malloc_host(2 * SLOT_BYTES, 0)?.cast::<u8>();
-            memory.write_bytes(0, 2 * SLOT_BYTES);
+            let memory = driver::malloc_host(SLOTS * SLOT_BYTES, 0)?.cast::<u8>();
+            memory.write_bytes(0, SLOTS * SLOT_BYTES);
             memory
         };
-        let event = || driver::event::create(CUevent_flags::CU_EVENT_DISABLE_TIMING);
+        let slot = |k: usize| {
+            let event = driver::event::create(CUevent_flags::CU_EVENT_DISABLE_TIMING)?;
+            Ok((memory.wrapping_add(k * SLOT_BYTES), event))
+        };
         Ok(Self {
             stream: driver::stream::create(driver::stream::StreamKind::NonBlocking)?,
-            slots: [(memory, event()?), (memory.wrapping_add(SLOT_BYTES), event()?)],
+            slots: (0..SLOTS).map(slot).collect::<Result<_, _>>()?,
         })
     }
 
-    fn send(&mut self, Part { slices, offset, address }: &Part) -> Result<()> {
+    fn send(&mut self, Part { slices, bytes, address }: &Part) -> Result<()> {
         checkpoint()?;
-        self.slots.swap(0, 1);
-        let ((memory, copied), len) = (self.slots[0], (slices.len() - offset).min(SLOT_BYTES));
+        self.slots.rotate_left(1);
+        let (memory, copied) = self.slots[0];
         // SAFETY: once its last copy has ended, nothing else reads the slot. The part lies within
         // its buffer, which the caller keeps until the stream has ended.
         unsafe {
             driver::event::synchronize(copied).map_err(failure)?;
-            let slot = std::slice::from_raw_parts_mut(memory, len);
-            slices.read_into(*offset, slot)?;
+            let slot = std::slice::from_raw_parts_mut(memory, bytes.len());
+            slices.read_into(bytes.start, slot)?;
             driver::memcpy_htod_async(*address, slot, self.stream).map_err(failure)?;
             driver::event::record(copied, self.stream).map_err(failure)
         }
@@ -80,6 +89,13 @@ impl Uploader {
 
 fn threads() -> usize {
     rayon::current_num_threads().min(MOST_THREADS)
+}
+
+/// The bytes of the part after those that are `done`, with so many `left`. The link idles while the
+/// first parts are read, and the threads while the last ones are copied, so both are small.
+fn part_size(done: usize, left: usize) -> usize {
+    let share = done.min(left / 2) / threads();
+    (share.next_multiple_of(LEAST_PART)).clamp(LEAST_PART, SLOT_BYTES)
 }
 
 impl Context {
@@ -94,14 +110,21 @@ impl Context {
     pub(in crate::gpu) fn write(&self, client: &Client, transfers: &[Transfer]) -> Result<()> {
         let (mut parts, mut held) = (Vec::new(), Vec::new());
         let earlier_work = together(client, || {
-            for (handle, slices) in transfers {
+            for (handle, _) in transfers {
                 let (start, hold) = address(client, handle)?;
-                let part = |offset| Part { slices, offset, address: start + offset as u64 };
-                parts.extend((0..slices.len()).step_by(SLOT_BYTES).map(part));
-                held.push(hold);
+                held.push((start, hold));
             }
             Ok(client.sync())
         })?;
+        let (mut done, all) = (0, transfers.iter().map(|(_, slices)| slices.len()).sum::<usize>());
+        for ((_, slices), (start, _)) in transfers.iter().zip(&held) {
+            let mut first = 0;
+            while first < slices.len() {
+                let bytes = first..slices.len().min(first + part_size(done, all - done));
+                (first, done) = (bytes.end, done + bytes.len());
+                parts.push(Part { slices, address: start + bytes.start as u64, bytes });
+            }
+        }
         // Queued launches may still use this memory under its last owner.
         finish(client, || earlier_work)?;
         let next = AtomicUsize::new(0);

@@ -1,0 +1,128 @@
+//! The quick way from compressed rows to CSR, CSC, BSR and COO. It sorts nothing.
+
+use super::{Encoded, Job, indices::Indices, levels};
+use crate::{
+    Descriptor, Level, Result,
+    format::descriptor::{indices_name, pointers_name},
+    io::Spool,
+    layout::count,
+    plan::Gather,
+    rows::{Fibres, Rows},
+};
+
+/// What the rows become.
+#[derive(Clone, Copy, PartialEq)]
+enum Form {
+    /// Compressed rows, in blocks of this height and width.
+    Rows([u64; 2]),
+    /// A list of coordinates in the order of the rows.
+    Coordinates,
+    Columns,
+}
+
+impl Form {
+    fn of(target: &Descriptor, rows: &Rows) -> Option<Self> {
+        let is_turned = target.transpose.as_deref() == Some(&[1, 0]);
+        let keeps_order = is_turned == rows.is_turned;
+        let mut shape = target.shape.clone();
+        shape.rotate_left(is_turned.into());
+        let splits = target.split_dims.is_some();
+        let is_plain = target.storage_shape == shape && !splits && target.combine_dims.is_none();
+        match (&target.levels[..], &target.storage_shape[..]) {
+            ([Level::Dense(1), Level::Sparse(1)], _) if is_plain && keeps_order => {
+                Some(Self::Rows([1, 1]))
+            }
+            ([Level::Dense(1), Level::Sparse(1)], _) if is_plain => Some(Self::Columns),
+            ([Level::Sparse(2)], _) if is_plain && keeps_order => Some(Self::Coordinates),
+            ([Level::Dense(1), Level::Sparse(1), ..], &[down, across, height, width]) => {
+                let is_tiled = target.combine_dims.as_deref()? == [[0, 2], [1, 3]] && !splits;
+                let starts_at_0 = target.slice.iter().flatten().all(|&[start, _]| start == 0);
+                let is_tight =
+                    [shape[0].div_ceil(height), shape[1].div_ceil(width)] == [down, across];
+                let is_small = height.max(width) < 1 << 31 && target.tail_start() == 2;
+                (keeps_order && is_tiled && starts_at_0 && is_tight && is_small)
+                    .then_some(Self::Rows([height, width]))
+            }
+            _ => None,
+        }
+    }
+}
+
+impl Job<'_> {
+    /// Stores the view's entries, unless they must go the general way. Says which.
+    pub(super) fn store_rows(
+        &self,
+        gather: &Gather,
+        fill: u128,
+        encoded: &mut Encoded,
+    ) -> Result<bool> {
+        /// Counts or marks for so many columns cost nothing, however few entries there are.
+        const FEW_COLUMNS: u64 = 1 << 16;
+        let (target, dtype) = (&self.target, gather.dtype());
+        let rows = gather.as_rows().filter(|_| !self.drops && !dtype.is_packed());
+        let Some((form, rows)) = rows.and_then(|rows| Some((Form::of(target, &rows)?, rows)))
+        else {
+            return Ok(false);
+        };
+        let ([row_count, columns], stored) = (rows.shape(), gather.storage.stored_elements());
+        let size = count(&target.storage_shape[2..]) as u64;
+        let keeps_entries = size == 1 && form != Form::Columns;
+        let is_cheap = columns <= FEW_COLUMNS.max(stored) && !rows.jumps();
+        if !(keeps_entries || is_cheap) || size > 1 && fill != 0 {
+            return Ok(false);
+        }
+        levels::reserve(target)?;
+
+        let array = |name, bound| Indices::new(name, self.index_types, bound, self.scratch);
+        let bounds = [0, 1].map(|dim| target.storage_shape[dim] - 1);
+        let mut outer = match form {
+            Form::Coordinates => array(indices_name(0), bounds[0]),
+            _ => array(pointers_name(1).unwrap_or_default(), gather.count() as u64),
+        };
+        let (mut inner, mut values) = (array(indices_name(1), bounds[1]), Spool::new(self.scratch));
+        let mut blocks = 0;
+        let mut push = |first_row: u64, fibres: Fibres| {
+            let (starts, len) = (&fibres.pointers, fibres.indices.len() as u64 / 4);
+            match form {
+                Form::Coordinates => outer.extend_narrow(fibres.row_indices(first_row)?),
+                _ => outer.extend(&starts[usize::from(first_row > 0)..], |start| blocks + start),
+            }?;
+            blocks += len;
+            inner.extend_narrow(fibres.indices)?;
+            values.push(fibres.values, (len * size) as usize * dtype.bits())
+        };
+
+        let block_bytes = 4 + size.saturating_mul(dtype.bytes(1) as u64);
+        match form {
+            Form::Columns => {
+                // The list of rows alone must fit too.
+                if !self.scratch.holds(u128::from(row_count + columns) * 64) {
+                    return Ok(false);
+                }
+                let all = rows.band(0..row_count)?;
+                if !self.scratch.holds(u128::from(all.stored_entries()) * u128::from(block_bytes)) {
+                    return Ok(false);
+                }
+                push(0, all.into_columns()?)?;
+            }
+            _ => {
+                let block = if let Form::Rows(block) = form { block } else { [1, 1] };
+                rows.for_each_band(
+                    self.scratch.band_bytes() / block_bytes,
+                    block[0],
+                    |range, band| {
+                        push(
+                            range.start,
+                            if size > 1 { band.into_blocks(block) } else { band.into_fibres() }?,
+                        )
+                    },
+                )?;
+            }
+        }
+        outer.finish(if form == Form::Coordinates { bounds[0] } else { blocks }, encoded)?;
+        inner.finish(bounds[1], encoded)?;
+        encoded.arrays.insert("values".into(), values.finish(dtype)?);
+        encoded.descriptor.stored_values = blocks * size;
+        Ok(true)
+    }
+}

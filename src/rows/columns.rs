@@ -1,0 +1,79 @@
+//! From rows to compressed columns, by counting.
+//!
+//! Each thread takes a share of the rows and counts its entries in every column. That tells each where
+//! its part of a column starts. If two threads count `[1, 2]` and `[3, 0]`, the columns start at 0 and
+//! 4, and the second thread writes from the positions 1 and 6 on.
+
+use rayon::prelude::*;
+
+use super::{Band, Fibres, Row, piece::Piece};
+use crate::{
+    Result,
+    storage::changed_meanwhile,
+    system::{memory, watch::checkpoint},
+};
+
+impl Band<'_> {
+    /// The compressed form of the rows' transpose.
+    pub fn into_columns(self) -> Result<Fibres> {
+        let (columns, pieces) = (self.of.shape()[1], self.pieces(1));
+        // A share that has fewer entries than there are columns would spend its time on the counts.
+        let shares =
+            (self.stored_entries() / columns).clamp(1, rayon::current_num_threads() as u64);
+        let shares = Vec::from_iter(pieces.chunks(pieces.len().div_ceil(shares as usize)));
+        let counts = shares.iter().map(|_| memory::zeroed::<u64>(columns, "the columns' lengths"));
+        let mut next = counts.collect::<Result<Vec<_>>>()?;
+        self.in_shares(&shares, &mut next, false, |_, piece, counts, _| {
+            piece.columns().iter().for_each(|&column| counts[column as usize] += 1);
+            Ok(())
+        })?;
+
+        let mut end = 0;
+        let length = |column: usize| {
+            let start = end;
+            next.iter_mut().for_each(|share| end += std::mem::replace(&mut share[column], end));
+            end - start
+        };
+        let lengths = Vec::from_iter((0..columns as usize).map(length));
+        Fibres::build(lengths, (1, self.of.gather.dtype()), |_, indices, values| {
+            self.in_shares(&shares, &mut next, true, |rows, piece, next, places| {
+                places.clear();
+                places.extend(piece.columns().iter().map(|&column| {
+                    next[column as usize] += 1;
+                    next[column as usize] as usize - 1
+                }));
+                if places.iter().fold(false, |any, &place| any | (place as u64 >= end)) {
+                    return Err(changed_meanwhile());
+                }
+                for (row, entries) in rows.iter().zip(piece.rows()) {
+                    indices.copy_runs(
+                        &row.place.to_ne_bytes(),
+                        1,
+                        places[entries].iter().map(|&to| (0, to)),
+                    );
+                }
+                values.copy_runs(piece.values(), 1, places.iter().copied().enumerate());
+                Ok(())
+            })
+        })
+    }
+
+    /// Visits the pieces of each share in order, with the share's number for each column.
+    fn in_shares(
+        &self,
+        shares: &[&[&[Row]]],
+        numbers: &mut [Vec<u64>],
+        with_values: bool,
+        visit: impl Fn(&[Row], &Piece, &mut [u64], &mut Vec<usize>) -> Result<()> + Sync,
+    ) -> Result<()> {
+        let outcome = shares.par_iter().zip(numbers).try_for_each(|(share, numbers)| {
+            let (mut piece, mut spare) = (Piece::default(), Vec::new());
+            share.iter().try_for_each(|rows| {
+                checkpoint()?;
+                piece.read(self.of, rows, with_values)?;
+                visit(rows, &piece, numbers, &mut spare)
+            })
+        });
+        outcome.map_err(|error| self.of.in_full(error))
+    }
+}

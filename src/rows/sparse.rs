@@ -1,0 +1,122 @@
+//! Rows that stay compressed. They are counted first, so that each is written straight to its place.
+
+use rayon::prelude::*;
+
+use super::Band;
+use crate::{Buffer, DType, Result, cpu::SharedOutput, storage::changed_meanwhile, system::memory};
+
+/// The arrays of CSR, CSC or BSR.
+pub(crate) struct Fibres {
+    pub pointers: Vec<u64>,
+    /// As `uint32`s, each below 2^31.
+    pub indices: Buffer,
+    pub values: Buffer,
+}
+
+impl Fibres {
+    /// Fibres of these `lengths`, whose blocks have `size` elements of `dtype`. `write` gets the
+    /// pointers, and zeros for the indices and for the values.
+    pub(super) fn build(
+        lengths: impl IntoIterator<Item = u64>,
+        (size, dtype): (u64, DType),
+        write: impl FnOnce(&[u64], &SharedOutput, &SharedOutput) -> Result<()>,
+    ) -> Result<Self> {
+        let mut pointers = vec![0];
+        pointers.extend(lengths.into_iter().scan(0, |end, length| {
+            *end += length;
+            Some(*end)
+        }));
+        let len = pointers[pointers.len() - 1];
+        let bytes = u128::from(len) * u128::from(size) * dtype.bytes(1) as u128;
+        memory::reserve(bytes + 4 * u128::from(len), "the stored values")?;
+        let mut indices = memory::zeroed::<u32>(len, "the indices")?;
+        let values = Buffer::build(bytes as u64, "the stored values", |values| {
+            let indices = SharedOutput::new(bytemuck::cast_slice_mut(&mut indices), 32);
+            write(&pointers, &indices, &SharedOutput::new(values, dtype.bits()))
+        })?;
+        Ok(Self { pointers, indices: indices.into(), values })
+    }
+
+    /// Each entry's fibre as a `uint32`, where the first fibre is number `first`.
+    pub fn row_indices(&self, first: u64) -> Result<Buffer> {
+        let mut rows = memory::zeroed::<u32>(self.indices.len() as u64 / 4, "the indices")?;
+        self.for_each_row(&mut rows, |row, entries| entries.fill((first + row) as u32));
+        Ok(rows.into())
+    }
+
+    /// Visits each fibre's number and its part of `entries`, on all cores.
+    pub fn for_each_row(&self, entries: &mut [u32], visit: impl Fn(u64, &mut [u32]) + Sync) {
+        const PIECE: usize = 1 << 19;
+        entries.par_chunks_mut(PIECE).enumerate().for_each(|(piece, mut rest)| {
+            let mut at = (piece * PIECE) as u64;
+            let first = self.pointers.partition_point(|&start| start <= at) - 1;
+            for (row, &end) in (first as u64..).zip(&self.pointers[first + 1..]) {
+                let len = rest.len().min((end - at) as usize);
+                visit(row, rest.split_off_mut(..len).expect("no more than is left"));
+                at = end;
+                if rest.is_empty() {
+                    break;
+                }
+            }
+        });
+    }
+}
+
+impl Band<'_> {
+    /// The rows as CSR.
+    pub fn into_fibres(self) -> Result<Fibres> {
+        let (band, mut lengths) = (self.in_stored_order(), Vec::new());
+        let (groups, dtype) = (band.pieces(1), band.of.gather.dtype());
+        lengths.extend(band.rows.iter().map(|row| band.of.length(row)));
+        if !band.of.has_all_columns() {
+            let parts =
+                crate::storage::sort::cut(&mut lengths, groups.iter().map(|rows| rows.len()));
+            band.visit(
+                groups.iter().copied().zip(parts).collect(),
+                false,
+                || (),
+                |_, piece, lengths, ()| {
+                    lengths
+                        .iter_mut()
+                        .zip(piece.rows())
+                        .for_each(|(length, row)| *length = row.len() as u64);
+                    Ok(())
+                },
+            )?;
+        }
+        let mut by_place = vec![0; lengths.len()];
+        band.rows
+            .iter()
+            .zip(lengths)
+            .for_each(|(row, length)| by_place[row.place as usize] = length);
+
+        Fibres::build(by_place, (1, dtype), |pointers, indices, values| {
+            let groups = groups.into_iter().map(|rows| (rows, ())).collect();
+            band.visit(
+                groups,
+                true,
+                || (),
+                |rows, piece, (), ()| {
+                    // Rows that are neighbours in the result too are copied together.
+                    let (mut first, mut entries) = (0, piece.rows());
+                    for run in rows.chunk_by(|row, next| next.place == row.place + 1) {
+                        let start = pointers[run[0].place as usize] as usize;
+                        let len = pointers[run[0].place as usize + run.len()] as usize - start;
+                        if entries.nth(run.len() - 1).is_none_or(|last| last.end != first + len) {
+                            return Err(changed_meanwhile());
+                        }
+                        let columns = bytemuck::cast_slice(&piece.columns()[first..][..len]);
+                        let bytes = &piece.values()[dtype.bytes(first)..][..dtype.bytes(len)];
+                        // SAFETY: the pointers give each row a part of its own.
+                        unsafe {
+                            indices.part(start, len).copy_from_slice(columns);
+                            values.part(start, len).copy_from_slice(bytes);
+                        }
+                        first += len;
+                    }
+                    Ok(())
+                },
+            )
+        })
+    }
+}

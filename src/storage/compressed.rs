@@ -1,0 +1,193 @@
+//! A shortcut past the walk, for whole fibres of CSR, CSC and BSR in any order.
+//!
+//! The walk gives each entry a coordinate of 64 bits along every dimension. Here a fibre is only its
+//! range of positions, and its indices are checked where they lie. With the pointers `[0, 2, 2, 5]`,
+//! the fibres `[2, 0]` are the positions `2..5` and `0..2`.
+
+use std::ops::Range;
+
+use super::{ArraySlice, SparseLevel, Storage, StoredLevel};
+use crate::{Buffer, DType, Error, Result, format::bits, system::simd::vectorized};
+
+/// Reading through a gap of this many pointers or entries costs about as much as a second read.
+const GAP: u64 = 1024;
+
+/// A dense level above a sparse one, perhaps with blocks of two dimensions below.
+#[derive(Clone, Copy)]
+pub(crate) struct Compressed<'a> {
+    storage: &'a Storage,
+    level: &'a SparseLevel,
+    /// The height and the width of a block. Single entries are blocks of 1 x 1.
+    pub block: [u64; 2],
+}
+
+/// The indices and the values at neighbouring positions.
+pub(crate) struct Span<'a> {
+    source: Compressed<'a>,
+    first: u64,
+    indices: Buffer,
+    pub values: Buffer,
+}
+
+impl Storage {
+    /// The storage as compressed fibres, if it is that, with a value of whole bytes for each element.
+    pub fn compressed(&self) -> Option<Compressed<'_>> {
+        let [StoredLevel::Dense { .. }, StoredLevel::Sparse(level)] = &self.levels[..] else {
+            return None;
+        };
+        let block = match self.shape[self.tail..] {
+            [] => [1, 1],
+            [height, width] => [height, width],
+            _ => return None,
+        };
+        let is_plain = !self.iso && self.formula.is_none() && self.structure.is_none();
+        let has_bytes = !self.dtype.is_packed() && self.dtype != DType::Bool;
+        let is_narrow = self.shape[1].saturating_mul(block[1]) <= i32::MAX as u64;
+        (self.tail == 2 && level.allows_empty && is_plain && has_bytes && is_narrow)
+            .then_some(Compressed { storage: self, level, block })
+    }
+}
+
+impl<'a> Compressed<'a> {
+    /// The stored blocks.
+    pub fn len(self) -> u64 {
+        self.level.indices[0].len()
+    }
+
+    pub fn is_in_memory(self) -> bool {
+        self.storage.values.in_memory().is_some()
+            && self.level.indices[0].array.in_memory().is_some()
+    }
+
+    /// The checked positions of each of these `fibres`. Pointers that are near are read together.
+    pub fn positions(self, fibres: &[u64]) -> Result<Vec<Range<u64>>> {
+        let pointers = self.level.pointers.as_ref().expect("a level below another has pointers");
+        let mut order = Vec::from_iter(0..fibres.len());
+        let gap = if pointers.array.in_memory().is_some() { u64::MAX } else { GAP };
+        if gap == GAP {
+            order.sort_unstable_by_key(|&k| fibres[k]);
+        }
+        let (mut found, width) = (vec![0..0; fibres.len()], pointers.array.dtype().bits());
+        for near in order.chunk_by(|&a, &b| fibres[a].abs_diff(fibres[b]) <= gap) {
+            let span = match gap {
+                GAP => fibres[near[0]]..fibres[near[near.len() - 1]] + 2,
+                _ => 0..pointers.len(),
+            };
+            let bytes = pointers.array.read(span.clone())?;
+            let bytes = &bytes[..];
+            // A negative pointer would pass for a large one.
+            let most = self.len().min(u64::MAX >> (64 - width + 1));
+            for &k in near {
+                let (fibre, place) = (fibres[k], (fibres[k] - span.start) as usize);
+                let [start, end] = [place, place + 1].map(|k| bits::get(bytes, width, k) as u64);
+                let is_inner = fibre > 0 && fibre + 2 < pointers.len();
+                if !(is_inner && start <= end && end <= most) {
+                    self.level.starts(fibre..fibre + 1)?;
+                }
+                found[k] = start..end;
+            }
+        }
+        Ok(found)
+    }
+
+    /// Whether a read of `span` should go on through `next`.
+    pub fn joins(self, span: &Range<u64>, next: &Range<u64>) -> bool {
+        let gap = GAP / (self.block[0] * self.block[1]).min(GAP);
+        span.start <= next.start && next.start <= span.end + gap
+    }
+
+    /// The blocks at these `positions`, without a copy if they are in memory.
+    pub fn read(self, positions: Range<u64>, with_values: bool) -> Result<Span<'a>> {
+        let Storage { values, first, dtype, .. } = self.storage;
+        let (size, width) = (self.block[0] * self.block[1], dtype.bits() as u64);
+        let indices = self.level.indices[0].array.read(positions.clone())?;
+        let values = ArraySlice {
+            array: values.clone(),
+            start: (first + positions.start * size) * width / 8,
+            bits: (positions.end - positions.start) * size * width * u64::from(with_values),
+        };
+        Ok(Span { source: self, first: positions.start, indices, values: values.read()? })
+    }
+}
+
+impl Span<'_> {
+    /// Where a position lies in the span.
+    pub fn place(&self, position: u64) -> usize {
+        (position - self.first) as usize
+    }
+
+    /// The checked indices of the whole fibre at `positions`. If they are stored in another type,
+    /// they are converted into `spare`.
+    #[inline(always)]
+    pub fn fibre<'a>(
+        &'a self,
+        positions: &Range<u64>,
+        spare: &'a mut Vec<u32>,
+    ) -> Result<&'a [u32]> {
+        let Compressed { storage, level, .. } = self.source;
+        let (dtype, places) = (
+            level.indices[0].array.dtype(),
+            self.place(positions.start)..self.place(positions.end),
+        );
+        let bytes = &self.indices[dtype.bytes(places.start)..dtype.bytes(places.end)];
+        let indices = match dtype.bits() {
+            _ if bytes.is_empty() => return Ok(&[]),
+            32 => bytemuck::cast_slice(bytes),
+            width => {
+                spare.clear();
+                bits::with_bytes!(width, N => spare.extend((0..places.len()).map(|k| {
+                    (bits::get(bytes, 8 * N, k) as u64).min(u32::MAX.into()) as u32
+                })));
+                &spare[..]
+            }
+        };
+        let positive = 1 << (dtype.bits() - usize::from(dtype.is_signed_integer())).min(32);
+        let is_in_range = u64::from(indices[indices.len() - 1]) < storage.shape[1].min(positive);
+        if is_in_range && rise(indices) { Ok(indices) } else { Err(self.fault(positions)) }
+    }
+
+    #[cold]
+    fn fault(&self, positions: &Range<u64>) -> Error {
+        let (Compressed { storage, level, .. }, starts) =
+            (self.source, [positions.start, positions.end]);
+        let checked = level.read_checked(positions.clone(), &starts, &storage.shape[1..]);
+        checked.err().unwrap_or_else(changed_meanwhile)
+    }
+}
+
+/// The error for arrays in a caller's memory that gave something else when they were read again.
+pub(crate) fn changed_meanwhile() -> Error {
+    Error::request("the tensor's arrays were changed while they were read")
+}
+
+/// Whether each of some indices is above the one before.
+#[inline(always)]
+pub(super) fn rise(indices: &[u32]) -> bool {
+    /// Choosing the instructions takes as long as checking so many.
+    const FEW: usize = 32;
+    #[inline(always)]
+    fn all(indices: &[u32]) -> bool {
+        indices.iter().zip(&indices[1..]).fold(true, |all, (before, index)| all & (before < index))
+    }
+    match indices.len() < FEW {
+        true => all(indices),
+        false => vectorized(
+            #[inline(always)]
+            || all(indices),
+        ),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::Tensor;
+
+    #[test]
+    fn the_example() -> crate::Result<()> {
+        let matrix = Tensor::from_csr([3, 4], vec![0, 2, 2, 5], vec![0, 3, 1, 2, 3], vec![1; 5])?;
+        let fibres = matrix.stored().storage.compressed().expect("CSR is compressed");
+        assert_eq!(fibres.positions(&[2, 0])?, [2..5, 0..2]);
+        assert_eq!(fibres.read(0..5, false)?.fibre(&(2..5), &mut Vec::new())?, [1, 2, 3]);
+        Ok(())
+    }
+}

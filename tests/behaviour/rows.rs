@@ -1,0 +1,121 @@
+//! Views of compressed rows take a quicker way, which must give what the general one does. A matrix
+//! that is stored as DCSR takes the general one.
+
+use binsparse::{
+    DType, Descriptor, Device, Format, Part, Result, SaveOptions, Span, Tensor, ViewOp,
+};
+use fastrand::Rng;
+use ndarray::Array2;
+
+use crate::{
+    convert::assert_sound,
+    for_seeds,
+    random::{self, pick},
+};
+
+fn matrix(rng: &mut Rng, shape: [usize; 2]) -> Result<Tensor> {
+    let percent = pick(rng, &[0, 2, 30, 100]);
+    let dtype = pick(rng, &[DType::I8, DType::F16, DType::F32, DType::I64, DType::C128]);
+    let value = |_| if random::chance(rng, percent) { rng.i16(1..100) } else { 0 };
+    Tensor::from_ndarray(Array2::from_shape_fn(shape, value))?.astype(dtype)
+}
+
+fn compressed(rng: &mut Rng, shape: &[u64]) -> Result<Format> {
+    if random::chance(rng, 30) {
+        return Ok(Format::Bsr([rng.u64(1..6), rng.u64(1..6)]));
+    }
+    let mut model =
+        Descriptor::named(pick(rng, &["CSR", "CSR", "CSC"]), shape.into(), DType::F32, 0)?;
+    let types = [DType::U8, DType::I16, DType::I32, DType::U32, DType::I64];
+    model.index_types.iter_mut().for_each(|(_, dtype)| *dtype = pick(rng, &types));
+    Ok(Format::Like(model.into()))
+}
+
+fn op(rng: &mut Rng, shape: &[u64]) -> ViewOp {
+    let mut span = |&extent: &u64| match rng.u32(..3) {
+        0 => Span::from(..),
+        _ => {
+            let start = rng.u64(..extent);
+            Span::from(start..rng.u64(start + 1..=extent)).with_step(pick(rng, &[1, 1, 2, 7]))
+        }
+    };
+    let spans = shape.iter().map(&mut span).collect();
+    let indices = (0..rng.usize(1..90)).map(|_| rng.i64(0..shape[0] as i64)).collect();
+    let all = [
+        ViewOp::Slice(spans),
+        ViewOp::Take { axis: 0, indices },
+        ViewOp::Permute(vec![1, 0]),
+        ViewOp::Flip(vec![0]),
+    ];
+    all[pick(rng, &[0, 0, 1, 1, 2, 3])].clone()
+}
+
+fn arrays(tensor: &Tensor) -> Result<Vec<Vec<u8>>> {
+    Ok(tensor.arrays()?.iter().map(|array| array.data.to_vec()).collect())
+}
+
+fn both_ways_agree(rng: &mut Rng) -> Result<()> {
+    let shape = [rng.usize(1..300), pick(rng, &[1, 7, 70, 700])];
+    let matrix = matrix(rng, shape)?;
+    let mut quick = matrix.encode(&compressed(rng, matrix.shape())?.into())?;
+    let folder = tempfile::tempdir().unwrap();
+    if random::chance(rng, 30) {
+        quick.save(folder.path().join("m.npz"), &SaveOptions::new())?;
+        quick = binsparse::open(folder.path().join("m.npz"))?;
+    }
+    let mut general = quick.encode(&Format::Named("DCSR").into())?;
+    for _ in 0..rng.usize(..3) {
+        let op = op(rng, quick.shape());
+        (quick, general) = (quick.view(&op)?, general.view(&op)?);
+    }
+    if random::chance(rng, 30) {
+        let dtype = pick(rng, &[DType::U8, DType::BF16, DType::F64]);
+        (quick, general) = (quick.astype(dtype)?, general.astype(dtype)?);
+    }
+    assert!(*quick.to_dense(&Device::Cpu)?.values == *general.to_dense(&Device::Cpu)?.values);
+
+    let named = Format::Named(pick(rng, &["COOR", "COOC"]));
+    let format = if random::chance(rng, 20) { named } else { compressed(rng, quick.shape())? };
+    let (found, expected) =
+        (quick.encode(&format.clone().into())?, general.encode(&format.clone().into())?);
+    assert_sound(&quick, &format.into(), &found);
+    let alike = Format::Like(found.descriptor().clone().into()).into();
+    assert!(arrays(&found)? == arrays(&expected.encode(&alike)?)?);
+    Ok(())
+}
+
+#[test]
+fn the_quick_way_gives_what_the_general_one_does() {
+    for_seeds(400, |rng| both_ways_agree(rng).unwrap());
+}
+
+#[test]
+fn the_quick_way_finds_each_fault_in_the_rows_that_it_reads() -> Result<()> {
+    let cases: [([i32; 5], [i32; 4], &str); 6] = [
+        ([0, 1, 3, 3, 4], [0, 2, 1, 0], "unsorted"),
+        ([0, 1, 3, 3, 4], [0, 2, 2, 0], "duplicate"),
+        ([0, 1, 3, 3, 4], [0, 2, 5, 0], "out of range"),
+        ([0, 1, 3, 3, 4], [0, -1, 2, 0], "out of range"),
+        ([0, 3, 1, 3, 4], [0, 1, 2, 0], "the pointers fall"),
+        ([0, 1, 9, 3, 4], [0, 1, 2, 0], "past the end"),
+    ];
+    for (pointers, indices, words) in cases {
+        let mut descriptor = Descriptor::named("CSR", vec![4, 5], DType::U8, 4)?;
+        descriptor.index_types.iter_mut().for_each(|(_, dtype)| *dtype = DType::I32);
+        let parts: [(_, Part); 3] = [
+            ("pointers_to_1".into(), pointers.to_vec().into()),
+            ("indices_1".into(), indices.to_vec().into()),
+            ("values".into(), vec![1_u8; 4].into()),
+        ];
+        let matrix = Tensor::from_parts(descriptor, parts)?;
+        let rows = matrix.take(0, [3, 1, 1])?;
+        let sparse = ["CSR", "CSC", "bsr:2x2"]
+            .map(|to| rows.encode(&to.parse::<Format>()?.into()).map(drop));
+        for outcome in sparse.into_iter().chain([rows.to_dense(&Device::Cpu).map(drop)]) {
+            let error = outcome.unwrap_err().to_string();
+            assert!(error.contains(words), "{error}");
+        }
+        assert_eq!(matrix.take(0, [3, 3])?.to_ndarray::<u8>()?.sum(), 2);
+    }
+    Ok(())
+}
