@@ -105,7 +105,11 @@ def text(matrix: Any, folder: Path) -> Iterator[Job]:
         if not (path := folder / f"{name}.mtx").exists():
             parts = entries.data[order] / 7, (entries.row[order], entries.col[order])
             scipy.io.mmwrite(path, scipy.sparse.coo_array(parts, entries.shape))
-        yield f"Matrix Market {name}", partial(bsp.open, path), partial(scipy.io.mmread, path)
+        yield (
+            f"Matrix Market {name}",
+            partial(bsp.open, path),
+            partial(scipy.io.mmread, path, spmatrix=False),
+        )
 
 
 def total(batches: Callable[[], Any]) -> int:

@@ -1,4 +1,4 @@
-//! The short way through the gather kernel, for dequantizing whole rows.
+//! A short way through the gather kernel, for dequantizing whole rows.
 //!
 //! In most quantized tensors each chunk of the output is one run, whose codes start on a word or on a
 //! like part of one, and share their operands. Nothing then needs shifting or masking, and a unit can
@@ -76,8 +76,10 @@ pub(crate) fn dequantize_aligned(
         let mut least = NOTHING_NOTED.runtime();
         let mut words = Array::<u32>::new(4usize);
         operands.decoder.decode_operands(&mut numbers, &mut least, 0usize, false);
-        let right = operands.quickly(&codes, &numbers, &mut least, &mut words, size);
-        all_right = all_right && right && !operands.needs_integers(&codes, least, size);
+        let right = operands.quickly(&codes, &numbers, &mut least, &mut words, size, source.bits);
+        all_right = all_right
+            && right
+            && !operands.needs_integers(&codes, least, comptime!(code_words as u32));
         let chunk = first + comptime!(ahead * CUBE_UNITS);
         if chunk < end {
             output.store(chunk, &words);

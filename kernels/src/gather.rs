@@ -16,6 +16,7 @@ use cubecl::prelude::*;
 
 use crate::{
     CUBE_UNITS,
+    across::Boxes,
     aligned::dequantize_aligned,
     fields::mask_between,
     index::{KernelProgram, Lists},
@@ -51,6 +52,8 @@ pub struct Rows {
     /// chunk's worth of codes does.
     #[cube(comptime)]
     pub(crate) aligned: bool,
+    /// For the codes of a transposed matrix. A unit's chunks then lie below each other.
+    pub(crate) boxes: ComptimeOption<Boxes>,
 }
 
 /// Writes chunks of `width` words, with elements of `bits`. Word `k` of what is not stored is `fill[k % 4]`.
@@ -69,18 +72,30 @@ pub fn gather(
     let cube_chunks = comptime!(rows.chunks * CUBE_UNITS);
     let margin = rows.margin.get();
     let mut chunk = margin / size + CUBE_POS as u32 * cube_chunks + UNIT_POS_X;
-    let end = (chunk + cube_chunks).min((margin + rows.count).div_ceil(size));
-    if comptime!(rows.aligned) {
-        let done = take_short_way(&values, &second, &lists, &rows, chunk, end, output);
-        chunk = select(done, end, chunk);
+    let mut end = (chunk + cube_chunks).min((margin + rows.count).div_ceil(size));
+    let mut step = CUBE_UNITS.runtime();
+    #[comptime]
+    match &rows.boxes {
+        ComptimeOption::Some(boxes) => {
+            let (first, has_box) = boxes.first_chunk(rows.chunks);
+            if !has_box {
+                terminate!();
+            }
+            step = boxes.row_chunks;
+            chunk = margin / size + first;
+            end = chunk + rows.chunks * step;
+        }
+        ComptimeOption::None => {}
     }
+    let done = take_short_way(&values, &second, &lists, &rows, chunk, end, output);
+    chunk = select(done, end, chunk);
     while chunk < end {
         write_chunk(&values, &second, &lists, &rows, &fill, output, chunk, bits, width);
-        chunk += CUBE_UNITS;
+        chunk += step;
     }
 }
 
-/// Whether the unit's chunks, from `first` on, could be written the short way.
+/// Whether the unit's chunks, from `first` on, could be written a short way.
 #[cube]
 fn take_short_way(
     values: &Source,
@@ -94,7 +109,21 @@ fn take_short_way(
     let (margin, chunks) = (rows.margin.get(), comptime!(rows.chunks));
     match second {
         Second::Formula(operands) => {
-            dequantize_aligned(values, operands, lists, margin, first, end, output, chunks)
+            let mut done = false;
+            if comptime!(rows.aligned) {
+                done =
+                    dequantize_aligned(values, operands, lists, margin, first, end, output, chunks);
+            }
+            #[comptime]
+            match &rows.boxes {
+                ComptimeOption::Some(boxes) => {
+                    let before = margin / comptime!(128 / operands.decoder.formula.values.bits);
+                    done =
+                        boxes.dequantize(values, operands, lists, before, first - before, output);
+                }
+                ComptimeOption::None => {}
+            }
+            done
         }
         Second::Nothing => false.runtime(),
         Second::Mirror(_mirror, _triangle) => false.runtime(),

@@ -9,6 +9,7 @@
 
 // `missing_docs` cannot be denied here: CubeCL's macros add public items without documentation.
 
+pub mod across;
 mod aligned;
 pub mod codec;
 mod fields;

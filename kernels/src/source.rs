@@ -192,14 +192,15 @@ impl Operands {
         }
         let mut right = false;
         if comptime!(formula.ptx || formula.ordinary_scales().is_some()) {
-            right = self.quickly(&codes, &numbers, &mut least, words, size);
+            right = self.quickly(&codes, &numbers, &mut least, words, size, source.bits);
         }
         let mut overflows = 0u32;
         if !right {
-            overflows = self.carefully(&codes, &numbers, &mut least, words, size) >> skipped;
+            overflows =
+                self.carefully(&codes, &numbers, &mut least, words, size, source.bits) >> skipped;
         }
         if comptime!(formula.can_be_tiny()) {
-            let needs_integers = self.needs_integers(&codes, least, size);
+            let needs_integers = self.needs_integers(&codes, least, comptime!(code_words as u32));
             if needs_integers {
                 positions[0] = found.position;
                 overflows = self.evaluate_exactly(source, &positions, words, size);
@@ -217,13 +218,13 @@ impl Operands {
         &self,
         codes: &Array<u32>,
         least: u32,
-        #[comptime] size: u32,
+        #[comptime] code_words: u32,
     ) -> bool {
         let formula = comptime!(self.decoder.formula);
         // Blocks of zeros often have a tiny scale, and their products need no care.
         let mut has_codes = comptime!(u32::from(!formula.is_product())).runtime();
         #[unroll]
-        for word in 0..comptime!((size * formula.part(0).format.bits).div_ceil(32) as usize) {
+        for word in 0..comptime!(code_words as usize) {
             has_codes |= codes[word];
         }
         comptime!(formula.can_be_tiny()).runtime() && is_tiny(least) && has_codes != 0
@@ -236,14 +237,16 @@ impl Operands {
         numbers: &Array<u32>,
         least: &mut u32,
         #[comptime] index: u32,
+        #[comptime] pitch: u32,
     ) -> u32 {
         let formula = comptime!(self.decoder.formula);
         let first = comptime!(if self.shared { 0 } else { index as usize * formula.count() });
-        let code = field(codes, index, comptime!(formula.part(0).format.bits));
+        let code = field(codes, index, pitch);
         self.decoder.decode(code, numbers, least, first, 0usize, false)
     }
 
     /// The values of a chunk in the fewest instructions. Gives whether they are right and in range.
+    /// Each of the `codes` takes `pitch` bits.
     pub(crate) fn quickly(
         &self,
         codes: &Array<u32>,
@@ -251,6 +254,7 @@ impl Operands {
         least: &mut u32,
         words: &mut Array<u32>,
         #[comptime] size: u32,
+        #[comptime] pitch: u32,
     ) -> bool {
         let formula = comptime!(self.decoder.formula);
         let values = comptime!(formula.values);
@@ -262,8 +266,8 @@ impl Operands {
             let mut carries = 0u32;
             #[unroll]
             for pair in 0..comptime!(size / 2) {
-                let low = self.wide(codes, numbers, least, comptime!(2 * pair));
-                let high = self.wide(codes, numbers, least, comptime!(2 * pair + 1));
+                let low = self.wide(codes, numbers, least, comptime!(2 * pair), pitch);
+                let high = self.wide(codes, numbers, least, comptime!(2 * pair + 1), pitch);
                 let word = ptx::narrow_pair(low, high, comptime!(values.exponent));
                 carries |= (word & comptime!(one * ones(values.exponent))) + one;
                 words[comptime!(pair as usize)] = word;
@@ -282,12 +286,12 @@ impl Operands {
                 for index in 0..size {
                     let own =
                         numbers[comptime!((index % distinct) as usize * formula.count() + scale)];
-                    let code = field(codes, index, comptime!(formula.part(0).format.bits));
+                    let code = field(codes, index, pitch);
                     set_field(words, ordinary_product(code, own, formula), index, values.bits);
                 }
             }
         } else {
-            right = self.carefully(codes, numbers, least, words, size) == 0;
+            right = self.carefully(codes, numbers, least, words, size, pitch) == 0;
         }
         right
     }
@@ -300,12 +304,13 @@ impl Operands {
         least: &mut u32,
         words: &mut Array<u32>,
         #[comptime] size: u32,
+        #[comptime] pitch: u32,
     ) -> u32 {
         let values = comptime!(self.decoder.formula.values);
         let mut overflows = 0u32;
         #[unroll]
         for index in 0..size {
-            let (value, overflow) = narrow(self.wide(codes, numbers, least, index), values);
+            let (value, overflow) = narrow(self.wide(codes, numbers, least, index, pitch), values);
             overflows |= select(overflow, comptime!(1u32 << index), 0u32);
             set_field(words, value, index, values.bits);
         }

@@ -39,8 +39,7 @@ pub(crate) fn materialize(gather: &Gather, out: &mut [u8], zeroed: bool) -> Resu
     }
     if gather.storage.is_sparse() {
         let fill = gather.fill()?;
-        let rows = gather.as_rows().filter(|rows| !rows.is_turned && rows.has_entries());
-        if let Some(rows) = rows.filter(|_| width >= 8) {
+        if let Some(rows) = gather.as_dense_rows() {
             let fill = (fill != 0 || !zeroed).then_some(fill);
             return rows.write_dense(&SharedOutput::new(out, width), fill);
         } else if fill != 0 || !zeroed {

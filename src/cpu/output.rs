@@ -7,7 +7,7 @@ use std::{
 
 use num_integer::gcd;
 
-use crate::format::bits;
+use crate::{Result, format::bits, system::memory};
 
 /// Packed elements are shifted or collected in a buffer on the stack of this many bytes.
 const SCRATCH_BYTES: usize = 256;
@@ -30,8 +30,58 @@ unsafe impl Sync for SharedOutput<'_> {}
 
 impl<'a> SharedOutput<'a> {
     pub fn new(bytes: &'a mut [u8], bits: usize) -> Self {
-        let unit = gcd(gcd(bits.div_ceil(8), bytes.as_ptr().addr()), size_of::<AtomicU64>());
-        Self { start: bytes.as_mut_ptr(), len: bytes.len(), bits, unit, borrow: PhantomData }
+        Self::at(bytes.as_mut_ptr(), bytes.len(), bits)
+    }
+
+    fn at(start: *mut u8, len: usize, bits: usize) -> Self {
+        let unit = gcd(gcd(bits.div_ceil(8), start.addr()), size_of::<AtomicU64>());
+        Self { start, len, bits, unit, borrow: PhantomData }
+    }
+
+    /// A new array of `len` elements of `T`, for elements of `bits`. It is not cleared first, which for
+    /// a few MiB would take one core as long as all cores take to write it.
+    ///
+    /// # Safety
+    ///
+    /// Unless `write` fails it must leave a valid `T` everywhere, and it reads only what it has written.
+    pub unsafe fn written<T>(
+        (len, bits): (u64, usize),
+        what: &str,
+        write: impl FnOnce(&SharedOutput) -> Result<()>,
+    ) -> Result<Vec<T>> {
+        let mut elements = memory::with_capacity::<T>(len, what)?;
+        let start = elements.as_mut_ptr().cast::<u8>();
+        write(&SharedOutput::at(start, len as usize * size_of::<T>(), bits))?;
+        // SAFETY: the caller has written them all.
+        unsafe { elements.set_len(len as usize) };
+        Ok(elements)
+    }
+
+    /// Writes whole elements from `first` on.
+    ///
+    /// # Safety
+    ///
+    /// Nothing else may use them meanwhile.
+    #[inline(always)]
+    pub unsafe fn put(&self, first: usize, bytes: &[u8]) {
+        let place = self.place(first * self.bits / 8, bytes.len());
+        // SAFETY: `place` checks the bounds, and the caller has the bytes to itself.
+        unsafe { place.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) }
+    }
+
+    /// [`part`](Self::part), set to zeros.
+    ///
+    /// # Safety
+    ///
+    /// Nothing else may use them meanwhile.
+    #[expect(clippy::mut_from_ref, reason = "threads share the output, and each has its own part")]
+    pub unsafe fn zeroed_part(&self, first: usize, len: usize) -> &mut [u8] {
+        let bytes = len * self.bits / 8;
+        // SAFETY: as for `put`.
+        unsafe {
+            self.place(first * self.bits / 8, bytes).write_bytes(0, bytes);
+            self.part(first, len)
+        }
     }
 
     #[inline(always)]
@@ -49,7 +99,7 @@ impl<'a> SharedOutput<'a> {
     ///
     /// # Safety
     ///
-    /// Nothing else may use them meanwhile.
+    /// They have been written, and nothing else may use them meanwhile.
     #[expect(clippy::mut_from_ref, reason = "threads share the output, and each has its own part")]
     pub unsafe fn part(&self, first: usize, len: usize) -> &mut [u8] {
         let (at, len) = (first * self.bits / 8, len * self.bits / 8);

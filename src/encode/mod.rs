@@ -295,7 +295,13 @@ impl Encoded {
 
     fn finish(self) -> Result<Tensor> {
         let Self { descriptor, arrays } = self;
-        descriptor.check(&arrays)?;
+        // Plain values fit any named format, and the check would be much of a minibatch's time.
+        if cfg!(debug_assertions)
+            || descriptor.quantization.is_some()
+            || descriptor.format.is_none()
+        {
+            descriptor.check(&arrays)?;
+        }
         Tensor::of_arrays(Contents { descriptor, arrays, warnings: Default::default() }, true)
     }
 

@@ -1,9 +1,10 @@
 //! Dense codes in the order in which they are quickest to dequantize.
 //!
-//! That is the order of the output's rows. Across it, each code and each operand would cost a memory
-//! line. They are small beside the values, so they are turned first, and only once however often the
-//! launch runs. AWQ's codes are turned one by one. GPTQ has eight codes of a row in each word and its
-//! words across the rows, so there whole words are turned.
+//! That is the order of the output's rows, or a plain transpose of it whose groups run down the columns.
+//! In any other, each code and each operand would cost a memory line. They are small beside the values,
+//! so they are turned first, and only once however often the launch runs. AWQ's codes are turned one by
+//! one. GPTQ has eight codes of a row in each word and its words across the rows, so there whole words
+//! are turned.
 
 use super::{
     Gpu,
@@ -14,7 +15,7 @@ use super::{
 };
 use crate::{
     DType,
-    layout::{Layout, count, whole},
+    layout::{Layout, Step, count, whole},
 };
 
 impl Inputs {
@@ -27,6 +28,26 @@ impl Inputs {
         for operand in formula.operands.operands_mut() {
             operand.input.turn(gpu, operand.dtype, &operand.input.layout.grain());
         }
+    }
+
+    /// If the output is a transposed matrix that can be dequantized in boxes of whole chunks: the words
+    /// of codes down a column that share their operands. It starts at element `start` of its buffer.
+    pub fn words_down(&self, start: u64) -> Option<u32> {
+        let (Some(formula), [codes]) = (&self.formula, &self.layers[..]) else { return None };
+        let (size, per_word) = (128 / self.dtype.bits() as u64, u64::from(32 / codes.bits));
+        let (&[_, columns], None) = (&codes.layout.shape()[..], &codes.keys) else { return None };
+        let turned = codes.layout.clone().then(&Step::Permute(vec![1, 0]));
+        let fits = [columns, start].iter().all(|edge| edge.is_multiple_of(size))
+            && codes.data.size_in_used().is_multiple_of(16)
+            && has_aligned_runs(&turned, 4 * per_word);
+        let layouts = || formula.operands.operands().map(|(_, operand)| &operand.input.layout);
+        let is_shared = |words: &u32| {
+            let rows = u64::from(*words) * per_word;
+            layouts().all(|layout| {
+                layout.grain()[0].is_multiple_of(rows) && layout.lists().next().is_none()
+            })
+        };
+        [4, 2, 1].into_iter().find(is_shared).filter(|_| fits)
     }
 
     /// Whether each `size` elements of the output, which starts at element `start` of its buffer, are

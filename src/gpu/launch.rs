@@ -11,6 +11,7 @@ use std::sync::OnceLock;
 
 use binsparse_kernels::{
     CUBE_UNITS,
+    across::{BoxesLaunch, LANES},
     codec::CodecArgs,
     gather::{RowsLaunch, SecondArgs, gather},
     index::ListsLaunch,
@@ -102,8 +103,10 @@ struct Programs {
     operands: Vec<Program>,
     /// The index lists of all of them.
     lists: Option<Handle>,
-    /// Whether chunks of four words can take the kernel's short way.
+    /// Whether chunks of four words can take the kernel's short way for whole rows.
     aligned: bool,
+    /// The same for a transposed matrix. See [`Inputs::words_down`].
+    words_down: Option<u32>,
 }
 
 impl Inputs {
@@ -148,7 +151,9 @@ impl Launch {
     }
 
     pub fn new(gpu: &Gpu, mut inputs: Inputs, placement: Placement) -> Self {
-        inputs.turn_codes(gpu);
+        if inputs.words_down(placement.start).is_none() {
+            inputs.turn_codes(gpu);
+        }
         let job = inputs.job(gpu, placement);
         Self::of(gpu, job.kernel(), inputs, placement, job.bits)
     }
@@ -168,7 +173,15 @@ impl Launch {
                 let triangle = inputs.triangle.as_ref().map(program);
                 let aligned =
                     inputs.is_aligned(u64::from(32 * VECTOR_WORDS) / bits, placement.start);
-                let mut all = Programs { rows, layers, triangle, operands, lists: None, aligned };
+                let mut all = Programs {
+                    rows,
+                    layers,
+                    triangle,
+                    operands,
+                    lists: None,
+                    aligned,
+                    words_down: inputs.words_down(placement.start),
+                };
                 let programs =
                     all.layers.iter_mut().chain(&mut all.triangle).chain(&mut all.operands);
                 let lists = Program::join_lists(programs);
@@ -247,7 +260,7 @@ impl Launch {
 
     fn gather(&self, gpu: &Gpu, programs: &Programs, output: &Handle, faults: Option<&Handle>) {
         let Self { inputs, fixed, .. } = self;
-        let Programs { rows, layers, triangle, operands, lists, aligned } = programs;
+        let Programs { rows, layers, triangle, operands, lists, aligned, words_down } = programs;
         let (output, margin) = bind(output, self.placement.start, self.bits);
         let width = widest_chunk(&output);
         let aligned = *aligned && width == VECTOR_WORDS;
@@ -266,18 +279,28 @@ impl Launch {
         let columns = count(inputs.layers[0].layout.shape()) as u64 / rows;
         let pitch = self.placement.pitch.filter(|_| *rows > 1);
         let total = pitch.map_or(columns, |pitch| rows * pitch);
-        let per_unit = if aligned { ALIGNED_CHUNKS_PER_UNIT } else { CHUNKS_PER_UNIT };
-        let pitch = pitch.map(|pitch| GIVEN.divisor(pitch)).into();
-        let rows = RowsLaunch::new(
-            GIVEN.number(margin),
-            total as u32,
-            columns as u32,
-            pitch,
-            per_unit,
-            aligned,
-        );
+        let mut per_unit = if aligned { ALIGNED_CHUNKS_PER_UNIT } else { CHUNKS_PER_UNIT };
         // After the margin, the window may start inside a chunk, and so touch one more.
         let chunks = (total * self.bits).div_ceil(32 * u64::from(width)) + 1;
+        let mut cube_count = chunks.div_ceil((per_unit * CUBE_UNITS).into());
+        let boxes = words_down.filter(|_| width == VECTOR_WORDS).map(|shared_words| {
+            let (codes, shape) = (&inputs.layers[0], inputs.layers[0].layout.shape());
+            per_unit = 32 * VECTOR_WORDS / codes.bits;
+            let (row_chunks, down) =
+                ((shape[1] * self.bits / 128) as u32, shape[0] as u32 / per_unit);
+            let row_cubes = row_chunks.div_ceil(LANES).into();
+            cube_count = row_cubes * u64::from(down.div_ceil(CUBE_UNITS / LANES));
+            BoxesLaunch::new(
+                buffer(&codes.data, 4),
+                row_chunks,
+                GIVEN.divisor(row_cubes),
+                down,
+                shared_words,
+            )
+        });
+        let pitch = pitch.map(|pitch| GIVEN.divisor(pitch)).into();
+        let (margin, total, columns) = (GIVEN.number(margin), total as u32, columns as u32);
+        let rows = RowsLaunch::new(margin, total, columns, pitch, per_unit, aligned, boxes.into());
 
         let (values, output) = (source(layers.len() - 1), arguments::output(&output, width));
         // SAFETY: reads are clamped to their buffers, and writes end with the window, which
@@ -285,7 +308,7 @@ impl Launch {
         unsafe {
             gather::launch_unchecked(
                 gpu.client(),
-                cubes(chunks.div_ceil((per_unit * CUBE_UNITS).into())),
+                cubes(cube_count),
                 cube(),
                 values,
                 second,

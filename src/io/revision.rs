@@ -77,8 +77,8 @@ impl Revision {
 
 /// Makes the next write through a memory map, such as `np.memmap`'s, give the file a new revision.
 ///
-/// Only the first write to a page since it was flushed does so. So a file is flushed if some program
-/// has it open for writing, which shows in the refusal of a lease.
+/// Only the first write to a page since it was last sent to the disk does so. So the pages are sent,
+/// unless a lease shows that no program has the file open for writing. Only its owner can ask for one.
 #[cfg(target_os = "linux")]
 pub(super) fn expose_mapped_writes(file: &fs::File) {
     /// Chooses the signal for a writer that comes during the lease. The usual one would end us.
@@ -91,6 +91,11 @@ pub(super) fn expose_mapped_writes(file: &fs::File) {
         control(libc::F_SETLEASE, libc::F_UNLCK);
     } else if std::io::Error::last_os_error().kind() == std::io::ErrorKind::WouldBlock {
         _ = file.sync_data();
+    } else {
+        // Unlike a sync, this costs nothing if no page has changed, as in most files of other users.
+        let flags = libc::SYNC_FILE_RANGE_WAIT_BEFORE | libc::SYNC_FILE_RANGE_WRITE;
+        // SAFETY: as above.
+        unsafe { libc::sync_file_range(descriptor, 0, 0, flags) };
     }
 }
 

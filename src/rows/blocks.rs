@@ -11,6 +11,7 @@ use strength_reduce::StrengthReducedU32 as Divisor;
 use super::{Band, Fibres, piece::Piece};
 use crate::{
     Result,
+    cpu::SharedOutput,
     format::bits,
     storage::{changed_meanwhile, sort::cut},
     system::simd::vectorized,
@@ -31,12 +32,14 @@ impl Marks {
         Self { width: Divisor::new(width as u32), words, touched: Vec::new() }
     }
 
-    /// Marks the blocks of these `columns`, and no others. Gives their number.
-    fn mark(&mut self, columns: &[u32]) -> usize {
+    /// Marks the blocks of these `rows` of `columns`, and no others. Gives their number.
+    fn mark(&mut self, columns: &[u32], rows: &[Range<usize>]) -> usize {
         self.touched.drain(..).for_each(|word| self.words[word as usize].0 = 0);
         // Unless the words are many more than the entries, it is quicker to look at them all.
-        let lists_words = self.words.len() > 4 * columns.len();
-        for &column in columns {
+        let lists_words = self.words.len() > 4 * (rows[rows.len() - 1].end - rows[0].start);
+        // In a matrix that is made of blocks, most rows have just the columns of the one before.
+        let rows = Vec::from_iter(rows.iter().map(|row| &columns[row.clone()]));
+        for &column in rows.chunk_by(|a, b| a == b).flat_map(|alike| alike[0]) {
             let block = column / self.width;
             let (word, _) = &mut self.words[block as usize / 64];
             if lists_words && *word == 0 {
@@ -79,7 +82,6 @@ impl Band<'_> {
         let (dtype, size) = (self.of.gather.dtype(), (height * width) as usize);
         let (marks, height) = (|| Marks::new(self.of.shape()[1], width), height as usize);
         let groups = self.pieces(height);
-        let all = |rows: &[Range<usize>]| rows[0].start..rows[rows.len() - 1].end;
 
         let mut lengths = vec![0; self.rows.len().div_ceil(height)];
         let parts = cut(&mut lengths, groups.iter().map(|rows| rows.len().div_ceil(height)));
@@ -91,25 +93,28 @@ impl Band<'_> {
                 for (length, rows) in
                     lengths.iter_mut().zip(Vec::from_iter(piece.rows()).chunks(height))
                 {
-                    *length = marks.mark(&piece.columns()[all(rows)]) as u64;
+                    *length = marks.mark(piece.columns(), rows) as u64;
                 }
                 Ok(())
             },
         )?;
 
-        Fibres::build(lengths, (size as u64, dtype), |pointers, indices, values| {
+        let write = |pointers: &[u64], indices: &SharedOutput, values: &SharedOutput| {
             let groups = groups.into_iter().map(|rows| (rows, rows[0].place as usize / height));
             self.visit(groups.collect(), true, marks, |_, piece, first, marks| {
                 for (rows, pair) in
                     Vec::from_iter(piece.rows()).chunks(height).zip(pointers[first..].windows(2))
                 {
                     let (start, len) = (pair[0] as usize, (pair[1] - pair[0]) as usize);
-                    if marks.mark(&piece.columns()[all(rows)]) != len {
+                    if marks.mark(piece.columns(), rows) != len {
                         return Err(changed_meanwhile());
                     }
                     // SAFETY: the pointers give each row of blocks a part of its own.
                     let (indices, out) = unsafe {
-                        (indices.part(start, len), values.part(start * size, len * size))
+                        (
+                            indices.zeroed_part(start, len),
+                            values.zeroed_part(start * size, len * size),
+                        )
                     };
                     let mut indices = indices.as_chunks_mut().0.iter_mut();
                     marks.blocks().for_each(|block| {
@@ -119,7 +124,9 @@ impl Band<'_> {
                 }
                 Ok(())
             })
-        })
+        };
+        // SAFETY: each row of blocks is cleared and written, with the length that was counted.
+        unsafe { Fibres::build(lengths, (size as u64, dtype), write) }
     }
 }
 
@@ -155,7 +162,7 @@ mod tests {
     #[test]
     fn the_example() {
         let mut marks = Marks::new(8, 2);
-        assert_eq!(marks.mark(&[5, 6, 0, 4]), 3);
+        assert_eq!(marks.mark(&[5, 6, 0, 4], &[0..2, 2..4]), 3);
         assert!(marks.blocks().eq([0, 2, 3]));
         assert_eq!(marks.locate(5), (1, 1));
     }

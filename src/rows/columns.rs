@@ -9,6 +9,7 @@ use rayon::prelude::*;
 use super::{Band, Fibres, Row, piece::Piece};
 use crate::{
     Result,
+    cpu::SharedOutput,
     storage::changed_meanwhile,
     system::{memory, watch::checkpoint},
 };
@@ -28,14 +29,17 @@ impl Band<'_> {
             Ok(())
         })?;
 
-        let mut end = 0;
+        let (mut end, mut ends) = (0, next.clone());
         let length = |column: usize| {
             let start = end;
-            next.iter_mut().for_each(|share| end += std::mem::replace(&mut share[column], end));
+            for (next, ends) in next.iter_mut().zip(&mut ends) {
+                end += std::mem::replace(&mut next[column], end);
+                ends[column] = end;
+            }
             end - start
         };
         let lengths = Vec::from_iter((0..columns as usize).map(length));
-        Fibres::build(lengths, (1, self.of.gather.dtype()), |_, indices, values| {
+        let write = |_: &[u64], indices: &SharedOutput, values: &SharedOutput| {
             self.in_shares(&shares, &mut next, true, |rows, piece, next, places| {
                 places.clear();
                 places.extend(piece.columns().iter().map(|&column| {
@@ -54,8 +58,12 @@ impl Band<'_> {
                 }
                 values.copy_runs(piece.values(), 1, places.iter().copied().enumerate());
                 Ok(())
-            })
-        })
+            })?;
+            let is_full = next.iter().zip(&ends).all(|(next, ends)| next == ends);
+            is_full.then_some(()).ok_or_else(changed_meanwhile)
+        };
+        // SAFETY: each share has written from its start in each column up to its end there.
+        unsafe { Fibres::build(lengths, (1, self.of.gather.dtype()), write) }
     }
 
     /// Visits the pieces of each share in order, with the share's number for each column.

@@ -1,12 +1,20 @@
 //! Rows made dense.
 
 use super::{PIECE_ENTRIES, Rows};
-use crate::{Result, cpu::SharedOutput, format::bits};
+use crate::{Result, cpu::SharedOutput, format::bits, plan::Gather};
 
 /// The rows of a band, whose list then takes a few tens of MiB.
 const BAND_ROWS: u64 = 1 << 19;
 /// Filling this many elements takes about as long as placing one entry.
 const ELEMENTS_PER_ENTRY: u64 = 32;
+
+impl Gather {
+    /// The view as rows, if [`Rows::write_dense`] is the quickest way to make it dense.
+    pub fn as_dense_rows(&self) -> Option<Rows<'_>> {
+        let suits = |rows: &Rows| !rows.is_turned && rows.has_entries();
+        self.as_rows().filter(suits).filter(|_| !self.dtype().is_packed())
+    }
+}
 
 impl Rows<'_> {
     /// Writes the rows, one after the other. With a `fill`, each gets that first, just before its
@@ -17,24 +25,25 @@ impl Rows<'_> {
             let band = self.band(first..rows.min(first + BAND_ROWS))?.in_stored_order();
             let most = (PIECE_ENTRIES * ELEMENTS_PER_ENTRY / columns).max(1) as usize;
             let groups = band.pieces(1).into_iter().flat_map(|rows| rows.chunks(most));
-            band.visit(groups.map(|rows| (rows, ())).collect(), true, || (), |rows, piece, (), ()| {
-                for (row, entries) in rows.iter().zip(piece.rows()) {
-                    let start = (first + u64::from(row.place)) * columns;
-                    // SAFETY: each row of the output has one place in the bands.
-                    let out = unsafe { output.part(start as usize, columns as usize) };
-                    match fill {
-                        Some(0) => out.fill(0),
-                        Some(fill) => bits::fill(out, fill, width),
-                        None => {}
+            band.for_each_row(groups.collect(), |place, indices, values| {
+                let (start, len) = (((first + place) * columns) as usize, columns as usize);
+                // SAFETY: each row of the output has one place in the bands.
+                let out = unsafe {
+                    if fill.is_some() {
+                        output.zeroed_part(start, len)
+                    } else {
+                        output.part(start, len)
                     }
-                    let (columns, values) = (&piece.columns()[entries.clone()], piece.values());
-                    bits::with_bytes!(width, N => {
-                        let (out, values) = (out.as_chunks_mut::<N>().0, values.as_chunks::<N>().0);
-                        for (&column, value) in columns.iter().zip(&values[entries]) {
-                            out[column as usize] = *value;
-                        }
-                    });
+                };
+                if let Some(fill @ 1..) = fill {
+                    bits::fill(out, fill, width);
                 }
+                bits::with_bytes!(width, N => {
+                    let out = out.as_chunks_mut::<N>().0;
+                    for (&column, value) in indices.iter().zip(values.as_chunks::<N>().0) {
+                        out[column as usize] = *value;
+                    }
+                });
                 Ok(())
             })?;
         }

@@ -217,6 +217,41 @@ impl Band<'_> {
         )
     }
 
+    /// Visits each row's place, its columns and its values, with each group of rows on one core.
+    fn for_each_row(
+        &self,
+        groups: Vec<&[Row]>,
+        visit: impl Fn(u64, &[u32], &[u8]) -> Result<()> + Sync + Send,
+    ) -> Result<()> {
+        let (of, size) = (self.of, self.of.gather.dtype().bytes(1));
+        if !(of.has_entries() && of.has_all_columns() && of.gather.casts.is_empty()) {
+            let groups = groups.into_iter().map(|rows| (rows, ())).collect();
+            return self.visit(
+                groups,
+                true,
+                || (),
+                |rows, piece, (), ()| {
+                    rows.iter().zip(piece.rows()).try_for_each(|(row, own)| {
+                        let values = &piece.values()[own.start * size..own.end * size];
+                        visit(row.place.into(), &piece.columns()[own], values)
+                    })
+                },
+            );
+        }
+        // The rows are as they are stored, so they need no piece.
+        let outcome = groups.into_par_iter().try_for_each_init(Vec::new, |spare, rows| {
+            of.for_each_span(rows, true, |span, rows| {
+                let values = &span.values[..];
+                rows.iter().try_for_each(|Row { positions, place, .. }| {
+                    let columns = span.fibre(positions, spare)?;
+                    let values = &values[span.place(positions.start) * size..];
+                    visit((*place).into(), columns, &values[..columns.len() * size])
+                })
+            })
+        });
+        outcome.map_err(|error| of.in_full(error))
+    }
+
     /// Reads each group of rows, on all cores, and visits it with what the caller has for it. `spare`
     /// is memory that a thread keeps from one piece to the next.
     fn visit<T: Send, S>(

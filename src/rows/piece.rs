@@ -33,6 +33,29 @@ impl Rows<'_> {
     pub(super) fn has_all_columns(&self) -> bool {
         self.shape()[1] == self.gather.storage.shape[1] * self.source.block[1]
     }
+
+    /// Reads `rows`, with one read for those that are near each other, and visits each such group.
+    pub(super) fn for_each_span(
+        &self,
+        mut rows: &[Row],
+        with_values: bool,
+        mut visit: impl FnMut(&Span, &[Row]) -> Result<()>,
+    ) -> Result<()> {
+        let source = self.source;
+        while let Some(first) = rows.first() {
+            let (mut span, mut len) = (first.positions.clone(), 1);
+            if source.is_in_memory() {
+                (span, len) = (0..source.len(), rows.len());
+            }
+            while let Some(next) = rows.get(len).filter(|next| source.joins(&span, &next.positions))
+            {
+                (span.end, len) = (span.end.max(next.positions.end), len + 1);
+            }
+            visit(&source.read(span, with_values)?, &rows[..len])?;
+            rows = &rows[len..];
+        }
+        Ok(())
+    }
 }
 
 impl Piece {
@@ -50,30 +73,17 @@ impl Piece {
     }
 
     pub fn read(&mut self, of: &Rows, rows: &[Row], with_values: bool) -> Result<()> {
-        let (source, dtype) = (of.source, of.gather.storage.dtype);
+        let dtype = of.gather.storage.dtype;
         let most = rows.iter().map(|row| of.length(row)).sum::<u64>() as usize;
         self.size = dtype.bytes(with_values.into());
         self.ends.clear();
         grow(&mut self.columns, most)?;
         grow(&mut self.values, (most * self.size).div_ceil(8))?;
 
-        let mut rest = rows;
-        while let Some(first) = rest.first() {
-            let (mut span, mut len) = (first.positions.clone(), 1);
-            if source.is_in_memory() {
-                (span, len) = (0..source.len(), rest.len());
-            }
-            while let Some(next) = rest.get(len).filter(|next| source.joins(&span, &next.positions))
-            {
-                (span.end, len) = (span.end.max(next.positions.end), len + 1);
-            }
-            let (span, near) = (source.read(span, with_values)?, &rest[..len]);
-            match with_values {
-                true => bits::with_bytes!(dtype.bits(), N => self.append::<N>(of, &span, near)?),
-                false => self.append::<0>(of, &span, near)?,
-            }
-            rest = &rest[len..];
-        }
+        of.for_each_span(rows, with_values, |span, near| match with_values {
+            true => bits::with_bytes!(dtype.bits(), N => self.append::<N>(of, span, near)),
+            false => self.append::<0>(of, span, near),
+        })?;
         let casts = of.gather.casts.iter().filter(|_| with_values);
         casts.into_iter().try_fold(dtype, |from, &to| self.cast([from, to]).map(|()| to)).map(drop)
     }

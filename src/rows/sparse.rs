@@ -15,8 +15,12 @@ pub(crate) struct Fibres {
 
 impl Fibres {
     /// Fibres of these `lengths`, whose blocks have `size` elements of `dtype`. `write` gets the
-    /// pointers, and zeros for the indices and for the values.
-    pub(super) fn build(
+    /// pointers, the indices and the values.
+    ///
+    /// # Safety
+    ///
+    /// Unless `write` fails it must write all indices and values, and it reads none before.
+    pub(super) unsafe fn build(
         lengths: impl IntoIterator<Item = u64>,
         (size, dtype): (u64, DType),
         write: impl FnOnce(&[u64], &SharedOutput, &SharedOutput) -> Result<()>,
@@ -29,11 +33,24 @@ impl Fibres {
         let len = pointers[pointers.len() - 1];
         let bytes = u128::from(len) * u128::from(size) * dtype.bytes(1) as u128;
         memory::reserve(bytes + 4 * u128::from(len), "the stored values")?;
-        let mut indices = memory::zeroed::<u32>(len, "the indices")?;
-        let values = Buffer::build(bytes as u64, "the stored values", |values| {
-            let indices = SharedOutput::new(bytemuck::cast_slice_mut(&mut indices), 32);
-            write(&pointers, &indices, &SharedOutput::new(values, dtype.bits()))
-        })?;
+        let mut indices = Vec::<u32>::new();
+        let write_both = |values: &SharedOutput| {
+            // The values are in words, so that they are aligned, and the last may have bytes to spare.
+            let (elements, spare) = ((len * size) as usize, bytes.next_multiple_of(8) - bytes);
+            // SAFETY: those bytes are no value's, and the caller writes all the rest.
+            unsafe {
+                values.put(elements, &[0; 8][..spare as usize]);
+                indices = SharedOutput::written((len, 32), "the indices", |indices| {
+                    write(&pointers, indices, values)
+                })?;
+            }
+            Ok(())
+        };
+        let words = (bytes.div_ceil(8) as u64, dtype.bits());
+        // SAFETY: as above.
+        let values =
+            unsafe { SharedOutput::written::<u64>(words, "the stored values", write_both) }?;
+        let values = Buffer::from(values).slice(0..bytes as usize);
         Ok(Self { pointers, indices: indices.into(), values })
     }
 
@@ -90,33 +107,21 @@ impl Band<'_> {
             .zip(lengths)
             .for_each(|(row, length)| by_place[row.place as usize] = length);
 
-        Fibres::build(by_place, (1, dtype), |pointers, indices, values| {
-            let groups = groups.into_iter().map(|rows| (rows, ())).collect();
-            band.visit(
-                groups,
-                true,
-                || (),
-                |rows, piece, (), ()| {
-                    // Rows that are neighbours in the result too are copied together.
-                    let (mut first, mut entries) = (0, piece.rows());
-                    for run in rows.chunk_by(|row, next| next.place == row.place + 1) {
-                        let start = pointers[run[0].place as usize] as usize;
-                        let len = pointers[run[0].place as usize + run.len()] as usize - start;
-                        if entries.nth(run.len() - 1).is_none_or(|last| last.end != first + len) {
-                            return Err(changed_meanwhile());
-                        }
-                        let columns = bytemuck::cast_slice(&piece.columns()[first..][..len]);
-                        let bytes = &piece.values()[dtype.bytes(first)..][..dtype.bytes(len)];
-                        // SAFETY: the pointers give each row a part of its own.
-                        unsafe {
-                            indices.part(start, len).copy_from_slice(columns);
-                            values.part(start, len).copy_from_slice(bytes);
-                        }
-                        first += len;
-                    }
-                    Ok(())
-                },
-            )
-        })
+        let write = |pointers: &[u64], indices: &SharedOutput, values: &SharedOutput| {
+            band.for_each_row(groups, |place, columns, bytes| {
+                let [start, end] = [place, place + 1].map(|k| pointers[k as usize] as usize);
+                if end - start != columns.len() {
+                    return Err(changed_meanwhile());
+                }
+                // SAFETY: the pointers give each row a part of its own.
+                unsafe {
+                    indices.put(start, bytemuck::cast_slice(columns));
+                    values.put(start, bytes);
+                }
+                Ok(())
+            })
+        };
+        // SAFETY: each row is written, with the length that was counted.
+        unsafe { Fibres::build(by_place, (1, dtype), write) }
     }
 }

@@ -80,12 +80,25 @@ pub(crate) fn sort_here<E: Entry>(entries: &mut [E], keys: &Keys) -> Result<()> 
 /// The entries of `pieces` in the order of these bits of their keys.
 pub(crate) fn sorted_by<E: Entry>(pieces: &[&[E]], bits: Range<u32>) -> Result<Vec<E>> {
     let len: usize = pieces.iter().map(|piece| piece.len()).sum();
-    let mut entries = memory::zeroed::<E>(len as u64, "the sorted entries")?;
     if bits.is_empty() {
+        let mut entries = memory::zeroed::<E>(len as u64, "the sorted entries")?;
         let parts = cut(&mut entries, pieces.iter().map(|piece| piece.len()));
         parts.into_par_iter().zip(pieces).for_each(|(part, piece)| part.copy_from_slice(piece));
         return Ok(entries);
     }
+    sorted_from(len, (pieces.len(), &|piece, visit| visit(pieces[piece])), bits)
+}
+
+/// So many pieces, and a function that shows the entries of one. It may make them anew each time.
+pub(crate) type Pieces<'a, E> = (usize, &'a (dyn Fn(usize, &mut dyn FnMut(&[E])) + Sync));
+
+/// The same for `len` entries that need not be in memory together.
+pub(crate) fn sorted_from<E: Entry>(
+    len: usize,
+    pieces: Pieces<E>,
+    bits: Range<u32>,
+) -> Result<Vec<E>> {
+    let mut entries = memory::zeroed::<E>(len as u64, "the sorted entries")?;
     let leading = (size_of_val(&entries[..]) / BUCKET_BYTES).next_power_of_two().ilog2();
     let split = bits.end - leading.min(DIGIT_BITS).min(bits.end - bits.start);
     let sizes = distribute(pieces, split..bits.end, &mut entries)?;
@@ -159,13 +172,19 @@ fn ordered_bits<E: Entry>(pieces: &[&[E]], keys: &Keys) -> u32 {
 }
 
 /// Moves the entries to buckets by these bits. Gives the buckets' sizes.
-fn distribute<E: Entry>(pieces: &[&[E]], bits: Range<u32>, out: &mut [E]) -> Result<Vec<usize>> {
+fn distribute<E: Entry>(
+    (pieces, show): Pieces<E>,
+    bits: Range<u32>,
+    out: &mut [E],
+) -> Result<Vec<usize>> {
     let (buckets, bucket) = (1 << bits.len(), digit(bits));
-    let each = pieces.len().div_ceil(4 * rayon::current_num_threads()).max(1);
-    let count = |task: &[&[E]]| {
+    let each = pieces.div_ceil(4 * rayon::current_num_threads()).max(1);
+    let pieces = Vec::from_iter(0..pieces);
+    let count = |task: &[usize]| {
         let mut counts = vec![0; buckets];
-        task.iter()
-            .try_for_each(|piece| checkpoint().map(|()| tally(piece, bucket, &mut counts)))?;
+        task.iter().try_for_each(|&k| {
+            checkpoint().map(|()| show(k, &mut |piece| tally(piece, bucket, &mut counts)))
+        })?;
         Ok(counts)
     };
     let counts: Vec<Vec<usize>> = pieces.par_chunks(each).map(count).collect::<Result<_>>()?;
@@ -175,7 +194,9 @@ fn distribute<E: Entry>(pieces: &[&[E]], bits: Range<u32>, out: &mut [E]) -> Res
         slots[k % counts.len()].push(part);
     }
     pieces.par_chunks(each).zip(slots).try_for_each(|(task, mut slots)| {
-        task.iter().try_for_each(|piece| checkpoint().map(|()| deal(piece, bucket, &mut slots)))
+        task.iter().try_for_each(|&k| {
+            checkpoint().map(|()| show(k, &mut |piece| deal(piece, bucket, &mut slots)))
+        })
     })?;
     Ok((0..buckets).map(|bucket| shares(bucket).sum()).collect())
 }

@@ -53,12 +53,27 @@ pub(crate) fn zeroed<T: Zeroable>(count: u64, what: &str) -> Result<Vec<T>> {
     let bytes = u128::from(count) * size_of::<T>() as u128;
     reserve(bytes, what)?;
     let allocated = usize::try_from(count).ok().and_then(|n| bytemuck::try_zeroed_vec(n).ok());
-    let mut zeros = allocated.ok_or_else(|| {
-        Error::too_large(format!("{what} needs {} of memory, which is not free", human_size(bytes)))
-            .with(Detail::Space { needed: bytes, available: None })
-    })?;
+    let mut zeros = allocated.ok_or_else(|| not_free(bytes, what))?;
     advise_huge_pages(&mut zeros);
     Ok(zeros)
+}
+
+/// The same room, with nothing in it yet.
+pub(crate) fn with_capacity<T>(count: u64, what: &str) -> Result<Vec<T>> {
+    let (bytes, mut room) = (u128::from(count) * size_of::<T>() as u128, Vec::new());
+    reserve(bytes, what)?;
+    let count = usize::try_from(count).map_err(|_| not_free(bytes, what))?;
+    room.try_reserve_exact(count).map_err(|_| not_free(bytes, what))?;
+    advise_huge_pages(room.spare_capacity_mut());
+    Ok(room)
+}
+
+/// From this size on, the allocator takes fresh pages, which are zeros at no further cost.
+pub(crate) const ALWAYS_FRESH: u128 = 32 << 20;
+
+fn not_free(bytes: u128, what: &str) -> Error {
+    Error::too_large(format!("{what} needs {} of memory, which is not free", human_size(bytes)))
+        .with(Detail::Space { needed: bytes, available: None })
 }
 
 pub(crate) fn advise_huge_pages<T>(memory: &mut [T]) {

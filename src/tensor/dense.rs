@@ -60,13 +60,21 @@ impl Tensor {
     /// it in (see [`DType::numpy`](crate::DType::numpy)); for any other, use [`astype`](Self::astype) first.
     pub fn to_ndarray<T: Element>(&self) -> Result<ArrayD<T>> {
         let gather = self.gather_of::<T>()?;
-        let mut values = memory::zeroed::<T>(gather.count() as u64, "the dense tensor")?;
-        // SAFETY: `T` has no padding, and any bits are a `T` but for `bool`, of which a gather
-        // writes only 0 and 1.
-        let bytes = unsafe {
-            std::slice::from_raw_parts_mut(values.as_mut_ptr().cast(), size_of_val(&values[..]))
+        let (len, what) = (gather.count() as u64, "the dense tensor");
+        let is_small = u128::from(len) * (size_of::<T>() as u128) < memory::ALWAYS_FRESH;
+        let values = if let Some(rows) = gather.as_dense_rows().filter(|_| is_small) {
+            let write = |output: &cpu::SharedOutput| rows.write_dense(output, Some(gather.fill()?));
+            // SAFETY: with a fill, every row is written in full, with elements of the type `T`.
+            unsafe { cpu::SharedOutput::written((len, T::DTYPE.bits()), what, write) }?
+        } else {
+            let mut values = memory::zeroed::<T>(len, what)?;
+            // SAFETY: `T` has no padding, and any bits are a `T` but for `bool`, of which a gather
+            // writes only 0 and 1.
+            let bytes = unsafe {
+                std::slice::from_raw_parts_mut(values.as_mut_ptr().cast(), size_of_val(&values[..]))
+            };
+            cpu::materialize(&gather, bytes, true).map(|()| values)?
         };
-        cpu::materialize(&gather, bytes, true)?;
         Ok(ArrayD::from_shape_vec(dimensions(&self.shape), values).expect("the shape was checked"))
     }
 

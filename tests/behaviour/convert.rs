@@ -83,7 +83,8 @@ pub fn assert_sound(tensor: &Tensor, options: &EncodeOptions, encoded: &Tensor) 
         let all = tensor.arrays().unwrap().into_iter();
         Vec::from_iter(all.map(|array| (array.name, array.dtype, array.data.to_vec())))
     };
-    let part = |(name, dtype, data): (_, _, Vec<u8>)| (name, Part::new(dtype, data.into()).unwrap());
+    let part =
+        |(name, dtype, data): (_, _, Vec<u8>)| (name, Part::new(dtype, data.into()).unwrap());
     let parts = arrays(encoded).into_iter().map(part);
     Tensor::from_parts(encoded.descriptor().clone(), parts).unwrap().validate().unwrap();
 

@@ -3,7 +3,10 @@
 use binsparse::{DType, Field, Member, Record, Result, Role, Tensor, half::f16};
 use ndarray::Array2;
 
-use crate::{devices, oracle::canonical};
+use crate::{
+    devices,
+    oracle::{self, canonical},
+};
 
 fn half(record: &[u8], byte: usize) -> f32 {
     f16::from_le_bytes([record[byte], record[byte + 1]]).to_f32()
@@ -91,4 +94,35 @@ fn a_record_that_cannot_be_right_says_why() {
         (refusal(2, &[2], &[SCALE, CODES.with_table(&[1.0])]), "one entry for each code"),
     ];
     cases.iter().for_each(|(message, part)| assert!(message.contains(part), "{message}"));
+}
+
+/// Matrices whose sides are whole chunks take shorter ways on a GPU, also when they are transposed.
+#[test]
+fn whole_chunks_have_the_same_values_on_every_device() -> Result<()> {
+    let packings = [
+        (&Record::Q4_0, DType::BF16),
+        (&Record::Q4_K, DType::F32),
+        (&Record::Q8_0, DType::F32),
+        (&Record::TQ2_0, DType::F16),
+        (&Record::Q2_K, DType::F32),
+    ];
+    let devices = devices();
+    // Without a mask, some scales are infinite, NaN or subnormal.
+    for ((record, dtype), mask) in
+        packings.into_iter().flat_map(|case| [(case, 0x37), (case, 0xff)])
+    {
+        let mut bytes = vec![0; 40 * 512 / record.elements as usize * record.bytes as usize];
+        fastrand::Rng::with_seed(3).fill(&mut bytes);
+        bytes.iter_mut().for_each(|byte| *byte &= mask);
+        let matrix = Tensor::from_records(bytes, [40, 512], record)?.astype(dtype)?;
+        let turned = [matrix.permute([1, 0])?, matrix.slice([8.., 256..])?.permute([1, 0])?];
+        for view in turned.into_iter().chain([matrix]) {
+            let value = |(bits, _)| canonical(oracle::value(dtype, bits));
+            let on = |device| view.to_dense(device).ok().map(|all| oracle::cells(&all).mapv(value));
+            let results = Vec::from_iter(devices.iter().map(on));
+            assert!(results.iter().all(|result| *result == results[0]), "{record:?} {dtype}");
+            assert!(results[0].is_some() || mask == 0xff);
+        }
+    }
+    Ok(())
 }

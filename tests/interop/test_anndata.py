@@ -1,4 +1,4 @@
-"""The sparse matrices that the anndata package writes, against its own reading."""
+"""The matrices that the anndata package writes, against its own reading."""
 
 import json
 from pathlib import Path
@@ -8,6 +8,7 @@ import h5py
 import numpy as np
 import pytest
 import scipy.sparse
+import zarr
 
 RANDOM = np.random.default_rng(0)
 
@@ -69,11 +70,56 @@ def test_the_older_attributes_and_faults_in_the_indices(cli):
     assert "pointer" in cli("validate", "old.h5ad", status=1)
 
 
-@pytest.mark.parametrize("path", ["cells.h5ad", "cells.zarr"])
-def test_a_dense_matrix_is_named(cli, path):
-    cells = anndata.AnnData(np.ones((3, 2), np.float32))
-    (cells.write_zarr if path.endswith(".zarr") else cells.write_h5ad)(path)
-    assert '"X" is a dense array' in cli("load", path, status=1)
+@pytest.mark.parametrize(
+    ("path", "options"),
+    [
+        ("cells.h5ad", {}),
+        ("cells.h5ad", {"compression": "gzip"}),
+        ("cells.zarr", {}),
+        ("cells.zarr", {"chunks": (64, 50)}),
+    ],
+)
+def test_dense_matrices_equal_the_packages(cli, device, path, options):
+    cells = anndata.AnnData(
+        counts(700, 130).toarray(), layers={"odd": counts(700, 130).toarray() > 0}
+    )
+    cells.obsm["places"], cells.obs["depth"] = RANDOM.random((700, 2)), RANDOM.random(700)
+    (cells.write_zarr if path.endswith(".zarr") else cells.write_h5ad)(path, **options)
+    listed = {one["name"] for one in json.loads(cli("inspect", path, "--json"))}
+    assert listed == {"X", "layers/odd"}
+    assert np.array_equal(cli.load(path, device), cells.X)
+    assert np.array_equal(cli.load(path, "--group", "obsm/places"), cells.obsm["places"])
+    view = "--group", "layers/odd", "--slice", ":,45:120", "--take", "0:699,2,2,64"
+    assert np.array_equal(cli.load(path, *view), cells.layers["odd"][[699, 2, 2, 64], 45:120])
+    assert "no matrix" in cli("load", path, "--group", "obs/depth", status=1)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"zarr_format": 2},
+        {"zarr_format": 2, "chunk_key_encoding": {"name": "v2", "separator": "/"}},
+        {"chunk_key_encoding": {"name": "default", "separator": "."}},
+        {"shards": (4, 6, 8)},
+        {"zarr_format": 2, "order": "F"},
+    ],
+)
+def test_chunks_of_several_dimensions(cli, options):
+    values = RANDOM.integers(1, 99, (7, 8, 9), np.int16)
+    values[:2, :3] = 0
+    root = zarr.open_group("a.zarr", mode="w", zarr_format=options.get("zarr_format", 3))
+    settings = {name: value for name, value in options.items() if name != "zarr_format"}
+    root.create_array("values", data=values, chunks=(2, 3, 4), **settings)
+    with h5py.File("a.h5", "w") as file:
+        file.create_dataset("values", data=values, chunks=(2, 3, 4), compression="gzip")
+    keys = {"version": "0.1.0", "format": "DVEC", "shape": [504], "number_of_stored_values": 504}
+    Path("d.json").write_text(json.dumps({"binsparse": keys | {"data_types": {"values": "int16"}}}))
+    view = "--descriptor", "d.json", "--slice", "5:431"
+    assert np.array_equal(cli.load("a.h5", *view), values.reshape(-1)[5:431])
+    if "order" in options:
+        assert "order" in cli("load", "a.zarr", *view, status=1)
+    else:
+        assert np.array_equal(cli.load("a.zarr", *view), values.reshape(-1)[5:431])
 
 
 @pytest.mark.parametrize("container", ["h5", "zarr"])

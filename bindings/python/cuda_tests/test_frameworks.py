@@ -172,6 +172,38 @@ def test_a_thousand_loads_keep_memory_flat():
     assert (late - early < 128 << 20).all(), (early, late)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int64"])
+def test_rows_of_a_resident_matrix(dtype):
+    source = matrix(3000, 5000) * 100
+    tensor = bsp.from_array(source).astype(dtype)
+    resident, expected = tensor.upload(), tensor.to_torch()
+    rows = np.random.default_rng(0).integers(-3000, 3000, 200)
+    for key in (rows, rows.tolist(), torch.tensor(rows).cuda(), cupy.asarray(rows)):
+        assert torch.equal(resident[key].to_torch().cpu(), expected[rows])
+        assert torch.equal(tensor[key].to_torch("cuda").cpu(), expected[rows])
+    sparse = resident[rows].to_torch(sparse=True)
+    assert sparse.layout == torch.sparse_csr and torch.equal(
+        sparse.to_dense().cpu(), expected[rows]
+    )
+    for key in (7, np.s_[5::9], rows.reshape(10, 20), np.arange(3000) % 7 == 0, []):
+        assert torch.equal(resident[key].to_torch().cpu(), expected[key])
+    assert torch.equal(resident[rows][::-1].to_torch().cpu(), expected[rows].flip(0))
+    with pytest.raises(IndexError):
+        resident[torch.tensor([3000]).cuda()]
+
+
+def test_threads_take_rows_at_once():
+    source = matrix(2000, 3000, 0.1)
+    resident = bsp.from_array(source).upload()
+
+    def take(seed):
+        rows = np.random.default_rng(seed).integers(0, 2000, 64)
+        return np.array_equal(resident[rows].to_torch().cpu(), source[rows].toarray())
+
+    with ThreadPoolExecutor(8) as threads:
+        assert all(threads.map(take, range(200)))
+
+
 def test_threads_load_at_once():
     def load(seed):
         source = matrix(2000, 3000, 0.1, seed)

@@ -188,7 +188,10 @@ impl Handle {
         let lend = |array: binsparse::StoredArray| {
             Ok((array.name, array.dtype.name(), arrays::lend(py, array.data, writable)?))
         };
-        run(py, || self.0.arrays())?.into_iter().map(lend).collect()
+        // Such arrays are new, and so in memory and checked.
+        let arrays =
+            if writable { self.0.arrays().map_err(raise) } else { run(py, || self.0.arrays()) };
+        arrays?.into_iter().map(lend).collect()
     }
 
     fn save(&self, py: Python<'_>, path: PathBuf, options: SaveKeywords) -> PyResult<()> {

@@ -51,6 +51,25 @@ def run(driver, code, **settings):
     finish(start(driver, code, **settings))
 
 
+def test_a_new_list_of_rows_compiles_nothing(driver):
+    run(
+        driver,
+        """
+        matrix = scipy.sparse.random_array((900, 5000), density=0.03, format="csr", rng=0)
+        resident = bsp.from_array(matrix).astype("float32").upload()
+        assert resident[[5, 1, 7]].to_device().shape == (3, 5000)
+        compiled = counter("MODULES")
+        for rows in ([0], [3, 3], np.arange(800), np.arange(900) % 2 == 0, [-1, 0, 1, 9], 4):
+            assert resident[rows].to_device().shape == (*np.arange(900)[rows].shape, 5000)
+        assert counter("MODULES") == compiled
+        resident._upload.handle.sparse(np.arange(3))
+        assert counter("MODULES") > compiled
+        pytest.raises(IndexError, resident.__getitem__, [900])
+        pytest.raises(IndexError, resident.__getitem__, (0, 1))
+        """,
+    )
+
+
 def test_every_kind_of_kernel_compiles(driver):
     run(
         driver,

@@ -205,3 +205,21 @@ fn io_error(error: Hdf5Error) -> io::Error {
         other => io::Error::other(other.to_string().escape_debug().to_string()),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// On Windows every read of a range moves the cursor.
+    #[test]
+    fn a_copy_is_whole_wherever_the_cursor_was() -> Result<()> {
+        let folder = tempfile::tempdir().unwrap();
+        let [old, new] = ["old", "new"].map(|name| folder.path().join(name));
+        std::fs::write(&old, b"0123456789").unwrap();
+        let source = Source::open(&old)?;
+        source.reader(4)?;
+        copy(&source, &mut File::create(&new).unwrap())?;
+        assert_eq!(std::fs::read(new).unwrap(), b"0123456789");
+        Ok(())
+    }
+}

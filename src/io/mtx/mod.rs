@@ -4,6 +4,7 @@ mod body;
 pub(super) mod frostt;
 mod graphblas;
 mod header;
+mod sort;
 #[cfg(test)]
 mod tests;
 mod text;
@@ -108,20 +109,23 @@ fn describe(header: &Header, format: &str, count: u64) -> Result<Descriptor> {
 
 /// `COOC` if the file is sorted by column only, and otherwise `COOR`.
 fn coordinate(header: &Header, body: Body) -> Result<Contents> {
-    let [rows, columns] = body.indices.map(|bytes| Part::shared(header.index_type(), bytes));
-    let values = match header.is_pattern() {
-        true => vec![true].into(),
-        false => Part::shared(header.dtype, body.values),
+    let layout = |format, indices: [&Buffer; 2], values: &Buffer| {
+        let indices = indices.map(|bytes| Part::shared(header.index_type(), bytes.clone()));
+        let values = match header.is_pattern() {
+            true => vec![true].into(),
+            false => Part::shared(header.dtype, values.clone()),
+        };
+        assemble(describe(header, format, header.entries)?, indices.into(), values, None)
     };
-    let layout = |format, indices: [&Part; 2]| {
-        let descriptor = describe(header, format, header.entries)?;
-        assemble(descriptor, indices.map(Part::clone).into(), values.clone(), None)
-    };
-    let by_row = layout("COOR", [&rows, &columns])?;
-    for contents in [&by_row, &layout("COOC", [&columns, &rows])?] {
+    let [rows, columns] = &body.indices;
+    let by_row = layout("COOR", [rows, columns], &body.values)?;
+    for contents in [&by_row, &layout("COOC", [columns, rows], &body.values)?] {
         if RawLevel::read(contents, 0..2)?.is_sorted {
             return Ok(contents.clone());
         }
+    }
+    if let Some([rows, columns, values]) = sort::without_duplicates(header, &body)? {
+        return layout("COOR", [&rows, &columns], &values);
     }
     let repaired = repair(&by_row)?;
     // A pattern that is listed twice is still the same pattern.

@@ -18,7 +18,9 @@ use std::{
 use epoch::Epoch;
 
 use super::{Origin, Tensor};
-use crate::{Detail, EncodeOptions, Error, Format, Result, Watcher, system::memory};
+use crate::{
+    DType, Descriptor, Detail, EncodeOptions, Error, Format, Result, Watcher, system::memory,
+};
 
 /// The bytes of a chunk of rows, unless the file's own chunks are large beside that.
 const CHUNK_BYTES: u64 = 1 << 20;
@@ -170,7 +172,13 @@ impl Reader {
         let (tensor, is_sparse) = (&self.tensor, self.tensor.descriptor().tail_start() > 0);
         let format = match tensor.shape().len() {
             _ if !is_sparse => Some(Format::Named("DENSE")),
-            2 if !tensor.is_quantized() => Some(Format::Named("CSR")),
+            2 if !tensor.is_quantized() => {
+                // With narrower indices, each batch would widen them again.
+                let shape = vec![rows.len() as u64, tensor.shape()[1]];
+                let mut csr = Descriptor::named("CSR", shape, tensor.dtype(), 0)?;
+                csr.index_types.iter_mut().for_each(|(_, dtype)| *dtype = DType::I32);
+                Some(Format::Like(csr.into()))
+            }
             _ => None,
         };
         let options = EncodeOptions::from(format).with_both_triangles(true);

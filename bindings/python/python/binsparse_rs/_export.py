@@ -42,6 +42,9 @@ class Layout:
         return f"{self.kind}:{numbers}" if numbers else self.kind
 
 
+_NAMED = {"CSR": Layout("gcxs", (0,)), "CSC": Layout("gcxs", (1,))}
+
+
 def _encoded(handle: Handle, format: str | None) -> tuple[Handle, bool, Layout]:
     """The tensor with its view applied, both triangles, and values of a type that NumPy has."""
     if handle.dtype == "float16":
@@ -60,10 +63,12 @@ def stored_arrays(
 
     If the handle `is_new`, nothing else has its arrays, and they serve as their own copy.
     """
-    handle, is_newer = handle.encode(str(layout))
-    is_new = is_new or is_newer
+    keys = json.loads(handle.descriptor)["binsparse"]
+    if _NAMED.get(keys["format"]) != layout:
+        handle, is_newer = handle.encode(str(layout))
+        is_new, keys = is_new or is_newer, json.loads(handle.descriptor)["binsparse"]
     stored, copy = handle.arrays(copy and is_new), copy and not is_new
-    count = json.loads(handle.descriptor)["binsparse"]["number_of_stored_values"]
+    count = keys["number_of_stored_values"]
     # SciPy copies a view whose base has many more elements, as an array of bytes would.
     arrays = {name: np.frombuffer(data.data, carrier(dtype)) for name, dtype, data in stored}
     values, _ = arrays.pop("values"), arrays.pop("fill_value", None)
@@ -73,7 +78,7 @@ def stored_arrays(
         values = np.repeat(values, count)
     elif copy:
         values = values.copy()
-    largest = max([count, *json.loads(handle.layout)["storage_shape"], *handle.shape])
+    largest = max([count, *keys.get("storage_shape", ()), *handle.shape])
     wide = largest >= 2**31 or any(array.itemsize == 8 for array in arrays.values())
     signed = np.dtype(np.int64 if wide else np.int32)
     indices = [
@@ -82,7 +87,11 @@ def stored_arrays(
         else array.astype(signed)
         for array in arrays.values()
     ]
-    return indices, values, np.dtype(handle.dtype).type(handle.fill_value())
+    return (
+        indices,
+        values,
+        np.dtype(handle.dtype).type(handle.fill_value() if "fill" in keys else 0),
+    )
 
 
 def to_scipy(handle: Handle, format: str | None, copy: bool) -> Any:
@@ -104,7 +113,9 @@ def to_scipy(handle: Handle, format: str | None, copy: bool) -> Any:
     if any(fill.tobytes()):
         raise RequestError(f"SciPy cannot hold the fill {fill}; use `to_sparse()`")
     if layout.kind == "coo":
-        array = scipy.sparse.coo_array((values, tuple(indices)), shape=shape)
+        # Given the arrays, its constructor would check the indices once more.
+        array = scipy.sparse.coo_array(shape, dtype=values.dtype)
+        array.coords, array.data = tuple(indices), values
     elif layout.kind == "bsr":
         blocks = values.reshape(-1, *layout.numbers)
         array = scipy.sparse.bsr_array((blocks, indices[1], indices[0]), shape=shape)

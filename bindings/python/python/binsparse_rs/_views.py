@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from math import prod
 from operator import index
 from typing import Any, Literal, Self, SupportsIndex, TypeAlias
@@ -11,6 +12,7 @@ from numpy.typing import ArrayLike
 
 from . import _core, _index
 from ._cuda import on_host
+from ._errors import RequestError
 
 Integers: TypeAlias = SupportsIndex | Iterable[SupportsIndex]
 
@@ -78,6 +80,10 @@ class Views:
 
     def __getitem__(self, key: _index.Key) -> Self:
         """NumPy's indexing, as a view: integers, slices, lists, arrays, masks, `...` and `None`."""
+        if type(key) is np.ndarray and key.dtype == np.int64 and key.ndim == 1:
+            # A minibatch takes little longer than the lines below. They still name any fault.
+            with suppress(RequestError):
+                return self._then("take", 0, key.copy())
         ranges, picks, shape = _index.resolve(key, self.shape)
         view = self
         if ranges != list(map(range, self.shape)):
