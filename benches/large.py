@@ -85,8 +85,7 @@ def main(folder: Path, binsparse: str) -> None:
             assert np.allclose(found, expected, rtol=0, atol=0.5 * ("--quantize" in job))
             result.unlink()
         times = "; ".join(f"{wall:5.2f} s ({user:5.2f} user)" for wall, user, _ in figures)
-        print(f"{' '.join(job):34} {times}; {figures[-1][-1]} MiB"):34} {small:5.2f} s, {large:5.1f} s: {large / small:4.1f}x; {memory} MiB"
-        )
+        print(f"{' '.join(job):34} {times}; {figures[-1][-1]} MiB")
 
 
 if __name__ == "__main__":

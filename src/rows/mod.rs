@@ -101,7 +101,9 @@ impl<'a> Rows<'a> {
         let step = u32::try_from(spacing.strides[1]).ok()?.max(1);
 
         let stored_shape = &gather.storage.shape;
-        let average = source.len() / stored_shape[0] * width;
+        // From a file, a row comes with all the others of its blocks.
+        let height = if source.is_in_memory() { 1 } else { source.block[0] };
+        let average = source.len() / stored_shape[0] * width * height;
         let is_wide = 16 * columns * u64::from(step) >= stored_shape[1] * width;
         (average <= if is_wide { LONGEST_ROWS } else { SHORT_ROWS }).then_some(())?;
         Some(Self { gather, source, layout, is_turned, first_column: spacing.offset as u32, step })
@@ -195,15 +197,19 @@ impl Band<'_> {
     /// Cuts the rows, at multiples of `height`, into groups of about so many `entries`. A row that
     /// does not follow the one before counts for `jump` more.
     fn groups(&self, entries: u64, height: usize, jump: u64) -> Vec<&[Row]> {
-        let (mut groups, mut rest) = (Vec::new(), &self.rows[..]);
+        let (mut groups, mut rest, source) = (Vec::new(), &self.rows[..], self.of.source);
         while !rest.is_empty() {
             let (mut len, mut cost, mut end) = (0, 0, rest[0].positions.start);
-            while len < rest.len() && (cost < entries.max(1) || len % height != 0) {
+            while len < rest.len() && cost < entries.max(1) {
                 let Range { start, end: next_end } = rest[len].positions;
                 cost += 1 + self.of.length(&rest[len]) + if start > end { jump } else { 0 };
                 (len, end) = (len + 1, next_end);
             }
-            groups.extend(rest.split_off(..len));
+            // Each group that has a row of some blocks would read all of those from a file.
+            let others = if source.is_in_memory() { 0 } else { source.block[0] as usize - 1 };
+            let shares_blocks = |row: &&Row| row.positions == rest[len - 1].positions;
+            len += rest[len..].iter().take(others).take_while(shares_blocks).count();
+            groups.extend(rest.split_off(..len.next_multiple_of(height).min(rest.len())));
         }
         groups
     }

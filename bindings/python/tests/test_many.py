@@ -1,5 +1,4 @@
 import pickle
-import re
 from pathlib import Path
 
 import binsparse_rs as bsp
@@ -78,10 +77,3 @@ def test_a_file_for_one_tensor_refuses_many():
         bsp.save("a.npy", {"a": WEIGHT})
     bsp.save("a.npy", scipy.sparse.dok_array(WEIGHT))
     assert_array_equal(np.load("a.npy"), WEIGHT)
-
-
-def test_the_examples_of_the_manual_run():
-    page = (Path(__file__).parents[3] / "docs/models.md").read_text()
-    examples = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
-    assert examples
-    exec("\n".join(examples), {})  # noqa: S102

@@ -266,7 +266,7 @@ def test_a_whole_gguf_file_goes_to_the_device(driver):
         bsp.save("model.gguf", {name: weight.quantize(name) for name in ("q4_1", "q8_0", "mxfp4")})
         # `to_torch` does this much without PyTorch, which has no CUDA here.
         many = bsp.open_all("model.gguf")._handle
-        results = bsp._cuda.on_device(0, lambda: many.to_device(0))
+        results = bsp._cuda.on_device(0, lambda: many.to_torch(0, None))
         assert [bsp.DeviceTensor(one).shape for one in results] == [(512, 1024)] * 3
         """,
     )

@@ -23,8 +23,9 @@ def cube():
     return bsp.open(FIXTURES / "gcxs_10x20x30.bsp.h5")
 
 
-def test_the_manual_runs():
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)
+@pytest.mark.parametrize("page", ["python", "models", "containers", "data-sets"])
+def test_the_manual_runs(page):
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.DOTALL)
     assert examples
     exec("\n".join(examples), {})  # noqa: S102
 

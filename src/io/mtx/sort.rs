@@ -33,14 +33,19 @@ pub(super) fn without_duplicates(header: &Header, body: &Body) -> Result<Option<
         visit(&Vec::from_iter((k * piece..len.min((k + 1) * piece)).map(entry)));
     };
     let sorted = sorted_from(len, (len.div_ceil(piece), &show), 0..row_bits + shift)?;
-    if sorted.par_windows(2).with_min_len(PIECE).any(|pair| pair[0][0] == pair[1][0]) {
-        return Ok(None);
-    }
     let (mut rows, mut columns) =
-        (memory::with_capacity(len as u64, WHAT)?, memory::with_capacity(len as u64, WHAT)?);
-    let indices = |[key, _]: &[u64; 2]| ((key >> shift) as u32, (key & ((1 << shift) - 1)) as u32);
-    sorted.par_iter().map(indices).unzip_into_vecs(&mut rows, &mut columns);
-    let mut moved = memory::with_capacity(values.len() as u64, WHAT)?;
-    sorted[..values.len()].par_iter().map(|&[_, value]| value).collect_into_vec(&mut moved);
-    Ok(Some([rows.into(), columns.into(), moved.into()]))
+        (memory::zeroed::<u32>(len as u64, WHAT)?, memory::zeroed::<u32>(len as u64, WHAT)?);
+    let mut moved = memory::zeroed::<u64>(len as u64, WHAT)?;
+    let parts =
+        (rows.par_chunks_mut(piece), columns.par_chunks_mut(piece), moved.par_chunks_mut(piece));
+    let all_differ = parts.into_par_iter().enumerate().all(|(k, (rows, columns, moved))| {
+        let own = &sorted[k * piece..];
+        for ((row, column), [key, _]) in rows.iter_mut().zip(columns).zip(own) {
+            (*row, *column) = ((key >> shift) as u32, (key & ((1 << shift) - 1)) as u32);
+        }
+        // A pattern has no values, and so never touches their pages.
+        moved.iter_mut().zip(own).take(values.len()).for_each(|(place, entry)| *place = entry[1]);
+        own.windows(2).take(piece).all(|pair| pair[0][0] != pair[1][0])
+    });
+    Ok(all_differ.then(|| [rows.into(), columns.into(), moved.into()]))
 }

@@ -96,6 +96,10 @@ impl Cursor<'_> {
 
     #[inline(always)]
     pub fn integer(&mut self) -> Option<i128> {
+        let short = self.0.first_chunk().and_then(short_integer);
+        if let Some((number, _)) = short.filter(|&(_, length)| self.finish_word(length)) {
+            return Some(number.into());
+        }
         let negative = self.0.first() == Some(&b'-');
         let (mut length, mut number) = (usize::from(negative), 0u64);
         while let Some(digit @ 0..=9) = self.0.get(length).map(|byte| byte.wrapping_sub(b'0')) {
@@ -115,6 +119,43 @@ impl Cursor<'_> {
             Ok((number, length)) if self.finish_word(length) => Some(number),
             // Fortran writes its exponents with a `D`.
             _ => self.word()?.replace(['D', 'd'], "e").parse().ok(),
+        }
+    }
+}
+
+/// The number of one to seven digits that `text` starts with, and its length. A loop over the digits
+/// would guess wrongly where each number ends, which costs more than all of this.
+///
+/// For `"123 4567"`, the digits are shifted to the end, as `00000123`. Neighbours then join three
+/// times: `00 00 01 23`, `0000 0123` and `123`.
+#[inline(always)]
+fn short_integer(text: &[u8; 8]) -> Option<(u64, usize)> {
+    const EACH_BYTE: u64 = u64::MAX / 0xff;
+    let digits = u64::from_le_bytes(*text) ^ (u64::from(b'0') * EACH_BYTE);
+    // Adding 118 sets the top bit of a byte that is over 9.
+    let others = (digits | digits.wrapping_add(118 * EACH_BYTE)) & (0x80 * EACH_BYTE);
+    let length = Some(others.trailing_zeros() / 8).filter(|length| (1..8).contains(length))?;
+    let join = |parts: u64, bits: u32, base: u64| parts.wrapping_mul(base << bits | 1) >> bits;
+    let pairs = join(digits << (64 - 8 * length), 8, 10) & 0x00ff_00ff_00ff_00ff;
+    let fours = join(pairs, 16, 100) & 0x0000_ffff_0000_ffff;
+    Some((join(fours, 32, 10_000), length as usize))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::short_integer;
+
+    #[test]
+    fn a_short_integer_ends_at_the_first_byte_that_is_no_digit() {
+        assert_eq!(short_integer(b"123 4567"), Some((123, 3)));
+        assert_eq!(short_integer(b"12345678"), None);
+        for length in 0..8 {
+            for other in (0..=255_u8).filter(|byte| !byte.is_ascii_digit()) {
+                let mut text = *b"90817269";
+                text[length] = other;
+                let expected = "90817269"[..length].parse().ok();
+                assert_eq!(short_integer(&text), expected.map(|number| (number, length)));
+            }
         }
     }
 }

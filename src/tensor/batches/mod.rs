@@ -165,7 +165,9 @@ impl Reader {
         let stored = self.tensor.stored();
         let in_memory = stored.contents.arrays.values().all(|array| array.in_memory().is_some());
         let is_settled = matches!(*self.tensor.origin, Origin::Stored(_));
-        in_memory && is_settled && (!stored.storage.is_sparse() || self.stored_rows() > 0)
+        // The mirror of a symmetric matrix has a part of each row in every stored one.
+        let has_rows = self.stored_rows() > 0 && stored.storage.structure.is_none();
+        in_memory && is_settled && (!stored.storage.is_sparse() || has_rows)
     }
 
     fn load(&self, rows: &[u64]) -> Result<Tensor> {

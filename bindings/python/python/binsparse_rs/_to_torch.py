@@ -1,5 +1,6 @@
 """From the core to PyTorch's tensors, dense or sparse, on the CPU or a CUDA device."""
 
+import threading
 from typing import Any
 
 import numpy as np
@@ -98,9 +99,13 @@ def _sparse(handle: _core.Handle, is_new: bool, device: object, may_choose: bool
     return checked_sparse(name, *parts, shape, device=values.device)
 
 
+_SETTING = threading.Lock()
+"""PyTorch's setting is the process's, so two threads could each restore the other's value."""
+
+
 def checked_sparse(layout: str, *parts: Any, **options: Any) -> Any:
     """A sparse tensor of parts that the core has checked, which PyTorch would warn about."""
     import torch
 
-    with torch.sparse.check_sparse_tensor_invariants(False):
+    with _SETTING, torch.sparse.check_sparse_tensor_invariants(False):
         return getattr(torch, f"sparse_{layout}_tensor")(*parts, **options)
