@@ -49,8 +49,8 @@ fn main() -> Result<()> {
         let held = (job["is_held"] == true).then(|| in_memory(&open()?)).transpose()?;
         let rows = job["rows"].as_array().map(|rows| rows.iter().filter_map(Value::as_u64));
         let rows = rows.map(Vec::from_iter);
-        let (mut times, mut result) = (Vec::<f64>::new(), None);
-        while times.len() < 3 || Some(times.iter().sum()) < job["budget"].as_f64() {
+        let (mut times, mut result, begun) = (Vec::new(), None, Instant::now());
+        while times.len() < 3 || Some(begun.elapsed().as_millis() as u64) < job["budget"].as_u64() {
             drop(result.take());
             _ = job["output"].as_str().map(std::fs::remove_file);
             let start = Instant::now();

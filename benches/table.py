@@ -19,7 +19,7 @@ import numpy as np
 from chart import draw
 from jobs import SIZES, Job, Step, jobs, read, write
 
-BUDGET = 150
+BUDGET = 100
 """A job is repeated for so many ms, and at least three times."""
 CORES = os.cpu_count() or 1
 THREADS = ThreadPoolExecutor(CORES)
@@ -45,7 +45,8 @@ class Row(NamedTuple):
 def timed(work: Callable[[], Any], output: Path | None = None) -> tuple[float, Any]:
     """The least time, without that of freeing a result, and the last result."""
     times: list[float] = []
-    while len(times) < 3 or sum(times) < BUDGET:
+    end = time.perf_counter() + BUDGET / 1e3
+    while len(times) < 3 or time.perf_counter() < end:
         result = None
         if output:
             output.unlink(missing_ok=True)
@@ -75,7 +76,8 @@ def floor(job: Job, result_bytes: int) -> float:
         on_cores(lambda part: part.fill(1), words := np.empty(result_bytes // 8, np.int64))
         return words
 
-    return reading + timed(filled)[0]
+    # The system does not always have huge pages ready, so this takes more tries than a job.
+    return reading + min(timed(filled)[0] for _ in range(3 if result_bytes > 8 << 20 else 1))
 
 
 def by_peer(job: Job, step: Step, held: Any) -> Any:

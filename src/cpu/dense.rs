@@ -5,7 +5,7 @@ use rayon::prelude::*;
 use super::{SharedOutput, transpose::Squares};
 use crate::{
     Result,
-    layout::{Layout, Program, Region, bands, corner, count, extents, position},
+    layout::{Layout, Program, Region, bands, corner, count, extents, position, row_major, whole},
     plan::Gather,
     storage::Batch,
     system::watch,
@@ -50,6 +50,9 @@ pub(super) fn gather(gather: &Gather, output: &SharedOutput) -> Result<()> {
         copy_window(&gather.window(band), position(corner(band), &shape) as usize, output)
     };
     if !gather.follows_stored_order(part) {
+        if in_stripes(gather, output)? {
+            return Ok(());
+        }
         return bands(&shape, gather.across_band(), &[]).try_for_each(|region| band(&region));
     }
     // A step makes the box around a part larger, so the part shrinks until its box fits the cache.
@@ -57,6 +60,42 @@ pub(super) fn gather(gather: &Gather, output: &SharedOutput) -> Result<()> {
     let smaller = (u128::from(part) / spread.max(1)).max(1) as u64;
     let part = if smaller < part && gather.follows_stored_order(smaller) { smaller } else { part };
     for_each(bands(&shape, part, &[]).collect(), band)
+}
+
+/// Writes a transpose whose values must be read or computed, unless the view is something else. A stripe
+/// of its columns is a few stored rows, so each is read once, and is still cached when it is turned.
+fn in_stripes(gather: &Gather, output: &SharedOutput) -> Result<bool> {
+    const WIDTH: u64 = 64;
+    let shape = gather.shape();
+    let last = shape.len() - 1;
+    let stripe = |left: u64| {
+        let mut region = whole(&shape);
+        region[last] = left..shape[last].min(left + WIDTH);
+        gather.window(&region)
+    };
+    let (first, threads) = (stripe(0), rayon::current_num_threads() as u128);
+    let is_transpose = gather.layout.positions_in_bounds().strided_view().and_then(Squares::of);
+    let is_small =
+        box_size(&first) <= (u128::from(gather.across_band()) / threads).min(2 * first.count());
+    if is_at_hand(gather) || gather.mirror.is_some() || is_transpose.is_none() || !is_small {
+        return Ok(false);
+    }
+    let copy = |number: u64| {
+        watch::checkpoint()?;
+        let (window, start) = (stripe(number * WIDTH), (number * WIDTH) as usize);
+        let (values, positions) = window.layers()[0].dense_values()?;
+        let squares = positions
+            .strided_view()
+            .zip(is_transpose.as_ref())
+            .map(|(view, whole)| whole.part(view));
+        Ok(squares
+            .map(|squares| squares.copy(&values, (start, &row_major(&shape)), output))
+            .is_some())
+    };
+    (0..shape[last].div_ceil(WIDTH))
+        .into_par_iter()
+        .map(copy)
+        .try_reduce(|| true, |a, b| Ok(a && b))
 }
 
 /// A small job starts no threads.
@@ -89,8 +128,9 @@ fn copy_window(window: &Gather, start: usize, output: &SharedOutput) -> Result<(
         let (values, positions) = layer.dense_values()?;
         let triangle = window.triangle().filter(|_| !layer.mirrored);
         let view = positions.clone().coalesced(false).strided_view();
+        let pitches = view.as_ref().map(|view| row_major(&view.shape)).unwrap_or_default();
         if let (Some(transpose), None) = (view.and_then(Squares::of), &triangle) {
-            transpose.copy(&values, start, output);
+            transpose.copy(&values, (start, &pitches), output);
             continue;
         }
         for_each(bands(&shape, window.elements_in(PART_BYTES), &[]).collect(), |part| {

@@ -45,11 +45,8 @@ pub(crate) fn materialize(gather: &Gather, out: &mut [u8], zeroed: bool) -> Resu
         } else if fill != 0 || !zeroed {
             out.par_chunks_mut(HUGE_PAGE_BYTES / 2)
                 .try_for_each(|part| checkpoint().map(|()| bits::fill(part, fill, width)))?;
-        } else if touches_every_page_early(gather, out.len()) {
-            // Threads that fault on the same huge page would each clear one.
-            out.par_chunks_mut(HUGE_PAGE_BYTES).try_for_each(|part| {
-                checkpoint().map(|()| *std::hint::black_box(&mut part[0]) = 0)
-            })?;
+        } else {
+            share_out_page_faults(gather, out)?;
         }
         scatter::scatter(gather, &SharedOutput::new(out, width))?;
     } else if gather.is_whole_box() && !gather.layers()[0].converts() {
@@ -57,6 +54,7 @@ pub(crate) fn materialize(gather: &Gather, out: &mut [u8], zeroed: bool) -> Resu
     } else if dense::reads_in_vain(gather) {
         scatter::scatter(gather, &SharedOutput::new(out, width))?;
     } else {
+        share_out_page_faults(gather, out)?;
         dense::gather(gather, &SharedOutput::new(out, width))?;
     }
     if let Some(last) = out.last_mut().filter(|_| used_bits > 0) {
@@ -65,11 +63,16 @@ pub(crate) fn materialize(gather: &Gather, out: &mut [u8], zeroed: bool) -> Resu
     Ok(())
 }
 
-/// Whether each thread's entries are spread over all of a large output, and many enough to fill it.
-fn touches_every_page_early(gather: &Gather, bytes: usize) -> bool {
+/// Threads that fault on the same huge page would each clear one. So the pages are touched first, if
+/// each thread's entries are spread over all of a large output, and many enough to fill it.
+fn share_out_page_faults(gather: &Gather, out: &mut [u8]) -> Result<()> {
     let band = gather.elements_in(BAND_BYTES);
-    let many = gather.storage.values().len() >= bytes as u64 / BYTES_PER_ENTRY;
-    many && gather.count() > band.into() && !gather.follows_stored_order(band)
+    let many = gather.storage.values().len() >= out.len() as u64 / BYTES_PER_ENTRY;
+    if !many || gather.count() <= band.into() || gather.follows_stored_order(band) {
+        return Ok(());
+    }
+    out.par_chunks_mut(HUGE_PAGE_BYTES)
+        .try_for_each(|part| checkpoint().map(|()| *std::hint::black_box(&mut part[0]) = 0))
 }
 
 pub(crate) fn to_buffer(gather: &Gather) -> Result<Buffer> {

@@ -192,6 +192,13 @@ impl<'a> SharedOutput<'a> {
                         .copy_from_nonoverlapping(bytes.as_ptr(), bytes.len())
                 }
             }
+            (_, 2..) => bits::with_bytes!(self.bits, N => {
+                let out = self.place(to * N, len * N).cast::<[u8; N]>();
+                let elements = source.as_chunks::<N>().0[from..].iter().step_by(stride as usize);
+                assert!(elements.len() >= len);
+                // SAFETY: as above.
+                elements.take(len).enumerate().for_each(|(k, x)| unsafe { out.add(k).write(*x) });
+            }),
             _ => self.copy_runs(source, 1, (0..len).map(|k| (place(k), to + k))),
         }
     }

@@ -6,16 +6,19 @@ use rayon::prelude::*;
 
 use super::{BAND_BYTES, SharedOutput, to_buffer};
 use crate::{
-    Buffer, DType, Dense, Grid, Result,
+    Buffer, DType, Dense, Error, Grid, Result,
     format::bits,
     layout::{Layout, Region, bands, bytes, corner, count, grid_shape, position},
     plan::Gather,
-    system::memory,
+    system::{memory, simd::vectorized},
     values::rule::{Fitted, Rule},
 };
 
 /// The values that are turned into codes at once, in a buffer on the stack.
 const LONGEST_RUN: usize = 128;
+
+/// The values that go through all the steps together, within the nearest cache.
+const STRIP: usize = 2048;
 
 /// The values that one thread takes at a time.
 const PART: usize = 1 << 16;
@@ -88,6 +91,9 @@ impl WholeBlocks<'_> {
         let places = Layout::blocks(&shape, block).positions_in(&grid);
         let regions: Vec<Region> = bands(&shape, *band, &[]).collect();
         memory::reserve(count(&grid).saturating_mul(24), "the scales")?;
+        if let (Some(len), [_]) = (self.run_length(), &regions[..]) {
+            return self.quantize_runs(len, output, start);
+        }
 
         let extremes: Vec<_> = (0..count(&grid)).map(|_| rule.floor.map(AtomicU32::new)).collect();
         let mut kept = None;
@@ -117,14 +123,71 @@ impl WholeBlocks<'_> {
 
             for_each_run(&values, &places.window(region), |first, run, place| {
                 if fitted[place].scale != 0.0 || !skips_zeros {
-                    let mut codes = [0; LONGEST_RUN];
-                    rule.encode(run, fitted[place], &mut codes[..run.len()]);
+                    let (mut ratios, mut codes) = ([0.0; LONGEST_RUN], [0; LONGEST_RUN]);
+                    rule.measure_in(fitted[place], run, &mut ratios);
+                    rule.encode(&ratios[..run.len()], &mut codes[..run.len()]);
                     let mut packed = [0; LONGEST_RUN];
                     bits::pack(&codes, output.bits, &mut packed[..LONGEST_RUN * output.bits / 8]);
                     output.copy_runs(&packed, run.len(), std::iter::once((0, start + first)));
                 }
             });
         }
+        Ok(fitted)
+    }
+
+    /// The values of a block, if each is a short run of a row, and its codes are whole bytes.
+    fn run_length(&self) -> Option<usize> {
+        let (&len, outer) = self.block.split_last()?;
+        let divides = self.gather.shape().last()?.is_multiple_of(len) && len.is_multiple_of(4);
+        let is_run = outer.iter().all(|&extent| extent == 1) && len <= STRIP as u64;
+        (divides && is_run && self.rule.floor == [0; 2]).then_some(len as usize)
+    }
+
+    /// [`quantize`](Self::quantize) for such blocks, in one pass.
+    fn quantize_runs(
+        &self,
+        len: usize,
+        output: &SharedOutput,
+        start: usize,
+    ) -> Result<Vec<Fitted>> {
+        let Self { gather, rule, .. } = self;
+        let (layer, blocks) = (gather.layers()[0], STRIP / len);
+        // Values that lie in memory just so need no copy.
+        let is_as_stored = !gather.storage.is_sparse() && gather.is_whole_box();
+        let values = match is_as_stored && !layer.converts() {
+            true => layer.slices()?.read()?.aligned_for(DType::F32)?,
+            false => to_buffer(gather)?,
+        };
+        let values: &[f32] = bytemuck::cast_slice(&values);
+        let mut fitted = vec![Fitted::default(); values.len() / len];
+        let strips = fitted.par_chunks_mut(blocks).zip(values.par_chunks(blocks * len));
+        let spare = || ([0.0; STRIP], [0; STRIP]);
+        strips.enumerate().with_min_len(PART / STRIP).try_for_each_init(
+            spare,
+            |(ratios, codes), (number, (fitted, values))| {
+                let (ratios, codes) = (&mut ratios[..values.len()], &mut codes[..values.len()]);
+                // SAFETY: each strip has its own whole bytes of the output.
+                let out = unsafe { output.part(start + number * blocks * len, values.len()) };
+                vectorized(
+                    #[inline(always)]
+                    || {
+                        for (own, run) in fitted.iter_mut().zip(values.chunks_exact(len)) {
+                            *own = rule.fit(rule.recipe.fit.measure(run))?;
+                        }
+                        for ((own, run), ratios) in fitted
+                            .iter()
+                            .zip(values.chunks_exact(len))
+                            .zip(ratios.chunks_exact_mut(len))
+                        {
+                            rule.measure_in(*own, run, ratios);
+                        }
+                        rule.encode(ratios, codes);
+                        bits::pack(codes, output.bits, out);
+                        Ok::<_, Error>(())
+                    },
+                )
+            },
+        )?;
         Ok(fitted)
     }
 }

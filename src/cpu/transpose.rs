@@ -10,15 +10,18 @@ use super::SharedOutput;
 use crate::{
     Strided,
     format::bits,
-    layout::{count, grid_shape, row_major},
+    layout::{count, grid_shape},
 };
 
 /// Narrower squares cost more to set up than they save.
 const LEAST_SIDE: u64 = 8;
 /// The elements that are worth a thread.
 const PART: u64 = 1 << 17;
-/// A side of a square spans two memory lines, so that lines are used whole when read and when written.
-const SIDE_BITS: u64 = 1024;
+/// A side of a square spans eight memory lines, so that the processor fetches the next ones early.
+const SIDE_BITS: u64 = 4096;
+/// The buffer's columns have a memory line between them. A power of two apart, they would compete for
+/// the same few places in the cache.
+const GAP_BITS: usize = 512;
 /// Wide elements get a longer side, to spread the cost of a square, and narrow ones a shorter side, so
 /// that the square stays in the cache.
 const SIDES: std::ops::RangeInclusive<u64> = 64..=256;
@@ -38,14 +41,19 @@ impl Squares {
         (is_wide && view.strides[last].abs() > 1).then_some(Self { view, down })
     }
 
-    /// Writes the view from element `start` of the output on.
-    pub fn copy(&self, values: &[u8], start: usize, output: &SharedOutput) {
+    /// For a window of the same view, however narrow.
+    pub fn part(&self, view: Strided) -> Self {
+        Self { view, down: self.down }
+    }
+
+    /// Writes the view from element `start` of the output on, where its axes have these `pitches`.
+    pub fn copy(&self, values: &[u8], (start, pitches): (usize, &[u64]), output: &SharedOutput) {
         let (Strided { shape, strides, offset }, down) = (&self.view, self.down);
-        let (last, pitches, bits) = (shape.len() - 1, row_major(shape), output.bits);
+        let (last, bits) = (shape.len() - 1, output.bits);
         let side = (SIDE_BITS / bits as u64).clamp(*SIDES.start(), *SIDES.end());
         let mut block = vec![1; shape.len()];
         (block[down], block[last]) = (side.min(shape[down]), side.min(shape[last]));
-        let grid = grid_shape(shape, &block);
+        let (grid, pitch) = (grid_shape(shape, &block), block[down] as usize + GAP_BITS / bits);
         let copy_square = |columns: &mut Vec<u8>, square: usize| {
             let (mut rest, mut from, mut to) = (square as u64, *offset as i64, start);
             let (mut height, mut width) = (0, 0);
@@ -62,17 +70,17 @@ impl Squares {
             let lowest = if is_flipped { from - (height as i64 - 1) } else { from };
             for column in 0..width {
                 let from = (lowest + column as i64 * strides[last]) as usize;
-                bits::copy(values, from, columns, column * height, height, bits);
+                bits::copy(values, from, columns, column * pitch, height, bits);
             }
             for row in 0..height {
                 let from = if is_flipped { height - 1 - row } else { row };
                 let to = to + row * pitches[down] as usize;
                 // SAFETY: squares do not overlap, and the caller has the view's place to itself.
-                unsafe { output.copy_strided(columns, from, height as isize, to, width) };
+                unsafe { output.copy_strided(columns, from, pitch as isize, to, width) };
             }
         };
         let (squares, area) = (0..count(&grid) as usize, block[down] * block[last]);
-        let buffer = || vec![0; (area as usize * bits).div_ceil(8)];
+        let buffer = || vec![0; (pitch * block[last] as usize * bits).div_ceil(8)];
         if count(shape) <= PART.into() {
             let mut columns = buffer();
             return squares.for_each(|square| copy_square(&mut columns, square));

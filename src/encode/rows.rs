@@ -4,7 +4,7 @@ use super::{Encoded, Job, indices::Indices, levels};
 use crate::{
     Descriptor, Level, Result,
     format::descriptor::{indices_name, pointers_name},
-    io::Spool,
+    io::{Scratch, Spool},
     layout::count,
     plan::Gather,
     rows::{Fibres, Rows},
@@ -73,13 +73,15 @@ impl Job<'_> {
         }
         levels::reserve(target)?;
 
-        let array = |name, bound| Indices::new(name, self.index_types, bound, self.scratch);
+        // Columns are made in memory all at once, so a file would only be one more copy.
+        let scratch = if form == Form::Columns { &Scratch::default() } else { self.scratch };
+        let array = |name, bound| Indices::new(name, self.index_types, bound, scratch);
         let bounds = [0, 1].map(|dim| target.storage_shape[dim] - 1);
         let mut outer = match form {
             Form::Coordinates => array(indices_name(0), bounds[0]),
             _ => array(pointers_name(1).unwrap_or_default(), gather.count() as u64),
         };
-        let (mut inner, mut values) = (array(indices_name(1), bounds[1]), Spool::new(self.scratch));
+        let (mut inner, mut values) = (array(indices_name(1), bounds[1]), Spool::new(scratch));
         let mut blocks = 0;
         let mut push = |first_row: u64, fibres: Fibres| {
             let (starts, len) = (&fibres.pointers, fibres.indices.len() as u64 / 4);

@@ -206,6 +206,20 @@ impl Minifloat {
         if bits & self.sign() == 0 { value } else { -value }
     }
 
+    /// [`encode`](Self::encode) to the nearest, without a branch, for an `x` far below the largest
+    /// `float32`. Past the type's range, the magnitude's bits just go on rising.
+    ///
+    /// Added to a power of two whose last place is one step of the type, `x` is rounded to whole steps,
+    /// and the sum's last bits count them.
+    #[inline(always)]
+    pub(crate) fn nearest(self, x: f32) -> u32 {
+        let least = (127 + self.least_exponent()) as u32;
+        let exponent = (x.abs().to_bits() >> 23).max(least);
+        let power = (exponent + 23 - self.mantissa) << 23;
+        let steps = (x.abs() + f32::from_bits(power)).to_bits().wrapping_sub(power);
+        ((x.to_bits() >> 31) * self.sign()) | (((exponent - least) << self.mantissa) + steps)
+    }
+
     /// The bits of `x`, whose magnitude `round` takes to a whole number of steps.
     #[inline]
     pub(crate) fn encode(self, x: f64, round: impl Fn(f64) -> f64) -> Option<u32> {
@@ -221,5 +235,25 @@ impl Minifloat {
         let steps = round(x.abs() * power_of_two(self.mantissa as i32 - exponent)) as u32;
         let magnitude = (((exponent - self.least_exponent()) as u32) << self.mantissa) + steps;
         (magnitude <= self.largest).then_some(sign | magnitude)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn rounding_without_a_branch_agrees_at_every_tie() {
+        for dtype in [DType::F16, DType::F8E5M2, DType::F8E4M3, DType::F4E2M1] {
+            let format = Minifloat::of(dtype).unwrap();
+            for bits in 0..format.largest {
+                let tie = format.decode(bits).midpoint(format.decode(bits + 1)) as f32;
+                for x in [format.decode(bits) as f32, tie.next_down(), tie, tie.next_up()] {
+                    for x in [x, -x] {
+                        assert_eq!(Some(format.nearest(x)), format.encode(x.into(), nearest));
+                    }
+                }
+            }
+        }
     }
 }

@@ -235,6 +235,7 @@ pub(super) fn vector_header(array: &Outgoing) -> Result<Vec<u8>> {
 pub(crate) fn write(path: &Path, shape: &[u64], values: Outgoing) -> Result<()> {
     let header = header(&descr(values.dtype)?, shape);
     replace_file(path, |file| {
+        super::replace::preallocate(file, values.bytes()?.into());
         let mut sink = io::BufWriter::new(file);
         sink.write_all(&header).map_err(at(path))?;
         values.stream(path, &mut sink)?;

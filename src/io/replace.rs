@@ -36,6 +36,18 @@ pub(crate) fn reserve_disk(bytes: u128, path: &Path) -> Result<()> {
     }
 }
 
+/// Asks for the blocks of a file that will have at least so many `bytes`. Writing is then a fifth
+/// faster on ext4. If it fails, the writes get their blocks as usual, or report why not.
+#[cfg_attr(not(target_os = "linux"), expect(unused_variables))]
+pub(super) fn preallocate(file: &File, bytes: u128) {
+    // Less gains nothing. On tmpfs more would take seconds, which nothing could interrupt.
+    #[cfg(target_os = "linux")]
+    if bytes >= 4 << 20 {
+        let keep_size = rustix::fs::FallocateFlags::KEEP_SIZE;
+        _ = rustix::fs::fallocate(file, keep_size, 0, bytes.min(2 << 30) as u64);
+    }
+}
+
 /// Lets `write` fill a new file, which then takes the place of `path`.
 pub(crate) fn replace_file(path: &Path, write: impl FnOnce(&mut File) -> Result<()>) -> Result<()> {
     stage(path, |staged| write(staged.as_file_mut()))?.commit()

@@ -7,7 +7,7 @@ pub(crate) mod import;
 pub(crate) mod indices;
 pub(crate) mod keys;
 mod operands;
-mod placed;
+pub(crate) mod placed;
 mod select;
 mod slices;
 pub(crate) mod sort;

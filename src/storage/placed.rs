@@ -63,6 +63,25 @@ impl Placed {
         }
     }
 
+    /// Whether [`put`](Self::put) can write the field.
+    pub fn has_long_runs(&self) -> bool {
+        matches!(self.runs, Runs::Bytes(16))
+    }
+
+    /// The way back: adds the field to `records`, from bit `lowest` of their `elements`.
+    #[inline(always)]
+    pub fn put(&self, records: &mut [u8], size: usize, lowest: u32, elements: &[u8]) {
+        let (mask, each) = (u8::MAX >> (8 - self.bits), self.starts.len());
+        for (run, &start) in self.starts.iter().step_by(16).enumerate() {
+            let (byte, shift) = (start as usize / 8, start % 8);
+            for (record, own) in records.chunks_exact_mut(size).zip(elements.chunks_exact(each)) {
+                let own: &[u8; 16] = own[run * 16..].first_chunk().expect("a whole run");
+                let bytes: &mut [u8; 16] = record[byte..].first_chunk_mut().expect("a whole run");
+                *bytes = std::array::from_fn(|k| bytes[k] | (own[k] >> lowest & mask) << shift);
+            }
+        }
+    }
+
     /// `read` gives a run of elements, with any bits above them, from a byte and a bit in it.
     #[inline(always)]
     fn add_runs<const LEN: usize>(

@@ -7,6 +7,7 @@ use crate::{
     DType, Dense, Operand, Quantization, Result, Scheme, cpu,
     layout::{Layout, Step, bands, count, whole},
     plan::Gather,
+    system::simd::vectorized,
     values::{
         rule::{Extremes, Rule, span},
         scheme::{Fit, not_finite},
@@ -124,7 +125,12 @@ impl Quantizer {
     fn survey(&self) -> Result<[f32; 2]> {
         let input = self.input.settled(&Device::Cpu)?;
         let gather = input.values(&Device::Cpu)?;
-        let measure = |bytes: &[u8]| Fit::Span.measure(bytemuck::cast_slice(bytes));
+        let measure = |bytes: &[u8]| {
+            vectorized(
+                #[inline(always)]
+                || Fit::Span.measure(bytemuck::cast_slice(bytes)),
+            )
+        };
         let only_moves =
             |step: &Step| matches!(step, Step::Reshape(_) | Step::Permute(_) | Step::Flip(_));
         let shows_all_stored = input.steps.iter().all(only_moves)

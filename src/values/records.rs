@@ -112,14 +112,37 @@ impl Record<'_> {
     #[cfg(feature = "gguf")]
     pub(crate) fn pack(&self, member: &Member, lanes: &[u8], out: &mut [u8]) {
         use rayon::prelude::*;
-        let fields = Vec::from_iter(member.fields.iter().map(|field| (field.bits, field.starts())));
+
+        use crate::{format::bits, storage::placed::Placed};
+        /// The records whose elements stay in the nearest cache.
+        const STRIP: usize = 64;
+        let fields =
+            Vec::from_iter(member.fields.iter().map(|it| Placed::new(it.bits, it.starts())));
         let (each, lane) = (member.len() as usize, member.dtype.lane().bits());
-        let records = out.par_chunks_mut(self.bytes as usize).with_min_len(1 << 10);
+        let size = self.bytes as usize;
+        if lane <= 8 && fields.iter().all(Placed::has_long_runs) {
+            let strips =
+                out.par_chunks_mut(STRIP * size).zip(lanes.par_chunks(STRIP * each * lane / 8));
+            let spare = || vec![0; STRIP * each];
+            return strips.with_min_len(64).for_each_init(spare, |elements, (records, lanes)| {
+                match lane {
+                    8 => elements[..lanes.len()].copy_from_slice(lanes),
+                    _ => bits::spread(lanes, lane, elements),
+                }
+                elements.iter_mut().for_each(|x| *x = x.wrapping_sub(member.bias as u8));
+                let mut lowest = 0;
+                for field in &fields {
+                    field.put(records, size, lowest, elements);
+                    lowest += field.bits;
+                }
+            });
+        }
+        let records = out.par_chunks_mut(size).with_min_len(1 << 12);
         records.enumerate().for_each(|(number, record)| {
             for place in 0..each {
-                let element = crate::format::bits::get(lanes, lane, number * each + place) as u64;
+                let element = bits::get(lanes, lane, number * each + place) as u64;
                 let mut rest = element.wrapping_sub(member.bias as u64);
-                for (bits, starts) in &fields {
+                for Placed { bits, starts, .. } in &fields {
                     let mut word = (rest & ((1 << bits) - 1)) << (starts[place] % 8);
                     for byte in &mut record[starts[place] as usize / 8..] {
                         (*byte, word) = (*byte | word as u8, word >> 8);

@@ -21,7 +21,7 @@ impl Fit {
         if self == Self::Span { 2 } else { 1 }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn measure(self, values: &[f32]) -> Extremes {
         #[inline(always)]
         fn greatest(values: &[f32], key: impl Fn(u32) -> u32) -> u32 {
@@ -125,7 +125,7 @@ impl Rule {
     }
 
     /// The scale and the offset of a block.
-    #[inline]
+    #[inline(always)]
     pub fn fit(&self, extremes: Extremes) -> Result<Fitted> {
         let finite = |x: f32| if x.is_finite() { Ok(x) } else { Err(not_finite()) };
         let (measured, least) = match self.recipe.fit {
@@ -151,38 +151,49 @@ impl Rule {
         Ok(fitted)
     }
 
-    /// The code of each value, in the low bits of a byte.
-    #[inline]
-    pub fn encode(&self, values: &[f32], Fitted { scale, offset, .. }: Fitted, codes: &mut [u8]) {
+    /// Each value of a block in units of its scale, within the range of the codes.
+    #[inline(always)]
+    pub fn measure_in(
+        &self,
+        Fitted { scale, offset, .. }: Fitted,
+        values: &[f32],
+        ratios: &mut [f32],
+    ) {
+        let (low, high) = (self.recipe.range.0 as f32, self.recipe.range.1 as f32);
+        for (ratio, value) in ratios.iter_mut().zip(values) {
+            let exact = if scale == 0.0 { 0.0 } else { (value - offset) / scale };
+            let above_low = if exact < low { low } else { exact };
+            *ratio = if above_low > high { high } else { above_low };
+        }
+    }
+
+    /// The nearest code for each of those, in the low bits of a byte.
+    #[inline(always)]
+    pub fn encode(&self, ratios: &[f32], codes: &mut [u8]) {
         /// The last bits of a sum with this are the nearest integer, with ties to even.
         const ROUNDER: f32 = 1.5 * (1 << 23) as f32;
-        let Recipe { dtype, range: (low, high), table, .. } = *self.recipe;
-        if scale == 0.0 {
-            return codes.fill(self.code_of_zero());
-        }
-        let ratio = |value: &f32| ((value - offset) / scale).clamp(low as f32, high as f32);
-        let pairs = codes.iter_mut().zip(values.iter().map(ratio));
-        match Minifloat::of(dtype) {
-            _ if !table.is_empty() => {
-                pairs.for_each(|(code, ratio)| *code = nearest_entry(table, ratio))
+        let Recipe { dtype, table, .. } = *self.recipe;
+        if !table.is_empty() {
+            // The table rises, so a code is the number of midpoints below the ratio.
+            codes.fill(0);
+            for middle in table.windows(2).map(|pair| (pair[0] + pair[1]) / 2.0) {
+                codes.iter_mut().zip(ratios).for_each(|(code, &x)| *code += u8::from(middle < x));
             }
-            Some(format) => pairs.for_each(|(code, ratio)| {
-                *code = format.encode(ratio.into(), nearest).unwrap_or(0) as u8;
-            }),
+            return;
+        }
+        let pairs = codes.iter_mut().zip(ratios);
+        match Minifloat::of(dtype) {
+            Some(format) => pairs.for_each(|(code, &ratio)| *code = format.nearest(ratio) as u8),
             None => pairs.for_each(|(code, ratio)| *code = (ratio + ROUNDER).to_bits() as u8),
         }
     }
 
     /// The code that means 0, before any offset.
     pub fn code_of_zero(&self) -> u8 {
-        nearest_entry(self.recipe.table, 0.0)
+        let mut code = [0];
+        self.encode(&[0.0], &mut code);
+        code[0]
     }
-}
-
-/// The entry nearest to `ratio` in a rising table, and the lower of two that are as near.
-#[inline]
-fn nearest_entry(table: &[f32], ratio: f32) -> u8 {
-    table.windows(2).map(|pair| u8::from((pair[0] + pair[1]) / 2.0 < ratio)).sum()
 }
 
 impl Narrowing {
@@ -222,19 +233,28 @@ impl Narrowing {
         self.outer.map_or(1.0, f32::recip)
     }
 
-    #[inline]
+    #[inline(always)]
     fn value(&self, element: u32) -> f32 {
-        self.dtype.single(element.into()) * self.outer.unwrap_or(1.0)
+        // The commonest types are compiled in.
+        let number = match self.dtype {
+            DType::F16 => half::f16::from_bits(element as u16).to_f32_const(),
+            DType::F32 => f32::from_bits(element),
+            other => other.single(element.into()),
+        };
+        number * self.outer.unwrap_or(1.0)
     }
 
     /// The element for `number`, whose magnitude's bits are `smallest` or more, and its value.
-    #[inline]
+    #[inline(always)]
     fn store(&self, number: f32, smallest: u32) -> (u32, f32) {
         /// The bits of 2^-127, the least power of two of `float8_e8m0`.
         const LEAST_POWER: u32 = 1 << 22;
         let magnitude = (number.abs() * self.inverse()).min(f32::MAX);
         let bits = match (Minifloat::of(self.dtype), self.rounding) {
             (Some(format), Rounding::Up) => format.encode(magnitude.into(), f64::ceil),
+            (Some(format), _) if self.dtype != DType::BF16 => {
+                Some(format.nearest(magnitude.min(1e9)))
+            }
             (Some(format), _) => format.encode(magnitude.into(), nearest),
             _ if self.dtype == DType::F32 => Some(magnitude.to_bits()),
             (None, Rounding::Down) => Some(magnitude.to_bits() >> 23),
@@ -257,7 +277,9 @@ mod tests {
         let (values, mut codes) = ([1.0, -4.0, 2.2], [0; 3]);
         let rule = Rule::new(&Scheme::new(Codes::Q4_0), || Ok([2.2, -4.0])).unwrap();
         let fitted = rule.fit(rule.recipe.fit.measure(&values)).unwrap();
-        rule.encode(&values, fitted, &mut codes);
+        let mut ratios = [0.0; 3];
+        rule.measure_in(fitted, &values, &mut ratios);
+        rule.encode(&ratios, &mut codes);
         assert_eq!((fitted.scale, codes.map(|code| code as i8)), (0.5, [2, -8, 4]));
     }
 }

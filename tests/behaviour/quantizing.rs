@@ -261,3 +261,15 @@ fn a_modest_device_quantizes_a_symmetric_matrix() -> Result<()> {
     assert_eq!(Tensor::from_dense(on_gpu)?.to_ndarray::<f32>()?, quantized.to_ndarray::<f32>()?);
     Ok(())
 }
+
+#[test]
+fn a_sparse_input_gets_the_codes_of_its_dense_form() -> Result<()> {
+    let entries = [vec![0, 1, 1, 2], vec![5, 0, 70, 127]];
+    let sparse = Tensor::from_coo([3, 128], entries, vec![1.5_f32, -2.0, 0.25, 7.0], None)?;
+    let dense = Tensor::from_ndarray(sparse.to_ndarray::<f32>()?)?;
+    for &codes in Codes::ALL {
+        let values = |input: &Tensor| input.quantize(Scheme::new(codes))?.to_ndarray::<f32>();
+        assert_eq!(values(&sparse)?, values(&dense)?, "{codes}");
+    }
+    Ok(())
+}

@@ -233,6 +233,28 @@ fn a_column_of_a_reshaped_file_reads_only_its_neighbourhood() -> Result<()> {
     Ok(())
 }
 
+#[test]
+fn a_transpose_that_is_read_or_computed_goes_in_stripes() -> Result<()> {
+    let (folder, options) = (tempfile::tempdir().unwrap(), binsparse::SaveOptions::new());
+    let path = folder.path().join("counting.h5");
+    let matrix =
+        ndarray::Array2::from_shape_fn((1345, 2048), |(i, j)| (i * 31 + j * 7) as f32 % 251.0);
+    let held = Tensor::from_ndarray(matrix)?;
+    held.save(&path, &options.with_compress(1))?;
+    let packed = held.quantize(binsparse::Scheme::new(binsparse::Codes::Q4_0))?;
+    for tensor in [binsparse::open(&path)?, held.astype(DType::U8)?, packed] {
+        let whole = tensor
+            .astype(DType::F32)?
+            .to_ndarray::<f32>()?
+            .into_dimensionality::<ndarray::Ix2>()
+            .unwrap();
+        let view = tensor.slice([0..1345, 3..2040])?.flip([1])?.permute([1, 0])?;
+        let expected = whole.slice(ndarray::s![.., 3..2040;-1]).reversed_axes();
+        assert!(view.astype(DType::F32)?.to_ndarray::<f32>()? == expected.into_dyn());
+    }
+    Ok(())
+}
+
 /// More elements than are quantized at once.
 #[test]
 fn one_scale_covers_every_band_of_a_file() -> Result<()> {

@@ -103,16 +103,3 @@ def test_two_processes_train_the_example(counts):
     )
     losses = [float(loss) for loss in re.findall(r"loss (\S+), 513 cells seen once", done.stdout)]
     assert done.returncode == 0 and len(losses) == 5 and losses[-1] < losses[0] / 2, done
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux counts the bytes that are read")
-@pytest.mark.parametrize("format", ["csr", "csc", "bsr:3x3"])
-def test_the_rows_of_a_block_share_its_read(format):
-    def bytes_read():
-        return int(Path("/proc/self/io").read_text().split()[1])
-
-    ones = np.ones((64, 20_000), np.float32)
-    bsp.save("blocks.h5", ones, format="bsr:16x16")
-    blocks, before = bsp.open("blocks.h5"), bytes_read()
-    assert blocks.to_scipy(format).sum() == ones.size
-    assert bytes_read() - before < 3 * ones.nbytes

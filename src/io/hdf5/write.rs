@@ -17,7 +17,8 @@ use crate::{
         fault::{at, guard},
         identify::hdf5_start,
         members::{self, DESCRIPTOR},
-        replace::{changed_meanwhile, stage},
+        outgoing::total_bytes,
+        replace::{changed_meanwhile, preallocate, stage},
         revision::Revision,
         source::Source,
     },
@@ -46,6 +47,7 @@ pub(in crate::io) fn write(
             Some(_) => settings.open_rw(staged.path()),
             None => settings.libver(LibverBound::V18).create(staged.path()),
         })?;
+        preallocate(staged.as_file(), options.level().map_or(total_bytes(&arrays), |_| 0));
         let written =
             call(path, || describe(&file, &steps, &replaced, descriptor)).and_then(|group| {
                 arrays

@@ -1,7 +1,6 @@
 //! Writes Matrix Market files.
 
 use std::{
-    fmt::Write as _,
     io::{self, Write},
     ops::Range,
     path::Path,
@@ -23,7 +22,7 @@ pub(crate) const COMMENT: &str = "comment";
 pub(crate) const USER_KEYS: &str = "%binsparse-keys ";
 
 /// The entries that one task prints.
-const BATCH: u64 = 1 << 15;
+const BATCH: u64 = 1 << 13;
 
 /// Whether `path` ends in `.mtx` or `.mtx.gz`.
 pub(crate) fn is_named(path: &Path) -> bool {
@@ -48,7 +47,7 @@ pub(crate) fn write(path: &Path, contents: &Contents) -> Result<()> {
     };
     replace_file(path, |file| {
         file.write_all(&encode(matrix.header())?).map_err(at(path))?;
-        let tasks = 2 * rayon::current_num_threads();
+        let tasks = 8 * rayon::current_num_threads();
         for start in (0..count).step_by(BATCH as usize * tasks) {
             watch::checkpoint()?;
             watch::report(start, count);
@@ -191,6 +190,7 @@ impl<'a> Matrix<'a> {
         };
         let value = |position| values.get(if descriptor.iso { 0 } else { position });
         let (rows, mut text) = (descriptor.shape[0], String::new());
+        let (mut integer, mut real) = (itoa::Buffer::new(), zmij::Buffer::new());
         for position in range.clone() {
             let (mut row, mut column) = match &indices {
                 Some((row, column)) => (row.index(position), column.index(position)),
@@ -207,17 +207,21 @@ impl<'a> Matrix<'a> {
                 }
                 _ => value(position),
             };
-            let gap = if self.coordinate { " " } else { "" };
-            // Writing to a string cannot fail.
             if self.coordinate {
-                _ = write!(text, "{} {}", row + 1, column + 1);
+                for index in [row, column] {
+                    text.extend([integer.format(index + 1), " "]);
+                }
             }
-            _ = match number {
-                _ if self.field == "pattern" => writeln!(text),
-                Number::Integer(n) => writeln!(text, "{gap}{n}"),
-                Number::Real(x) => writeln!(text, "{gap}{x:?}"),
-                Number::Complex(x, y) => writeln!(text, "{gap}{x:?} {y:?}"),
-            };
+            match number {
+                _ if self.field == "pattern" => drop(text.pop()),
+                Number::Integer(n) => text.push_str(integer.format(n)),
+                Number::Real(x) => text.push_str(real.format(x)),
+                Number::Complex(x, y) => {
+                    text.extend([real.format(x), " "]);
+                    text.push_str(real.format(y));
+                }
+            }
+            text.push('\n');
         }
         Ok(text)
     }

@@ -5,11 +5,11 @@ use std::{cell::RefCell, io::Write, path::Path};
 use super::{Output, SaveOptions};
 use crate::{
     Codes, DType, Device, Format, Formula, Operand, Result, Role, Tensor, cpu,
-    format::bits,
-    io::{self, DenseForm, Outgoing, Parcel, ParcelSink, put},
-    layout::{Step, bytes, count, grid_shape},
+    format::{array::Chunking, bits},
+    io::{self, DenseForm, Outgoing, Parcel, ParcelSink, Scratch, Spool, put},
+    layout::{Layout, Step, bytes, count, extents, grid_shape},
     plan::Gather,
-    storage::fields,
+    storage::{Storage, fields},
     system::{memory, watch},
     tensor::{Origin, Parts},
     values::dense::dense_descriptor,
@@ -80,7 +80,7 @@ impl Tensor {
 
         let mut descriptor = dense_descriptor(shape, dtype, formula.clone())?;
         let write =
-            Box::new(|sink: &mut dyn Write| self.write_elements(sink, &held, &options.device));
+            Box::new(|sink: &mut dyn Write| self.write_elements(sink, &held, (path, options)));
         let values =
             Outgoing { name: "values".into(), dtype, count: descriptor.stored_values, write };
 
@@ -98,8 +98,9 @@ impl Tensor {
         &self,
         sink: &mut dyn Write,
         held: &Formula<Held>,
-        device: &Device,
+        (path, options): (&Path, &SaveOptions),
     ) -> Result<()> {
+        let (device, scratch) = (&options.device, Scratch::beside(path, options.memory));
         let (total, mut done) = (count(self.shape()) as u64, 0);
         let mut joiner = bits::Joiner::default();
         let mut write = |bytes: &[u8], bits| {
@@ -108,7 +109,11 @@ impl Tensor {
         self.for_each_part(device, |part| {
             let Parts { elements, formula } = part.parts(device, true)?;
             let dtype = elements.declared();
-            device.stream(&part.in_output_order(elements, device)?, &mut |lanes, len| {
+            let mut elements = part.in_output_order(elements, device)?;
+            if cpu::rescans(&elements) {
+                elements = inflated_once(elements, &scratch)?;
+            }
+            device.stream(&elements, &mut |lanes, len| {
                 done += len as u64;
                 watch::report(done, total);
                 watch::checkpoint()?;
@@ -190,6 +195,29 @@ impl Tensor {
     }
 }
 
+/// The same view, with its part of a compressed dense storage in a plain file. Across the stored order,
+/// each band of the output would inflate all of that again; from there, it reads only its own bytes.
+fn inflated_once(gather: Gather, scratch: &Scratch) -> Result<Gather> {
+    let storage = &gather.storage;
+    let Chunking { elements, codecs } = storage.values().chunking();
+    let is_plain = !storage.is_sparse() && storage.formula.is_none() && gather.mirror.is_none();
+    if !is_plain || elements.is_none() || codecs.is_empty() {
+        return Ok(gather);
+    }
+    let bounds = gather.layout.bounds();
+    if count(extents(&bounds)) > 2 * gather.count() || storage.declared != storage.dtype {
+        return Ok(gather);
+    }
+    let layout = Layout::identity(&storage.shape).window(&bounds);
+    let (part, mut spool) =
+        (Gather { layout, casts: Vec::new(), ..gather.clone() }, Spool::new(scratch));
+    cpu::stream(&part, &mut |bytes, len| {
+        spool.push(bytes.to_vec().into(), len * storage.dtype.bits())
+    })?;
+    let plain = Storage::dense(extents(&bounds), storage.dtype, spool.finish(storage.dtype)?);
+    Ok(Gather { storage: plain.into(), layout: gather.layout.relative_to(&bounds), ..gather })
+}
+
 /// The shape of an array in a `.safetensors` file, where packed elements are bytes: in rows if rows
 /// are whole bytes, and flat otherwise.
 fn in_bytes(shape: &[u64], dtype: DType) -> Vec<u64> {
@@ -200,5 +228,24 @@ fn in_bytes(shape: &[u64], dtype: DType) -> Vec<u64> {
             [rows, &[bytes(&[last], dtype) as u64]].concat()
         }
         _ => vec![bytes(shape, dtype) as u64],
+    }
+}
+
+#[cfg(all(test, feature = "hdf5"))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_compressed_transpose_is_the_same_from_its_plain_copy() -> Result<()> {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("counting.h5");
+        let counting = Tensor::from_ndarray(ndarray::Array1::from_iter(0..300_000))?;
+        counting.reshape([500, 600])?.save(&path, &SaveOptions::new().with_compress(1))?;
+        let view = crate::open(&path)?.slice([7..450, 9..590])?.permute([1, 0])?;
+        let gather = view.astype(DType::F32)?.values(&Device::Cpu)?;
+        let plain = inflated_once(gather.clone(), &Scratch::beside(&path, Some(1 << 16)))?;
+        assert!(plain.storage.values().chunking().codecs.is_empty());
+        assert!(*cpu::to_buffer(&plain)? == *cpu::to_buffer(&gather)?);
+        Ok(())
     }
 }

@@ -4,6 +4,7 @@ import json
 import operator
 from collections.abc import Callable, Mapping
 from copy import deepcopy
+from functools import lru_cache
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -81,6 +82,10 @@ def _open(opening: Opening) -> "Tensor":
     return Tensor(handle, (_open, (opening._replace(version=handle.file_version),)), ())
 
 
+_last_opened = lru_cache(1)(_open)
+"""A deflated member is inflated whole, so a worker keeps it for its next task on that file."""
+
+
 def from_array(x: object) -> "Tensor | DeviceTensor":
     """An array of NumPy, SciPy, PyData/Sparse, PyTorch or DLPack as a tensor in the same layout.
 
@@ -139,6 +144,9 @@ def from_own_handle(handle: _core.Handle) -> "Tensor":
 def _rebuild(source: Source, calls: tuple[Call, ...]) -> "Tensor":
     function, arguments = source
     tensor = function(*arguments)
+    if function is _open and arguments[0].path.lower().endswith(".npz"):
+        # Opening it has shown that the file is still the same.
+        tensor = _last_opened(*arguments)
     for method, arguments in calls:
         tensor = tensor._then(method, *arguments)
     return tensor

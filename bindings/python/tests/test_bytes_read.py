@@ -1,0 +1,36 @@
+"""Jobs that could read the same part of a file many times."""
+
+import pickle
+import sys
+from pathlib import Path
+
+import binsparse_rs as bsp
+import numpy as np
+import pytest
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux counts these bytes")
+
+
+def bytes_read():
+    return int(Path("/proc/self/io").read_text().split()[1])
+
+
+@pytest.mark.parametrize("format", ["csr", "csc", "bsr:3x3"])
+def test_the_rows_of_a_block_share_its_read(format):
+    ones = np.ones((64, 20_000), np.float32)
+    bsp.save("blocks.h5", ones, format="bsr:16x16")
+    blocks, before = bsp.open("blocks.h5"), bytes_read()
+    assert blocks.to_scipy(format).sum() == ones.size
+    assert bytes_read() - before < 3 * ones.nbytes
+
+
+def test_a_worker_inflates_a_member_once_for_all_its_tasks():
+    values = np.random.default_rng(0).random((100, 5000))
+    bsp.save("deflated.npz", values, compress=1)
+    task, before = pickle.dumps(bsp.open("deflated.npz")), bytes_read()
+    for row in range(20):
+        assert (pickle.loads(task)[row].to_numpy() == values[row]).all()
+    assert bytes_read() - before < 3 * values.nbytes
+    bsp.save("deflated.npz", -values, compress=1)
+    with pytest.raises(bsp.ChangedError):
+        pickle.loads(task).to_numpy()
