@@ -74,7 +74,7 @@ def sorted_blocks(matrix: Any) -> Any:
 def conversions(matrix: Any) -> Iterator[Job]:
     """Sparse to sparse, in memory."""
     ours = tensor(matrix)
-    keys = {
+    keys: dict[str, Any] = {
         "a window of rows": np.s_[5000:25000],
         "a window of rows and columns": np.s_[5000:25000, 3000:15000],
         "every third row": np.s_[::3],

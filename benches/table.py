@@ -19,8 +19,9 @@ import numpy as np
 from chart import draw
 from jobs import SIZES, Job, Step, jobs, read, write
 
-BUDGET = 100
-"""A job is repeated for so many ms, and at least three times."""
+BUDGET = 350
+"""A job is repeated for so many ms, and at least three times. The system does not always have huge
+pages ready, and the first few runs then take several times as long."""
 CORES = os.cpu_count() or 1
 THREADS = ThreadPoolExecutor(CORES)
 
@@ -40,6 +41,11 @@ class Row(NamedTuple):
     def gap(self) -> float:
         """Over 1, we are behind the peer, or under half the floor's speed."""
         return self.ours / min(self.peer, 2 * self.floor)
+
+    def least(self, other: "Row") -> "Row":
+        """Each time from whichever of the two has the lesser."""
+        row = min(self, other, key=lambda row: row.peer)
+        return row._replace(ours=min(self.ours, other.ours), floor=min(self.floor, other.floor))
 
 
 def timed(work: Callable[[], Any], output: Path | None = None) -> tuple[float, Any]:
@@ -76,8 +82,7 @@ def floor(job: Job, result_bytes: int) -> float:
         on_cores(lambda part: part.fill(1), words := np.empty(result_bytes // 8, np.int64))
         return words
 
-    # The system does not always have huge pages ready, so this takes more tries than a job.
-    return reading + min(timed(filled)[0] for _ in range(3 if result_bytes > 8 << 20 else 1))
+    return reading + timed(filled)[0]
 
 
 def by_peer(job: Job, step: Step, held: Any) -> Any:
@@ -124,8 +129,10 @@ def assert_same(job: Job, found: Any, expected: Any) -> None:
         expected = np.load(job.source)
     ours = bsp.open(found) if isinstance(found, Path) else bsp.from_array(found)
     # Some rows are enough to show that the job was done. The tests check all of them.
-    pair = (np.asarray(x[::97]) for x in (ours, bsp.from_array(expected)))
-    np.testing.assert_allclose(*pair, rtol=1e-6, atol=0.8 * bool(job.quantize), err_msg=str(job))
+    own, theirs = (np.asarray(x[::97]) for x in (ours, bsp.from_array(expected)))
+    np.testing.assert_allclose(
+        own, theirs, rtol=1e-6, atol=0.8 * bool(job.quantize), err_msg=str(job)
+    )
 
 
 class Bench:
@@ -195,13 +202,16 @@ def main() -> None:
     parser.add_argument("--built", nargs=2, metavar=("COMMAND", "CPU_BENCH"))
     options = parser.parse_args()
     bench = Bench(*options.built or [built("--bin=binsparse"), built("--bench=cpu")])
-    rows = [
-        row
-        for size in SIZES
-        for job in jobs(options.folder, size, options.seed)
-        if any(part in f"{size} {job.operation}: {job.subject}" for part in options.filters or [""])
-        for row in bench.rows(job, size)
-    ]
+
+    def one_pass() -> Iterator[Row]:
+        for size in SIZES:
+            for job in jobs(options.folder, size, options.seed):
+                name = f"{size} {job.operation}: {job.subject}"
+                if any(part in name for part in options.filters or [""]):
+                    yield from bench.rows(job, size)
+
+    # A slow spell of the machine can outlast a job, but seldom strikes it in both passes.
+    rows = list(map(Row.least, list(one_pass()), one_pass()))
     print(
         "| Job | Size | Interface | Ours | Best peer | Ratio | Floor | Gap |\n" + "| --- " * 8 + "|"
     )
