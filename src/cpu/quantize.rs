@@ -91,7 +91,9 @@ impl WholeBlocks<'_> {
         let places = Layout::blocks(&shape, block).positions_in(&grid);
         let regions: Vec<Region> = bands(&shape, *band, &[]).collect();
         memory::reserve(count(&grid).saturating_mul(24), "the scales")?;
-        if let (Some(len), [_]) = (self.run_length(), &regions[..]) {
+        // After a long row of an odd length, even whole blocks can start inside a byte.
+        let starts_byte = (start * output.bits).is_multiple_of(8);
+        if let (Some(len), [_], true) = (self.run_length(), &regions[..], starts_byte) {
             return self.quantize_runs(len, output, start);
         }
 

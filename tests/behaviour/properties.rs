@@ -47,6 +47,10 @@ fn gpu(
             let resident = on_host(tensor, ops, dequantized).upload(&small)?;
             match resident.take(order) {
                 Ok(shuffled) if shuffled.shards().len() == 1 => shuffled.take(0, back)?.to_dense(),
+                // Only a call that still has the host's values can say which one it was.
+                Err(error) if error.to_string().contains("out of range") => {
+                    Err(on_host(tensor, ops, dequantized).to_gpu(&small).unwrap_err())
+                }
                 Err(error) if !error.to_string().contains("buffer") => Err(error),
                 _ => resident.materialize()?.to_dense(),
             }

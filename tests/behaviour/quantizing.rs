@@ -273,3 +273,12 @@ fn a_sparse_input_gets_the_codes_of_its_dense_form() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn a_row_that_is_longer_than_a_band_may_start_inside_a_byte() -> Result<()> {
+    let rows = ndarray::Array2::from_shape_fn((2, (1 << 20) + 1), |(_, k)| (k % 13) as f32);
+    let values =
+        Tensor::from_ndarray(rows)?.quantize(Scheme::new(Codes::Q4S))?.to_ndarray::<f32>()?;
+    assert!(values.index_axis(ndarray::Axis(0), 0) == values.index_axis(ndarray::Axis(0), 1));
+    Ok(())
+}
