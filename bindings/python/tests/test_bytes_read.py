@@ -15,7 +15,7 @@ def bytes_read():
     return int(Path("/proc/self/io").read_text().split()[1])
 
 
-@pytest.mark.parametrize("format", ["csr", "csc", "bsr:3x3"])
+@pytest.mark.parametrize("format", ["csr", "csc", "bsr:2x2"])
 def test_the_rows_of_a_block_share_its_read(format):
     ones = np.ones((64, 20_000), np.float32)
     bsp.save("blocks.h5", ones, format="bsr:16x16")

@@ -195,7 +195,7 @@ fn a_vast_result_is_refused_before_any_work() {
         #[cfg(feature = "cubecl")]
         ends(folder.run("", &format!("load a.mtx --device gpu{options}")), 1, " needs ");
     }
-    folder.refuses("convert a.mtx out.h5 --format DMATR", "of memory");
+    folder.refuses("convert a.mtx out.h5 --format DMATR", "its disk has");
     folder.refuses("convert a.mtx out.h5 --format CSR", "`pointers_to_1` needs");
     // This one fits most machines, but not the cap.
     folder.write("a.mtx", one_entry(1 << 16));

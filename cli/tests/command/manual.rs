@@ -5,6 +5,7 @@
 #[test]
 fn the_commands_of_each_page_run() {
     let pages = crate::root().join("docs").read_dir().unwrap().map(|entry| entry.unwrap().path());
+    let pages = pages.filter(|path| path.extension().is_some_and(|extension| extension == "md"));
     let mut commands = 0;
     for page in pages.chain([crate::root().join("README.md")]) {
         let (text, folder) =

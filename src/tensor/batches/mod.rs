@@ -109,7 +109,8 @@ impl Tensor {
     /// let matrix = binsparse::open("fixtures/bsr_11x37.bsp.h5")?;
     /// for batch in matrix.batches(&BatchOptions::new(4).with_shuffle(1))? {
     ///     let batch = batch?;
-    ///     assert_eq!(batch.values.to_ndarray::<f32>()?, matrix.take(0, batch.rows)?.to_ndarray()?);
+    ///     let same = matrix.take(0, batch.rows)?;
+    ///     assert_eq!(batch.values.to_ndarray::<f32>()?, same.to_ndarray::<f32>()?);
     /// }
     /// # Ok::<(), binsparse::Error>(())
     /// ```
