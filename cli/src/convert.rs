@@ -160,7 +160,7 @@ impl Convert {
     fn open(&self, group_serves_output: bool) -> Result<Tensor> {
         let opened = self.input.open();
         let open_root = || {
-            let mut options = self.input.options();
+            let mut options = self.input.options()?;
             options.group = None;
             options.open(&self.input.file)
         };

@@ -28,7 +28,7 @@ pub struct Inspect {
 impl Inspect {
     pub fn run(&self) -> Result<()> {
         let of_file =
-            || Inspection::of_file(&self.input.file, &self.input.options(), &self.views.0);
+            || Inspection::of_file(&self.input.file, &self.input.options()?, &self.views.0);
         let wants_one =
             self.input.location.group.is_some() || self.spy.is_some() || !self.views.0.is_empty();
         let inspection = match (!wants_one).then(|| self.input.open_all()) {

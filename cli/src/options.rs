@@ -40,12 +40,16 @@ fn array_names(text: &str) -> Result<(String, String), &'static str> {
 }
 
 impl Location {
-    pub fn options(&self) -> OpenOptions {
+    pub fn options(&self) -> Result<OpenOptions> {
         let mut options =
             OpenOptions::new().with_follow_links(self.follow_links).with_raw(self.raw);
         options.descriptor = self.descriptor.clone();
-        options.arrays.extend(self.arrays.clone());
-        self.group.iter().fold(options, OpenOptions::with_group)
+        for (ours, theirs) in &self.arrays {
+            if options.arrays.insert(ours.clone(), theirs.clone()).is_some() {
+                return Err(Error::request(format!("--array names {ours:?} more than once")));
+            }
+        }
+        Ok(self.group.iter().fold(options, OpenOptions::with_group))
     }
 }
 
@@ -62,16 +66,16 @@ pub struct Input {
 }
 
 impl Input {
-    pub fn options(&self) -> OpenOptions {
-        self.location.options().with_repair(self.repair)
+    pub fn options(&self) -> Result<OpenOptions> {
+        Ok(self.location.options()?.with_repair(self.repair))
     }
 
     pub fn open(&self) -> Result<Tensor> {
-        self.options().open(&self.file)
+        self.options()?.open(&self.file)
     }
 
     pub fn open_all(&self) -> Result<Tensors> {
-        self.options().open_all(&self.file)
+        self.options()?.open_all(&self.file)
     }
 }
 

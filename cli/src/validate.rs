@@ -29,7 +29,7 @@ impl Validate {
         let (mut worst, mut reports) = (Status::Fine, Vec::new());
         for file in &self.files {
             let result =
-                terminal::with_progress("validating", || self.location.options().validate(file));
+                terminal::with_progress("validating", || self.location.options()?.validate(file));
             let (status, diagnostics, failure) = match &result {
                 Ok(valid) if self.strict && !valid.warnings.is_empty() => {
                     (Status::Refused, &valid.warnings, None)

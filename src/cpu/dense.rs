@@ -73,24 +73,20 @@ fn in_stripes(gather: &Gather, output: &SharedOutput) -> Result<bool> {
         region[last] = left..shape[last].min(left + WIDTH);
         gather.window(&region)
     };
-    let (first, threads) = (stripe(0), rayon::current_num_threads() as u128);
-    let is_transpose = gather.layout.positions_in_bounds().strided_view().and_then(Squares::of);
-    let is_small =
-        box_size(&first) <= (u128::from(gather.across_band()) / threads).min(2 * first.count());
-    if is_at_hand(gather) || gather.mirror.is_some() || is_transpose.is_none() || !is_small {
+    if is_at_hand(gather) || gather.mirror.is_some() {
         return Ok(false);
     }
+    let (first, threads) = (stripe(0), rayon::current_num_threads() as u128);
+    let most = (u128::from(gather.across_band()) / threads).min(2 * first.count());
+    let all = gather.layout.positions_in_bounds().strided_view().and_then(Squares::of);
+    let Some(all) = all.filter(|_| box_size(&first) <= most) else { return Ok(false) };
     let copy = |number: u64| {
         watch::checkpoint()?;
         let (window, start) = (stripe(number * WIDTH), (number * WIDTH) as usize);
         let (values, positions) = window.layers()[0].dense_values()?;
-        let squares = positions
-            .strided_view()
-            .zip(is_transpose.as_ref())
-            .map(|(view, whole)| whole.part(view));
-        Ok(squares
-            .map(|squares| squares.copy(&values, (start, &row_major(&shape)), output))
-            .is_some())
+        let Some(view) = positions.strided_view() else { return Ok(false) };
+        all.part(view).copy(&values, (start, &row_major(&shape)), output);
+        Ok(true)
     };
     (0..shape[last].div_ceil(WIDTH))
         .into_par_iter()

@@ -20,7 +20,7 @@ use crate::{
     format::bits,
     layout::{bands, bytes},
     plan::Gather,
-    system::{memory, watch::checkpoint},
+    system::{memory, recycle::Block, watch::checkpoint},
 };
 
 /// A band that stays in the cache between being built and being written.
@@ -78,7 +78,11 @@ fn share_out_page_faults(gather: &Gather, out: &mut [u8]) -> Result<()> {
 pub(crate) fn to_buffer(gather: &Gather) -> Result<Buffer> {
     let bytes = bytes(&gather.shape(), gather.dtype());
     memory::reserve(bytes, "the dense tensor")?;
-    Buffer::build(bytes as u64, "the dense tensor", |out| materialize(gather, out, true))
+    let (bytes, what) = (bytes as u64, "the dense tensor");
+    match Block::take(bytes, what)? {
+        Some(block) => Buffer::within(block, bytes, |out| materialize(gather, out, false)),
+        None => Buffer::build(bytes, what, |out| materialize(gather, out, true)),
+    }
 }
 
 /// Whether [`stream`] would scan the same stored data more than twice.

@@ -7,7 +7,11 @@ use std::{
 
 use num_integer::gcd;
 
-use crate::{Result, format::bits, system::memory};
+use crate::{
+    Buffer, Result,
+    format::bits,
+    system::{memory, recycle::Block},
+};
 
 /// Packed elements are shifted or collected in a buffer on the stack of this many bytes.
 const SCRATCH_BYTES: usize = 256;
@@ -55,6 +59,30 @@ impl<'a> SharedOutput<'a> {
         // SAFETY: the caller has written them all.
         unsafe { elements.set_len(len as usize) };
         Ok(elements)
+    }
+
+    /// [`written`](Self::written), as so many `bytes` that are aligned for any element.
+    ///
+    /// # Safety
+    ///
+    /// Unless `write` fails it must write all the bytes, and it reads only what it has written.
+    pub unsafe fn buffer(
+        (bytes, bits): (u64, usize),
+        what: &str,
+        write: impl FnOnce(&SharedOutput) -> Result<()>,
+    ) -> Result<Buffer> {
+        if let Some(block) = Block::take(bytes, what)? {
+            return Buffer::within(block, bytes, |out| write(&SharedOutput::new(out, bits)));
+        }
+        let padded = |output: &SharedOutput| {
+            let spare = output.len - bytes as usize;
+            // SAFETY: the rest of the last word is no element's.
+            unsafe { output.place(bytes as usize, spare).write_bytes(0, spare) };
+            write(output)
+        };
+        // SAFETY: the caller writes all but that rest.
+        let words = unsafe { Self::written::<u64>((bytes.div_ceil(8), bits), what, padded) }?;
+        Ok(Buffer::from(words).slice(0..bytes as usize))
     }
 
     /// Writes whole elements from `first` on.
@@ -184,14 +212,8 @@ impl<'a> SharedOutput<'a> {
                     self.copy_packed(&together, 0, to + first, count);
                 }
             }
-            (_, 1) => {
-                let bytes = &source[from * size..][..len * size];
-                // SAFETY: the range is inside the borrowed buffer, and the caller has it to itself.
-                unsafe {
-                    self.place(to * size, bytes.len())
-                        .copy_from_nonoverlapping(bytes.as_ptr(), bytes.len())
-                }
-            }
+            // SAFETY: the caller has these elements to itself.
+            (_, 1) => unsafe { self.put(to, &source[from * size..][..len * size]) },
             (_, 2..) => bits::with_bytes!(self.bits, N => {
                 let out = self.place(to * N, len * N).cast::<[u8; N]>();
                 let elements = source.as_chunks::<N>().0[from..].iter().step_by(stride as usize);

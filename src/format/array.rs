@@ -10,7 +10,11 @@ use std::{
 use bytemuck::NoUninit;
 use rayon::prelude::*;
 
-use crate::{DType, Result, storage::fields::FieldArray, system::memory};
+use crate::{
+    DType, Result,
+    storage::fields::FieldArray,
+    system::{memory, recycle::Block},
+};
 
 /// An array whose contents are not checked yet. Many threads read ranges of it at once.
 pub(crate) trait Array: Send + Sync {
@@ -52,7 +56,7 @@ pub(crate) trait Array: Send + Sync {
             return Ok(whole.slice(range.start as usize * size..range.end as usize * size));
         }
         let bytes = (range.end - range.start).saturating_mul(size as u64);
-        Buffer::build(bytes, "an array", |out| self.read_into(range.start, out))
+        Buffer::overwrite(bytes, "an array", |out| self.read_into(range.start, out))
     }
 }
 
@@ -117,6 +121,28 @@ impl Buffer {
         let mut words = memory::zeroed::<u64>(bytes.div_ceil(8), what)?;
         fill(&mut bytemuck::cast_slice_mut(&mut words)[..bytes as usize])?;
         Ok(Self::from(words).slice(0..bytes as usize))
+    }
+
+    /// [`build`](Self::build), for a `fill` that writes every byte.
+    pub(crate) fn overwrite(
+        bytes: u64,
+        what: &str,
+        fill: impl FnOnce(&mut [u8]) -> Result<()>,
+    ) -> Result<Self> {
+        match Block::take(bytes, what)? {
+            Some(block) => Self::within(block, bytes, fill),
+            None => Self::build(bytes, what, fill),
+        }
+    }
+
+    /// The first `bytes` of a block, once `fill` has written them all.
+    pub(crate) fn within(
+        mut block: Block,
+        bytes: u64,
+        fill: impl FnOnce(&mut [u8]) -> Result<()>,
+    ) -> Result<Self> {
+        fill(&mut block.bytes_mut()[..bytes as usize])?;
+        Ok(Self::from_owner(block).slice(0..bytes as usize))
     }
 
     /// The same bytes, copied if their address does not suit elements of `dtype`.

@@ -75,7 +75,7 @@ impl<D: Decoder> Chunked<D> {
         }
         let decoder = self.decoder.clone();
         let decode =
-            move || Buffer::build(size, "a compressed chunk", |out| decoder.decode(index, out));
+            move || Buffer::overwrite(size, "a compressed chunk", |out| decoder.decode(index, out));
         if size < SLOW_CHUNK {
             return Ok(held.insert(decode()?).clone());
         }

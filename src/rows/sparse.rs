@@ -33,25 +33,17 @@ impl Fibres {
         let len = pointers[pointers.len() - 1];
         let bytes = u128::from(len) * u128::from(size) * dtype.bytes(1) as u128;
         memory::reserve(bytes + 4 * u128::from(len), "the stored values")?;
-        let mut indices = Vec::<u32>::new();
+        let mut indices = None;
         let write_both = |values: &SharedOutput| {
-            // The values are in words, so that they are aligned, and the last may have bytes to spare.
-            let (elements, spare) = ((len * size) as usize, bytes.next_multiple_of(8) - bytes);
-            // SAFETY: those bytes are no value's, and the caller writes all the rest.
-            unsafe {
-                values.put(elements, &[0; 8][..spare as usize]);
-                indices = SharedOutput::written((len, 32), "the indices", |indices| {
-                    write(&pointers, indices, values)
-                })?;
-            }
+            let write = |indices: &SharedOutput| write(&pointers, indices, values);
+            // SAFETY: the caller writes all the indices.
+            indices = Some(unsafe { SharedOutput::buffer((4 * len, 32), "the indices", write) }?);
             Ok(())
         };
-        let words = (bytes.div_ceil(8) as u64, dtype.bits());
-        // SAFETY: as above.
-        let values =
-            unsafe { SharedOutput::written::<u64>(words, "the stored values", write_both) }?;
-        let values = Buffer::from(values).slice(0..bytes as usize);
-        Ok(Self { pointers, indices: indices.into(), values })
+        let size = (bytes as u64, dtype.bits());
+        // SAFETY: and all the values.
+        let values = unsafe { SharedOutput::buffer(size, "the stored values", write_both) }?;
+        Ok(Self { pointers, indices: indices.expect("both were written"), values })
     }
 
     /// Each entry's fibre as a `uint32`, where the first fibre is number `first`.

@@ -2,5 +2,6 @@
 
 pub(crate) mod memory;
 pub(crate) mod panics;
+pub(crate) mod recycle;
 pub(crate) mod simd;
 pub(crate) mod watch;

@@ -1,7 +1,11 @@
 //! The arrays of a tensor as it is stored, and their repair.
 
 use super::{Origin, Tensor};
-use crate::{Buffer, DType, Result, format::array::MemoryArray, storage::import};
+use crate::{
+    Buffer, DType, Result,
+    format::array::{Chunking, MemoryArray},
+    storage::import,
+};
 
 /// One of the arrays that a descriptor implies.
 #[derive(Clone, Debug)]
@@ -16,6 +20,15 @@ pub struct StoredArray {
 }
 
 impl Tensor {
+    /// Whether even a small window takes a whole stored array into memory, as with a text file or a
+    /// deflated `.npz`. Such a tensor is worth keeping, as to open it again would repeat that.
+    pub fn holds_whole_arrays(&self) -> bool {
+        self.stored().contents.arrays.values().any(|array| {
+            let Chunking { elements, codecs } = array.chunking();
+            array.len() > 1
+                && (array.in_memory().is_some() || elements.is_none() && !codecs.is_empty())
+        })
+    }
     /// The checked arrays that [`descriptor`](Self::descriptor) implies, in the order of
     /// [`array_types`](crate::Descriptor::array_types). Those in memory are shared. For a view's arrays,
     /// [`encode`](Self::encode) it first.

@@ -16,7 +16,6 @@ use crate::{
         put,
     },
     layout::{bands, count},
-    plan::Gather,
     system::watch,
     tensor::save::Output,
 };
@@ -175,8 +174,7 @@ fn write_records(tensor: &Tensor, record: &Record, file: &mut dyn Write) -> Resu
                         let operand =
                             parts.formula.as_ref().and_then(|formula| formula.get(member.role));
                         let all = operand.unwrap_or(&parts.elements).window(&band);
-                        let layout = all.layout.sampled(&record.block_of(member, rank));
-                        cpu::to_buffer(&Gather { layout, ..all })
+                        cpu::to_buffer(&all.sampled(&record.block_of(member, rank)))
                             .map(|lanes| record.pack(member, &lanes, out))
                     })
                 },

@@ -102,6 +102,8 @@ def test_dense_matrices_equal_the_packages(cli, device, path, options):
         {"chunk_key_encoding": {"name": "default", "separator": "."}},
         {"shards": (4, 6, 8)},
         {"zarr_format": 2, "order": "F"},
+        {"filters": [zarr.codecs.TransposeCodec(order=(1, 2, 0))]},
+        {"filters": [zarr.codecs.TransposeCodec(order=(2, 0, 1))], "shards": (4, 6, 8)},
     ],
 )
 def test_chunks_of_several_dimensions(cli, options):
@@ -116,10 +118,7 @@ def test_chunks_of_several_dimensions(cli, options):
     Path("d.json").write_text(json.dumps({"binsparse": keys | {"data_types": {"values": "int16"}}}))
     view = "--descriptor", "d.json", "--slice", "5:431"
     assert np.array_equal(cli.load("a.h5", *view), values.reshape(-1)[5:431])
-    if "order" in options:
-        assert "order" in cli("load", "a.zarr", *view, status=1)
-    else:
-        assert np.array_equal(cli.load("a.zarr", *view), values.reshape(-1)[5:431])
+    assert np.array_equal(cli.load("a.zarr", *view), values.reshape(-1)[5:431])
 
 
 @pytest.mark.parametrize("container", ["h5", "zarr"])

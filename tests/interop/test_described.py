@@ -47,6 +47,7 @@ def test_a_descriptor_of_the_users(cli, path):
     cli("convert", *pair, "b.mtx")
     assert np.array_equal(cli.load("b.mtx"), MATRIX.toarray())
     assert "missing" in cli("validate", *some, status=1)
+    assert "more than once" in cli("load", *pair, "--array", "values=start", status=1)
     assert 'no array "value"' in cli("load", *some, "--array", "value=data", status=1)
     describe([9, 2])
     assert "out of range" in cli("validate", *pair, status=1)

@@ -13,8 +13,10 @@ mod tensors;
 
 use std::path::PathBuf;
 
-use binsparse::{DType, Descriptor, EncodeOptions, Error, Gpu, Level, Role, Tensor, ViewOp};
-use numpy::{PyArray1, PyReadonlyArray1, PyReadwriteArray1};
+use binsparse::{
+    DType, Descriptor, Device, EncodeOptions, Error, Gpu, Level, Role, Tensor, ViewOp,
+};
+use numpy::{PyArray1, PyReadonlyArray1};
 use pyo3::prelude::*;
 use serde_json::json;
 
@@ -99,6 +101,11 @@ impl Handle {
         self.0.file_version()
     }
 
+    #[getter]
+    fn holds_whole_arrays(&self) -> bool {
+        self.0.holds_whole_arrays()
+    }
+
     fn nnz(&self, py: Python<'_>) -> PyResult<u128> {
         run(py, || self.0.nnz())
     }
@@ -166,9 +173,9 @@ impl Handle {
         arrays::dense(py, &self.0, out)
     }
 
-    fn read_bytes(&self, py: Python<'_>, mut out: PyReadwriteArray1<'_, u8>) -> PyResult<()> {
-        let bytes = out.as_slice_mut()?;
-        run(py, || self.0.read_bytes_into(bytes))
+    /// The elements' bytes, in a new array.
+    fn dense_bytes<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyArray1<u8>>> {
+        arrays::lend(py, run(py, || self.0.to_dense(&Device::Cpu))?.values, true)
     }
 
     fn to_device(&self, py: Python<'_>, index: usize) -> PyResult<DeviceHandle> {

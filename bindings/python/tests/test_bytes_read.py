@@ -24,13 +24,15 @@ def test_the_rows_of_a_block_share_its_read(format):
     assert bytes_read() - before < 3 * ones.nbytes
 
 
-def test_a_worker_inflates_a_member_once_for_all_its_tasks():
-    values = np.random.default_rng(0).random((100, 5000))
-    bsp.save("deflated.npz", values, compress=1)
-    task, before = pickle.dumps(bsp.open("deflated.npz")), bytes_read()
+@pytest.mark.parametrize("path", ["deflated.npz", "text.mtx", "text.json"])
+def test_a_worker_reads_a_whole_file_once_for_all_its_tasks(path):
+    values = np.random.default_rng(0).random((100, 2000))
+    options = {"format": "csr", "compress": 1 if "deflated" in path else None}
+    bsp.save(path, values, **options)
+    task, before = pickle.dumps(bsp.open(path)), bytes_read()
     for row in range(20):
         assert (pickle.loads(task)[row].to_numpy() == values[row]).all()
-    assert bytes_read() - before < 3 * values.nbytes
-    bsp.save("deflated.npz", -values, compress=1)
+    assert bytes_read() - before < 3 * Path(path).stat().st_size
+    bsp.save(path, -values, **options)
     with pytest.raises(bsp.ChangedError):
         pickle.loads(task).to_numpy()

@@ -2,7 +2,10 @@
 
 import copy
 import json
+import os
 import pickle
+import sys
+import tempfile
 from pathlib import Path
 
 import binsparse_rs as bsp
@@ -133,6 +136,22 @@ def test_a_write_through_a_map_that_was_never_flushed_is_noticed():
     mapped[50_000:] = 2
     with pytest.raises(bsp.ChangedError):
         tensor.to_numpy()
+
+
+@pytest.mark.skipif(sys.platform != "linux" or os.geteuid() != 0, reason="it needs two users")
+def test_so_is_one_in_the_file_of_another_user():
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
+        Path(folder).chmod(0o755)
+        mapped = np.lib.format.open_memmap(f"{folder}/a.npy", "w+", np.float32, (100_000,))
+        mapped[:] = 1
+        os.seteuid(65534)
+        try:
+            tensor = bsp.open(f"{folder}/a.npy")
+        finally:
+            os.seteuid(0)
+        mapped[50_000:] = 2
+        with pytest.raises(bsp.ChangedError):
+            tensor.to_numpy()
 
 
 def test_the_users_keys_are_not_lost_to_a_file_for_scipy():

@@ -11,6 +11,7 @@ use std::{
 use super::metadata::{Metadata, Shard};
 use crate::{
     Error, Result,
+    cpu::SharedOutput,
     format::bits,
     io::{
         chunks::{Chunked, Decoder},
@@ -162,24 +163,31 @@ impl Files {
 
 impl Decoder for Files {
     fn decode(&self, index: u64, out: &mut [u8]) -> Result<()> {
-        let Metadata { dtype, shape, chunk, .. } = &self.metadata;
+        let Metadata { dtype, shape, chunk, encoding, .. } = &self.metadata;
         let size = bytes(chunk, *dtype) as u64;
         if shape.len() == 1 && out.len() as u64 == size {
             return self.chunk(&[index], out);
         }
         let slab = [&[chunk[0].min(shape[0] - index * chunk[0])], &shape[1..]].concat();
         let (mut padded, last) = (memory::zeroed(size, "a compressed chunk")?, shape.len() - 1);
+        let (order, mut strides) = (encoding.order.clone(), vec![0; shape.len()]);
+        order.unwrap_or_else(|| (0..=last).collect()).into_iter().rfold(1, |stride, axis| {
+            strides[axis] = stride;
+            stride * chunk[axis]
+        });
+        let output = SharedOutput::new(out, dtype.bits());
         for place in bands(&grid_shape(&slab, chunk), 1, &[]) {
             checkpoint()?;
             let left = Vec::from_iter(place.iter().zip(chunk).map(|(at, side)| at.start * side));
             self.chunk(&[&[index], &corner(&place)[1..]].concat(), &mut padded)?;
             let inside = Vec::from_iter((0..=last).map(|k| chunk[k].min(slab[k] - left[k])));
-            let len = dtype.bytes(inside[last] as usize);
+            let (len, stride) = (inside[last] as usize, strides[last] as isize);
             for row in bands(&inside[..last], 1, &[]) {
                 let row = [corner(&row), vec![0]].concat();
-                let from = position(row.iter().copied(), chunk) as usize;
+                let from = row.iter().zip(&strides).map(|(x, stride)| (x * stride) as usize).sum();
                 let to = position(row.iter().zip(&left).map(|(x, left)| x + left), &slab) as usize;
-                out[dtype.bytes(to)..][..len].copy_from_slice(&padded[dtype.bytes(from)..][..len]);
+                // SAFETY: this thread alone has the output.
+                unsafe { output.copy_strided(&padded, from, stride, to, len) };
             }
         }
         Ok(())

@@ -47,6 +47,8 @@ pub(super) struct Metadata {
 /// How a chunk becomes bytes.
 #[derive(Default)]
 pub(super) struct Encoding {
+    /// The axes in the order in which a chunk has them, unless that is the array's own.
+    pub order: Option<Vec<usize>>,
     pub big_endian: bool,
     pub codec: Option<Codec>,
     /// Whether a CRC-32C comes last.
@@ -82,9 +84,11 @@ impl Metadata {
         let settings = &metadata["compressor"];
         let codec = settings.get("id").map(|name| compressor(name, settings)).transpose()?;
         let shape = shape(&metadata["shape"])?;
-        if shape.len() > 1 && metadata["order"] != "C" {
-            return Err(unsupported("order", &metadata["order"]));
-        }
+        let order = match metadata["order"].as_str() {
+            Some("F") => Some((0..shape.len()).rev().collect()),
+            name if name == Some("C") || shape.len() == 1 => None,
+            _ => return Err(unsupported("order", &metadata["order"])),
+        };
         Ok(Self {
             dtype,
             chunk: chunk_shape(&metadata["chunks"], &shape)?,
@@ -92,7 +96,12 @@ impl Metadata {
             prefix: "",
             separator: if metadata["dimension_separator"] == "/" { '/' } else { '.' },
             fill: fill(&metadata["fill_value"], dtype)?,
-            encoding: Encoding { big_endian: descr.starts_with('>'), codec, checksum: false },
+            encoding: Encoding {
+                order,
+                big_endian: descr.starts_with('>'),
+                codec,
+                checksum: false,
+            },
             shard: None,
             is_complete: false,
         })
@@ -125,9 +134,9 @@ impl Metadata {
         if name_of(&codecs[0]) == "sharding_indexed" && codecs[1].is_null() {
             let sharding = &codecs[0]["configuration"];
             let inner = chunk_shape(&sharding["chunk_shape"], &shape)?;
-            let index = encoding(&sharding["index_codecs"], shape.len())?;
+            let index = encoding(&sharding["index_codecs"], shape.len() + 1)?;
             let divides = chunk.iter().zip(&inner).all(|(outer, inner)| outer % inner == 0);
-            if !divides || index.big_endian || index.codec.is_some() {
+            if !divides || index.big_endian || index.codec.is_some() || index.order.is_some() {
                 return Err(unsupported("sharding", sharding));
             }
             let index_first = sharding["index_location"] == "start";
@@ -211,6 +220,14 @@ fn encoding(codecs: &Value, rank: usize) -> Result<Encoding, String> {
         match name_of(codec).as_str() {
             // It leaves a 1-D array as it is.
             Some("transpose") if rank == 1 => {}
+            Some("transpose") if found.order.is_none() => {
+                let order = &codec["configuration"]["order"];
+                let has_all = |axes: &Vec<usize>| {
+                    axes.len() == rank && (0..rank).all(|axis| axes.contains(&axis))
+                };
+                let axes = serde_json::from_value(order.clone()).ok().filter(has_all);
+                found.order = Some(axes.ok_or_else(|| unsupported("order", order))?);
+            }
             Some("bytes") => found.big_endian = codec["configuration"]["endian"] == "big",
             Some("crc32c") if !found.checksum => found.checksum = true,
             _ if found.checksum || found.codec.is_some() => {

@@ -41,7 +41,7 @@ impl Epoch {
             before = end;
         }
         let shuffler = shuffler.map(|mut rng| Rng::with_seed(rng.u64(..) ^ rank));
-        let batches = rows.div_ceil(world_size).div_ceil(size);
+        let batches = options.batches_in(rows);
         Self { rows: all, size, share: own.end - own.start, batches, given: 0, shuffler }
     }
 

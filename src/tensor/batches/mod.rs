@@ -19,11 +19,14 @@ use epoch::Epoch;
 
 use super::{Origin, Tensor};
 use crate::{
-    DType, Descriptor, Detail, EncodeOptions, Error, Format, Result, Watcher, system::memory,
+    DType, Descriptor, Detail, EncodeOptions, Error, Format, Result, Watcher,
+    system::{memory, recycle::Recycling},
 };
 
 /// The bytes of a chunk of rows, unless the file's own chunks are large beside that.
 const CHUNK_BYTES: u64 = 1 << 20;
+/// Beside a buffer's, the memory of finished batches that is kept for the next ones.
+const BATCHES_BYTES: u64 = 256 << 20;
 /// A buffer has at least so many chunks.
 const LEAST_CHUNKS: u64 = 16;
 
@@ -63,6 +66,11 @@ impl BatchOptions {
     pub fn with_buffer(self, bytes: u64) -> Self {
         Self { buffer: bytes, ..self }
     }
+
+    /// The batches that each rank gets of so many `rows`.
+    fn batches_in(&self, rows: u64) -> u64 {
+        rows.div_ceil(self.world_size).div_ceil(self.size)
+    }
 }
 
 /// Some rows of a tensor.
@@ -92,6 +100,8 @@ pub struct Batches {
     left: u64,
     /// The reading thread stops when it is the last to have this.
     alive: Arc<()>,
+    /// From the first batch to the last.
+    recycling: Option<Recycling>,
 }
 
 struct Reader {
@@ -128,8 +138,8 @@ impl Tensor {
         memory::reserve(u128::from(rows) * 64, "the order of the rows")?;
         let (sender, loaded) = sync_channel(0);
         let start = Some((Reader { tensor: self.clone(), options: options.clone() }, sender));
-        let left = rows.div_ceil(world_size).div_ceil(size);
-        Ok(Batches { start, loaded, current: None, left, alive: Arc::default() })
+        let left = options.batches_in(rows);
+        Ok(Batches { start, loaded, current: None, left, alive: Arc::default(), recycling: None })
     }
 }
 
@@ -217,6 +227,8 @@ impl Reader {
 impl Batches {
     fn advance(&mut self) -> Result<Minibatch> {
         if let Some((reader, sender)) = self.start.take() {
+            self.recycling =
+                Some(Recycling::new(reader.options.buffer.saturating_add(BATCHES_BYTES)));
             let alive = self.alive.clone();
             let read = move || {
                 reader.run(&sender, alive).or_else(|error| sender.send(Err(error)).map_err(drop))
@@ -243,6 +255,7 @@ impl Iterator for Batches {
     type Item = Result<Minibatch>;
 
     fn next(&mut self) -> Option<Self::Item> {
+        self.recycling.take_if(|_| self.left == 0);
         self.left = self.left.checked_sub(1)?;
         Some(self.advance().inspect_err(|_| self.left = 0))
     }

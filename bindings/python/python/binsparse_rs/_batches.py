@@ -106,4 +106,6 @@ class Batches:
         format = "csr" if len(handle.shape) == 2 else "coo"
         if self._device is not None:
             return _to_torch.to_torch(handle, self._device, self._sparse and format), rows
-        return _export.to_scipy(handle, format, True) if self._sparse else handle.dense(None), rows
+        if self._sparse:
+            return _export.to_scipy(handle, format, True), rows
+        return _export.dense_bits(_export.as_values(handle)), rows

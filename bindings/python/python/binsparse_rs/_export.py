@@ -45,14 +45,22 @@ class Layout:
 _NAMED = {"CSR": Layout("gcxs", (0,)), "CSC": Layout("gcxs", (1,))}
 
 
+def as_values(handle: Handle) -> Handle:
+    """The values, in a type that NumPy has. A needless cast would hide sums that overflow."""
+    is_so = handle.element_type == handle.dtype and not handle.is_quantized
+    return handle if is_so else handle.astype(handle.dtype)
+
+
+def dense_bits(handle: Handle) -> NDArray[Any]:
+    """Elements of whole bytes, in memory that an epoch of batches can use again."""
+    return handle.dense_bytes().view(carrier(handle.element_type)).reshape(handle.shape)
+
+
 def _encoded(handle: Handle, format: str | None) -> tuple[Handle, bool, Layout]:
     """The tensor with its view applied, both triangles, and values of a type that NumPy has."""
     if handle.dtype == "float16":
         raise RequestError('SciPy and PyData/Sparse lack float16; use `astype("float32")` first')
-    # A needless cast would hide that the values are sums that overflow.
-    if handle.element_type != handle.dtype or handle.is_quantized:
-        handle = handle.astype(handle.dtype)
-    handle, is_new = handle.encode(format)
+    handle, is_new = as_values(handle).encode(format)
     return handle, is_new, Layout.nearest(handle)
 
 

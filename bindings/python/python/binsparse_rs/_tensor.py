@@ -4,7 +4,6 @@ import json
 import operator
 from collections.abc import Callable, Mapping
 from copy import deepcopy
-from functools import lru_cache
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -28,7 +27,7 @@ GivenDescriptor: TypeAlias = Mapping[str, Any] | str | PathLike[str] | None
 Call: TypeAlias = tuple[str, tuple[Any, ...]]
 """A method of the core's tensor, and its arguments."""
 Source: TypeAlias = tuple[Callable[..., "Tensor"], tuple[Any, ...]]
-"""The function that made a tensor, such as `_open`, and its arguments."""
+"""The function that made a tensor, such as `_reopen`, and its arguments."""
 
 
 class Opening(NamedTuple):
@@ -79,11 +78,23 @@ def open(
 
 def _open(opening: Opening) -> "Tensor":
     handle = _core.open(opening.path, opening)
-    return Tensor(handle, (_open, (opening._replace(version=handle.file_version),)), ())
+    return Tensor(handle, (_reopen, (opening._replace(version=handle.file_version),)), ())
 
 
-_last_opened = lru_cache(1)(_open)
-"""A deflated member is inflated whole, so a worker keeps it for its next task on that file."""
+_kept: dict[object, "Tensor"] = {}
+"""The last tensor that was dear to open, by its opening and the state of its file."""
+
+
+def _reopen(opening: Opening) -> "Tensor":
+    """Unpickles a tensor. A worker does so for each task, and would parse or inflate it each time."""
+    file = Path(opening.path).stat()
+    key = opening, file.st_ino, file.st_size, file.st_mtime_ns, file.st_ctime_ns
+    if (tensor := _kept.get(key)) is None:
+        tensor = _open(opening)
+        _kept.clear()
+        if tensor._handle.holds_whole_arrays:
+            _kept[key] = tensor
+    return tensor
 
 
 def from_array(x: object) -> "Tensor | DeviceTensor":
@@ -144,9 +155,6 @@ def from_own_handle(handle: _core.Handle) -> "Tensor":
 def _rebuild(source: Source, calls: tuple[Call, ...]) -> "Tensor":
     function, arguments = source
     tensor = function(*arguments)
-    if function is _open and arguments[0].path.lower().endswith(".npz"):
-        # Opening it has shown that the file is still the same.
-        tensor = _last_opened(*arguments)
     for method, arguments in calls:
         tensor = tensor._then(method, *arguments)
     return tensor

@@ -11,8 +11,8 @@ from ._bytes import flat
 from ._cuda import index_of, on_device
 from ._device import DeviceTensor
 from ._errors import DeviceError, RequestError
-from ._export import Layout, stored_arrays
-from ._types import NARROW_FLOATS, carrier
+from ._export import Layout, dense_bits, stored_arrays
+from ._types import NARROW_FLOATS
 
 
 def to_device(handle: _core.Handle, device: object) -> DeviceTensor:
@@ -34,11 +34,7 @@ def to_torch(handle: _core.Handle, device: object, sparse: object) -> Any:
         return _sparse(*handle.encode(format), device, may_choose=not is_named)
     if not is_cpu(device):
         return to_device(handle, device).to_torch()
-    if handle.element_type not in NARROW_FLOATS:
-        return _on_cpu(handle.dense(None), handle.element_type)
-    bits = np.empty(handle.shape, carrier(handle.element_type))
-    handle.read_bytes(bits.reshape(-1).view(np.uint8))
-    return _on_cpu(bits, handle.element_type)
+    return _on_cpu(dense_bits(handle), handle.element_type)
 
 
 def check_cuda(device: object) -> None:
