@@ -1,4 +1,4 @@
-//! The quick way from compressed rows to CSR, CSC, BSR and COO. It sorts nothing.
+//! The quick way from compressed rows to CSR, DCSR, CSC, BSR and COO. It sorts nothing.
 
 use super::{Encoded, Job, indices::Indices, levels};
 use crate::{
@@ -15,6 +15,8 @@ use crate::{
 enum Form {
     /// Compressed rows, in blocks of this height and width.
     Rows([u64; 2]),
+    /// Those rows that have entries, with a list of them.
+    ListedRows,
     /// A list of coordinates in the order of the rows.
     Coordinates,
     Columns,
@@ -33,6 +35,9 @@ impl Form {
                 Some(Self::Rows([1, 1]))
             }
             ([Level::Dense(1), Level::Sparse(1)], _) if is_plain => Some(Self::Columns),
+            ([Level::Sparse(1), Level::Sparse(1)], _) if is_plain && keeps_order => {
+                Some(Self::ListedRows)
+            }
             ([Level::Sparse(2)], _) if is_plain && keeps_order => Some(Self::Coordinates),
             ([Level::Dense(1), Level::Sparse(1), ..], &[down, across, height, width]) => {
                 let is_tiled = target.combine_dims.as_deref()? == [[0, 2], [1, 3]] && !splits;
@@ -77,17 +82,22 @@ impl Job<'_> {
         let scratch = if form == Form::Columns { &Scratch::default() } else { self.scratch };
         let array = |name, bound| Indices::new(name, self.index_types, bound, scratch);
         let bounds = [0, 1].map(|dim| target.storage_shape[dim] - 1);
-        let mut outer = match form {
-            Form::Coordinates => array(indices_name(0), bounds[0]),
-            _ => array(pointers_name(1).unwrap_or_default(), gather.count() as u64),
-        };
+        let mut outer = array(indices_name(0), bounds[0]);
+        let mut pointers = array(pointers_name(1).unwrap_or_default(), gather.count() as u64);
+        pointers.extend(&[0], |&start| start)?;
         let (mut inner, mut values) = (array(indices_name(1), bounds[1]), Spool::new(scratch));
         let mut blocks = 0;
         let mut push = |first_row: u64, fibres: Fibres| {
             let (starts, len) = (&fibres.pointers, fibres.indices.len() as u64 / 4);
             match form {
                 Form::Coordinates => outer.extend_narrow(fibres.row_indices(first_row)?),
-                _ => outer.extend(&starts[usize::from(first_row > 0)..], |start| blocks + start),
+                Form::ListedRows => {
+                    let listed = (0..starts.len() - 1).filter(|&row| starts[row] < starts[row + 1]);
+                    let listed = Vec::from_iter(listed);
+                    outer.extend(&listed, |&row| first_row + row as u64)?;
+                    pointers.extend(&listed, |&row| blocks + starts[row + 1])
+                }
+                _ => pointers.extend(&starts[1..], |start| blocks + start),
             }?;
             blocks += len;
             inner.extend_narrow(fibres.indices)?;
@@ -121,7 +131,12 @@ impl Job<'_> {
                 )?;
             }
         }
-        outer.finish(if form == Form::Coordinates { bounds[0] } else { blocks }, encoded)?;
+        if matches!(form, Form::ListedRows | Form::Coordinates) {
+            outer.finish(bounds[0], encoded)?;
+        }
+        if form != Form::Coordinates {
+            pointers.finish(blocks, encoded)?;
+        }
         inner.finish(bounds[1], encoded)?;
         encoded.arrays.insert("values".into(), values.finish(dtype)?);
         encoded.descriptor.stored_values = blocks * size;

@@ -4,11 +4,7 @@ use bytemuck::Pod;
 use half::{f16, slice::HalfFloatSliceExt};
 use num_traits::NumCast;
 
-use crate::{
-    DType, Number,
-    format::{bits, number::Minifloat},
-    system::simd::vectorized,
-};
+use crate::{DType, Number, format::bits, system::simd::vectorized};
 
 /// Converts `len` elements into `out`. Gives the indices of those that could not be converted.
 #[inline(always)]
@@ -111,15 +107,9 @@ fn cast_finite(values: &[u8], types: [DType; 2], out: &mut [u8]) -> Option<bool>
         #[inline(always)]
         || match types {
             [DType::F32, DType::F16] => {
-                // Unlike `half`'s conversion, this is inlined. All that is too large becomes infinite.
-                const FORMAT: Minifloat = Minifloat::of(DType::F16).expect("it is one");
-                let (values, out): (&[u32], &mut [u16]) =
-                    (try_cast_slice(values).ok()?, try_cast_slice_mut(out).ok()?);
-                for (half, &bits) in out.iter_mut().zip(values) {
-                    let magnitude = (bits & !(1 << 31)).min(65536_f32.to_bits());
-                    *half = FORMAT.nearest(f32::from_bits(magnitude | bits & 1 << 31)) as u16;
-                }
-                Some(are_finite(out, INFINITIES[0]))
+                let out: &mut [f16] = try_cast_slice_mut(out).ok()?;
+                out.convert_from_f32_slice(try_cast_slice(values).ok()?);
+                Some(are_finite(cast_slice(out), INFINITIES[0]))
             }
             [DType::F16, DType::F32] => {
                 let values: &[f16] = try_cast_slice(values).ok()?;

@@ -8,6 +8,7 @@ use crate::{
     Result, cpu,
     layout::{Region, bands},
     plan::Gather,
+    system::simd::vectorized,
 };
 
 /// Measures a quantization while it runs, wherever that is. Clones share their reading.
@@ -76,7 +77,10 @@ impl Meter {
         let compare = |part: &Region| {
             let floats = |view: &Gather| cpu::to_buffer(&view.window(part));
             let (input, restored) = (floats(input)?, floats(restored)?);
-            Ok(squares(bytemuck::cast_slice(&input), bytemuck::cast_slice(&restored)))
+            Ok(vectorized(
+                #[inline(always)]
+                || squares(bytemuck::cast_slice(&input), bytemuck::cast_slice(&restored)),
+            ))
         };
         let parts: Vec<Region> =
             bands(&input.shape(), most, &[]).filter(|_| input.count() > 0).collect();
@@ -92,17 +96,22 @@ impl Meter {
 }
 
 /// The two sums of squares. Several partial sums of each let the additions overlap.
+#[inline(always)]
 fn squares(input: &[f32], restored: &[f32]) -> [f64; 2] {
-    const PARTIAL: usize = 8;
-    let mut sums = [[0.0; PARTIAL]; 2];
-    let mut add = |input: &[f32], restored: &[f32]| {
+    const PARTIAL: usize = 16;
+    #[inline(always)]
+    fn add(sums: &mut [[f64; PARTIAL]; 2], input: &[f32], restored: &[f32]) {
         for (k, (&x, &y)) in input.iter().zip(restored).enumerate() {
-            sums[0][k] += (f64::from(x) - f64::from(y)).powi(2);
-            sums[1][k] += f64::from(x).powi(2);
+            let (x, error) = (f64::from(x), f64::from(x) - f64::from(y));
+            sums[0][k] += error * error;
+            sums[1][k] += x * x;
         }
-    };
+    }
+    let mut sums = [[0.0; PARTIAL]; 2];
     let (input, restored) = (input.as_chunks::<PARTIAL>(), restored.as_chunks::<PARTIAL>());
-    input.0.iter().zip(restored.0).for_each(|(input, restored)| add(input, restored));
-    add(input.1, restored.1);
+    for (input, restored) in input.0.iter().zip(restored.0) {
+        add(&mut sums, input, restored);
+    }
+    add(&mut sums, input.1, restored.1);
     sums.map(|sums| sums.iter().sum())
 }

@@ -74,7 +74,7 @@ fn both_ways_agree(rng: &mut Rng) -> Result<()> {
     }
     assert!(*quick.to_dense(&Device::Cpu)?.values == *general.to_dense(&Device::Cpu)?.values);
 
-    let named = Format::Named(pick(rng, &["COOR", "COOC"]));
+    let named = Format::Named(pick(rng, &["COOR", "COOC", "DCSR", "DCSC"]));
     let format = if random::chance(rng, 20) { named } else { compressed(rng, quick.shape())? };
     let (found, expected) =
         (quick.encode(&format.clone().into())?, general.encode(&format.clone().into())?);

@@ -149,10 +149,13 @@ impl Tensor {
     }
 
     /// The tensor's `gather`, or a quicker one. Across the stored order each band would scan all the
-    /// indices, so the CPU sorts the entries once if there are several bands and the entries fit in one.
+    /// indices, so the CPU puts the entries in order once, if they fit in one band. Compressed columns
+    /// need only be counted for that, which pays even for a single band.
     fn in_output_order(&self, gather: Gather, device: &Device) -> Result<Gather> {
         /// About as many 32-bit entries as can be sorted in the memory of one band.
         const MOST_ENTRIES: u128 = 1 << 23;
+        /// So many stay in the cache, in whatever order they are written.
+        const FEW_ELEMENTS: u128 = 1 << 20;
         let layers = gather.layers();
         let entries = layers.iter().map(|layer| {
             layer.layout.repeats().saturating_mul(self.descriptor().stored_values.into())
@@ -160,7 +163,14 @@ impl Tensor {
         let few = entries.fold(0, u128::saturating_add).saturating_mul(gather.words().into())
             <= MOST_ENTRIES;
         let listed = gather.storage.is_sparse() && gather.storage.formula.is_none();
-        if !(matches!(device, Device::Cpu) && listed && few && cpu::rescans(&gather)) {
+        if !(matches!(device, Device::Cpu) && listed && few) {
+            return Ok(gather);
+        }
+        let stored = self.descriptor().stored_values;
+        let columns = gather.as_rows().filter(|_| gather.count() > FEW_ELEMENTS);
+        if columns.is_some_and(|columns| columns.is_turned && columns.shape()[1] <= stored) {
+            return self.encode(&Format::Named("CSR").into())?.elements(device);
+        } else if !cpu::rescans(&gather) {
             return Ok(gather);
         }
         let rows = self.then(Step::Reshape(vec![gather.count() as u64]));

@@ -1,0 +1,136 @@
+//! The arguments of the gather kernel.
+
+use binsparse_kernels::{
+    CUBE_UNITS,
+    across::{BoxesLaunch, LANES},
+    gather::{RowsLaunch, SecondArgs, gather},
+    index::ListsLaunch,
+};
+use cubecl::server::Handle;
+
+use super::{Launch, Placement, VECTOR_WORDS, widest_chunk};
+use crate::{
+    Gpu,
+    gpu::{
+        arguments::{self, GIVEN, buffer, cube, cubes, fill_words},
+        input::bind,
+        upload::Inputs,
+    },
+    layout::{Layout, Program, count},
+};
+
+/// The chunks that a unit of the gather kernel writes. Two halve the cost of loading the arguments.
+const CHUNKS_PER_UNIT: u32 = 2;
+/// The same where it has the loads of all of them under way at once.
+const ALIGNED_CHUNKS_PER_UNIT: u32 = 4;
+
+/// The layouts of a gather, over an output of so many `rows`. Unless rows are padded, that is one.
+pub(super) struct Programs {
+    rows: u64,
+    layers: Vec<Program>,
+    triangle: Option<Program>,
+    operands: Vec<Program>,
+    /// The index lists of all of them.
+    lists: Option<Handle>,
+    /// Whether chunks of four words can take the kernel's short way for whole rows.
+    aligned: bool,
+    /// The same for a transposed matrix. See [`Inputs::words_down`].
+    words_down: Option<u32>,
+}
+
+impl Programs {
+    pub fn new(gpu: &Gpu, inputs: &Inputs, placement: Placement, bits: u64) -> Self {
+        let shape = inputs.layers[0].layout.shape();
+        let rows = placement.pitch.map_or(1, |_| count(&shape[..shape.len() - 1]) as u64);
+        let program = |layout: &Layout| layout.flattened(rows).program();
+        let layers = inputs.layers.iter().map(|input| program(&input.layout)).collect();
+        let operands = inputs.formula.iter().flat_map(|formula| formula.operands.operands());
+        let operands = operands.map(|(_, operand)| program(&operand.input.layout)).collect();
+        let triangle = inputs.triangle.as_ref().map(program);
+        let aligned = inputs.is_aligned(u64::from(32 * VECTOR_WORDS) / bits, placement.start);
+        let mut all = Self {
+            rows,
+            layers,
+            triangle,
+            operands,
+            lists: None,
+            aligned,
+            words_down: inputs.words_down(placement.start),
+        };
+        let programs = all.layers.iter_mut().chain(&mut all.triangle).chain(&mut all.operands);
+        let lists = Program::join_lists(programs);
+        Self { lists: (!lists.is_empty()).then(|| gpu.send(&lists)), ..all }
+    }
+}
+
+impl Launch {
+    pub(super) fn gather(
+        &self,
+        gpu: &Gpu,
+        programs: &Programs,
+        output: &Handle,
+        faults: Option<&Handle>,
+    ) {
+        let Self { inputs, fixed, .. } = self;
+        let Programs { rows, layers, triangle, operands, lists, aligned, words_down } = programs;
+        let (output, margin) = bind(output, self.placement.start, self.bits);
+        let width = widest_chunk(&output);
+        let aligned = *aligned && width == VECTOR_WORDS;
+        let source = |layer: usize| fixed.source(&inputs.layers[layer], &layers[layer]);
+        let second = match (triangle, inputs.formula.as_ref().zip(faults)) {
+            (_, Some((formula, faults))) => SecondArgs::Formula(formula.for_gather(
+                *fixed,
+                operands,
+                aligned,
+                inputs.dtype,
+                faults,
+            )),
+            (Some(triangle), None) => SecondArgs::Mirror(source(0), fixed.program(triangle)),
+            (None, None) => SecondArgs::Nothing,
+        };
+        let columns = count(inputs.layers[0].layout.shape()) as u64 / rows;
+        let pitch = self.placement.pitch.filter(|_| *rows > 1);
+        let total = pitch.map_or(columns, |pitch| rows * pitch);
+        let mut per_unit = if aligned { ALIGNED_CHUNKS_PER_UNIT } else { CHUNKS_PER_UNIT };
+        // After the margin, the window may start inside a chunk, and so touch one more.
+        let chunks = (total * self.bits).div_ceil(32 * u64::from(width)) + 1;
+        let mut cube_count = chunks.div_ceil((per_unit * CUBE_UNITS).into());
+        let boxes = words_down.filter(|_| width == VECTOR_WORDS).map(|shared_words| {
+            let (codes, shape) = (&inputs.layers[0], inputs.layers[0].layout.shape());
+            per_unit = 32 * VECTOR_WORDS / codes.bits;
+            let (row_chunks, down) =
+                ((shape[1] * self.bits / 128) as u32, shape[0] as u32 / per_unit);
+            let row_cubes = row_chunks.div_ceil(LANES).into();
+            cube_count = row_cubes * u64::from(down.div_ceil(CUBE_UNITS / LANES));
+            BoxesLaunch::new(
+                buffer(&codes.data, 4),
+                row_chunks,
+                GIVEN.divisor(row_cubes),
+                down,
+                shared_words,
+            )
+        });
+        let pitch = pitch.map(|pitch| GIVEN.divisor(pitch)).into();
+        let (margin, total, columns) = (GIVEN.number(margin), total as u32, columns as u32);
+        let rows = RowsLaunch::new(margin, total, columns, pitch, per_unit, aligned, boxes.into());
+
+        let (values, output) = (source(layers.len() - 1), arguments::output(&output, width));
+        // SAFETY: reads are clamped to their buffers, and writes end with the window, which
+        // lies in the output.
+        unsafe {
+            gather::launch_unchecked(
+                gpu.client(),
+                cubes(cube_count),
+                cube(),
+                values,
+                second,
+                ListsLaunch::new(lists.as_ref().map(|lists| buffer(lists, 1)).into()),
+                rows,
+                fill_words(inputs.fill, inputs.dtype),
+                output,
+                self.bits as u32,
+                width as usize,
+            );
+        }
+    }
+}
