@@ -135,12 +135,13 @@ impl FormulaInput {
         DecoderLaunch::new(tables.into(), buffer(faults, 1), opaque_zero, formula)
     }
 
-    /// The operands for the gather kernel, which finds them by these `programs`.
+    /// The operands for the gather kernel, which finds them by these `programs`. They are `shared` if
+    /// all values of a run have the same.
     pub fn for_gather(
         &self,
         fixed: Fixed,
         programs: &[Program],
-        aligned: bool,
+        shared: bool,
         values: DType,
         faults: &Handle,
     ) -> OperandsLaunch {
@@ -150,8 +151,6 @@ impl FormulaInput {
                 GIVEN.number(operand.per_block),
             )
         });
-        let shared = aligned
-            || programs.iter().all(|program| program.step.is_none_or(|(_, stride)| stride == 0));
         OperandsLaunch::new(operands.collect(), self.decoder(values, faults), shared)
     }
 

@@ -77,9 +77,10 @@ impl Meter {
         let compare = |part: &Region| {
             let floats = |view: &Gather| cpu::to_buffer(&view.window(part));
             let (input, restored) = (floats(input)?, floats(restored)?);
+            let [input, restored] = [&input, &restored].map(|bytes| bytemuck::cast_slice(bytes));
             Ok(vectorized(
                 #[inline(always)]
-                || squares(bytemuck::cast_slice(&input), bytemuck::cast_slice(&restored)),
+                || [squares(input, restored, |x, y| x - y), squares(input, restored, |x, _| x)],
             ))
         };
         let parts: Vec<Region> =
@@ -95,23 +96,20 @@ impl Meter {
     }
 }
 
-/// The two sums of squares. Several partial sums of each let the additions overlap.
+/// The sum of the squares of a `term` of each pair. Several partial sums let the additions overlap.
 #[inline(always)]
-fn squares(input: &[f32], restored: &[f32]) -> [f64; 2] {
+fn squares(input: &[f32], restored: &[f32], term: impl Fn(f64, f64) -> f64) -> f64 {
     const PARTIAL: usize = 16;
-    #[inline(always)]
-    fn add(sums: &mut [[f64; PARTIAL]; 2], input: &[f32], restored: &[f32]) {
-        for (k, (&x, &y)) in input.iter().zip(restored).enumerate() {
-            let (x, error) = (f64::from(x), f64::from(x) - f64::from(y));
-            sums[0][k] += error * error;
-            sums[1][k] += x * x;
+    let mut sums = [0.0; PARTIAL];
+    let mut add = |input: &[f32], restored: &[f32]| {
+        for (sum, (&x, &y)) in sums.iter_mut().zip(input.iter().zip(restored)) {
+            *sum += term(x.into(), y.into()).powi(2);
         }
-    }
-    let mut sums = [[0.0; PARTIAL]; 2];
+    };
     let (input, restored) = (input.as_chunks::<PARTIAL>(), restored.as_chunks::<PARTIAL>());
     for (input, restored) in input.0.iter().zip(restored.0) {
-        add(&mut sums, input, restored);
+        add(input, restored);
     }
-    add(&mut sums, input.1, restored.1);
-    sums.map(|sums| sums.iter().sum())
+    add(input.1, restored.1);
+    sums.iter().sum()
 }

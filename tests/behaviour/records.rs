@@ -105,6 +105,7 @@ fn whole_chunks_have_the_same_values_on_every_device() -> Result<()> {
         (&Record::Q8_0, DType::F32),
         (&Record::TQ2_0, DType::F16),
         (&Record::Q2_K, DType::F32),
+        (&Record::IQ4_XS, DType::F32),
     ];
     let devices = devices();
     // Without a mask, some scales are infinite, NaN or subnormal.
@@ -115,7 +116,10 @@ fn whole_chunks_have_the_same_values_on_every_device() -> Result<()> {
         fastrand::Rng::with_seed(3).fill(&mut bytes);
         bytes.iter_mut().for_each(|byte| *byte &= mask);
         let matrix = Tensor::from_records(bytes, [40, 512], record)?.astype(dtype)?;
-        let turned = [matrix.permute([1, 0])?, matrix.slice([8.., 256..])?.permute([1, 0])?];
+        // In rows of 160, neighbours down a column share a scale only now and then.
+        let ragged = matrix.reshape([128, 160])?.permute([1, 0])?;
+        let turned =
+            [matrix.permute([1, 0])?, matrix.slice([8.., 256..])?.permute([1, 0])?, ragged];
         for view in turned.into_iter().chain([matrix]) {
             let value = |(bits, _)| canonical(oracle::value(dtype, bits));
             let on = |device| view.to_dense(device).ok().map(|all| oracle::cells(&all).mapv(value));

@@ -29,8 +29,11 @@ def test_a_worker_reads_a_whole_file_once_for_all_its_tasks(path):
     values = np.random.default_rng(0).random((100, 2000))
     options = {"format": "csr", "compress": 1 if "deflated" in path else None}
     bsp.save(path, values, **options)
+    bsp.save("other.npy", np.ones(3))
+    other = pickle.dumps(bsp.open("other.npy"))
     task, before = pickle.dumps(bsp.open(path)), bytes_read()
     for row in range(20):
+        assert pickle.loads(other).shape == (3,)
         assert (pickle.loads(task)[row].to_numpy() == values[row]).all()
     assert bytes_read() - before < 3 * Path(path).stat().st_size
     bsp.save(path, -values, **options)

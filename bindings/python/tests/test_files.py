@@ -159,3 +159,14 @@ def test_the_users_keys_are_not_lost_to_a_file_for_scipy():
     with pytest.raises(bsp.RequestError, match='would drop "epoch"'):
         bsp.save("a.npz", bsp.open("a.npz"), library="scipy")
     assert bsp.open("a.npz").descriptor["epoch"] == 12
+
+
+@pytest.mark.parametrize("compression", [None, "gzip"])
+def test_chunks_that_were_never_written_are_zeros(compression):
+    expected = np.zeros((40, 50), np.float32)
+    expected[:10] = 7
+    with h5py.File("holes.h5", "w") as file:
+        options = {"chunks": (10, 50), "fill_time": "never", "compression": compression}
+        file.create_dataset("values", expected.shape, np.float32, **options)[:10] = 7
+    t = bsp.open("holes.h5", descriptor=bsp.from_array(expected).descriptor)
+    assert_array_equal(t.to_numpy(out=np.ones_like(expected)), expected)

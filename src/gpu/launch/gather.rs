@@ -75,13 +75,17 @@ impl Launch {
         let Programs { rows, layers, triangle, operands, lists, aligned, words_down } = programs;
         let (output, margin) = bind(output, self.placement.start, self.bits);
         let width = widest_chunk(&output);
-        let aligned = *aligned && width == VECTOR_WORDS;
+        let words_down = words_down.filter(|_| width == VECTOR_WORDS);
+        let aligned = *aligned && width == VECTOR_WORDS && words_down.is_none();
+        let stands_still = |program: &Program| program.step.is_none_or(|(_, stride)| stride == 0);
+        // A box is not cut into runs, so each of its columns may have operands of its own.
+        let shared = words_down.is_none() && (aligned || operands.iter().all(stands_still));
         let source = |layer: usize| fixed.source(&inputs.layers[layer], &layers[layer]);
         let second = match (triangle, inputs.formula.as_ref().zip(faults)) {
             (_, Some((formula, faults))) => SecondArgs::Formula(formula.for_gather(
                 *fixed,
                 operands,
-                aligned,
+                shared,
                 inputs.dtype,
                 faults,
             )),
@@ -95,7 +99,7 @@ impl Launch {
         // After the margin, the window may start inside a chunk, and so touch one more.
         let chunks = (total * self.bits).div_ceil(32 * u64::from(width)) + 1;
         let mut cube_count = chunks.div_ceil((per_unit * CUBE_UNITS).into());
-        let boxes = words_down.filter(|_| width == VECTOR_WORDS).map(|shared_words| {
+        let boxes = words_down.map(|shared_words| {
             let (codes, shape) = (&inputs.layers[0], inputs.layers[0].layout.shape());
             per_unit = 32 * VECTOR_WORDS / codes.bits;
             let (row_chunks, down) =

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use rust_hdf5::{
-    FilterPipeline, H5Dataset, Hdf5Error, StorageLayout,
+    FillTime, FillValue, FilterPipeline, H5Dataset, Hdf5Error, StorageLayout,
     format::messages::filter::{FILTER_DEFLATE, FILTER_SHUFFLE, reverse_filters_masked_into},
 };
 
@@ -41,8 +41,16 @@ pub(super) fn open(source: &Arc<Source>, name: &str, data: H5Dataset) -> Result<
     })?;
     let size = dtype.bytes(1) as u128;
     let total = u128::from(len) * size;
-    let dataset =
-        Dataset { source: source.clone(), name: name.into(), data, dtype, shape: shape.clone() };
+    let fills_holes = !matches!(data.fill_time(), Ok(FillTime::Never))
+        && !matches!(data.fill_value(), Ok(FillValue::Undefined));
+    let dataset = Dataset {
+        source: source.clone(),
+        name: name.into(),
+        data,
+        dtype,
+        shape: shape.clone(),
+        fills_holes,
+    };
     let bytes: Arc<dyn Bytes> = match dataset.data.chunk_dims().as_deref() {
         None => {
             check_written(format_args!("{name:?}"), total, source.len)?;
@@ -76,6 +84,9 @@ struct Dataset {
     data: H5Dataset,
     dtype: DType,
     shape: Vec<u64>,
+    /// Whether the library gives a value to what was never written. If not, it leaves the caller's
+    /// memory as it was.
+    fills_holes: bool,
 }
 
 impl Dataset {
@@ -89,6 +100,9 @@ impl Dataset {
 
 impl Bytes for Dataset {
     fn read_at(&self, offset: u64, mut out: &mut [u8]) -> Result<()> {
+        if !self.fills_holes {
+            out.fill(0);
+        }
         let size = self.dtype.bytes(1) as u64;
         boxes(offset / size..(offset + out.len() as u64) / size, &self.shape).try_for_each(
             |region| {

@@ -91,8 +91,8 @@ def _reopen(opening: Opening) -> "Tensor":
     key = opening, file.st_ino, file.st_size, file.st_mtime_ns, file.st_ctime_ns
     if (tensor := _kept.get(key)) is None:
         tensor = _open(opening)
-        _kept.clear()
         if tensor._handle.holds_whole_arrays:
+            _kept.clear()
             _kept[key] = tensor
     return tensor
 
