@@ -139,21 +139,24 @@ impl Convert {
     }
 
     fn convert_all(&self, mut all: Tensors, options: &SaveOptions) -> Result<()> {
+        let is_unchosen = self.matching.is_empty() && all.len() > 1;
         // A tensor that nothing changes may be copied as it is, even if its type is not read.
         if self.values.changes_any() || !self.views.0.is_empty() {
             let (views, values) = (self.views.clone(), self.values.clone());
-            // A model's positions and masks are no weights, and a narrow float would round them.
-            let spares_integers =
-                self.matching.is_empty() && all.len() > 1 && values.makes_floats();
             all = all.map(&self.matching, move |name, tensor| {
                 let tensor = views.apply(tensor)?;
-                let is_spared =
-                    spares_integers && !tensor.is_quantized() && tensor.dtype().is_whole();
+                let is_spared = is_unchosen && values.spares(&tensor);
                 if is_spared { Ok(tensor) } else { values.apply(name, tensor) }
             })?;
         }
         signals::defer();
-        all.save(&self.output, options)
+        all.save(&self.output, options).map_err(|error| match error.detail() {
+            // What fits a model's matrices seldom fits all its tensors.
+            Some(Detail::Shape { .. } | Detail::Axis { .. }) if is_unchosen => {
+                error.with(Detail::Option { name: "matching" })
+            }
+            _ => error,
+        })
     }
 
     /// A group that serves the output need not exist in an input whose only tensor is at the root.

@@ -19,7 +19,7 @@ use clap::{CommandFactory, Parser};
 
 /// Validate, convert and load Binsparse sparse tensors.
 #[derive(Parser)]
-#[command(version, after_help = AFTER_HELP)]
+#[command(name = "binsparse", version, after_help = AFTER_HELP)]
 enum Command {
     Validate(validate::Validate),
     Inspect(inspect::Inspect),

@@ -57,8 +57,12 @@ impl Values {
         self.dtype.is_some() || self.quantize.is_some()
     }
 
-    pub fn makes_floats(&self) -> bool {
-        !self.dtype.is_some_and(DType::is_whole)
+    /// Whether this tensor of a model stays as it is, unless it is asked for by name. Positions and
+    /// masks would be rounded by a narrow float. Norms and biases are small, and nobody quantizes them.
+    pub fn spares(&self, tensor: &Tensor) -> bool {
+        let is_whole = !tensor.is_quantized() && tensor.dtype().is_whole();
+        is_whole && !self.dtype.is_some_and(DType::is_whole)
+            || self.quantize.is_some() && tensor.shape().len() < 2
     }
 
     /// `name` tells the tensor from others in the report.
@@ -83,8 +87,11 @@ impl Values {
         let meters = self.meters.lock().unwrap_or_else(PoisonError::into_inner);
         let percent = |(_, meter): &Measured| 100.0 * meter.relative_error();
         let worst = meters.iter().max_by(|a, b| percent(a.1).total_cmp(&percent(b.1)));
-        let Some((codes, (name, measured @ (shape, meter)))) = self.quantize.zip(worst) else {
-            return;
+        let Some(codes) = self.quantize else { return };
+        let Some((name, measured @ (shape, meter))) = worst else {
+            return terminal::message(
+                "note: nothing was quantized, as vectors and integers are spared (--match)",
+            );
         };
         let blocks = match meter.block() {
             None => return,

@@ -35,7 +35,7 @@ impl Format {
     }
 
     pub(crate) fn for_shape(&self, shape: &[u64]) -> Result<Descriptor> {
-        match self {
+        let descriptor = match self {
             Self::Named("COO") => Ok(Descriptor::coo(shape, ANY, 0)),
             Self::Named("DENSE") => Ok(Descriptor::dense(shape, ANY, false)),
             Self::Named(name) => Descriptor::named(name, shape.into(), ANY, 0),
@@ -47,7 +47,8 @@ impl Format {
                     model.shape
                 ))
             }),
-        }
+        };
+        descriptor.map_err(|error| error.with(crate::Detail::Shape { shape: shape.into() }))
     }
 }
 

@@ -61,7 +61,8 @@ impl DeviceName {
             #[cfg(not(all(feature = "gpu", feature = "cuda")))]
             _ => {
                 let feature = if matches!(self, Self::Cuda(_)) { "cuda" } else { "gpu" };
-                let why = format!("this build lacks that GPU; build with the `{feature}` feature");
+                let why =
+                    format!("this build lacks the `{feature}` feature, which that device needs");
                 Err(Error::device(why).with(crate::Detail::NoDevice))
             }
         }

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use super::save::Job;
 use crate::{
-    Buffer, CheckpointPacking, DType, Dense, Device, Error, Formula, Grid, Result, Role,
+    Buffer, CheckpointPacking, DType, Dense, Detail, Device, Error, Formula, Grid, Result, Role,
     SaveOptions, Tensor, Unit, cpu,
     format::bits,
     io::{Outgoing, Shipment, checkpoint, put, safetensors::Writer},
@@ -19,6 +19,9 @@ use crate::{
 };
 
 const LONGEST_USUAL_GROUP: u64 = 128;
+/// How the names of embeddings end in transformers, which would make up random weights for a packed one.
+const EMBEDDINGS: [&str; 7] =
+    ["embed_tokens", "embed_positions", "embed_in", "embedding", "embeddings", ".wte", ".wpe"];
 
 pub(super) fn write_folder(
     job: &Job,
@@ -42,7 +45,7 @@ pub(super) fn write_folder(
                     _ => Err(Error::request(
                         "a folder holds plain tensors, or those of the packing compressed-tensors; ask \
                          for that, convert to a dense float type, or write to a .safetensors file",
-                    )),
+                    ).with(Detail::Option { name: "packing" })),
                 };
                 match packing {
                     None => return job.parcel(index, tensor, &mut add),
@@ -52,8 +55,10 @@ pub(super) fn write_folder(
                     }
                     Some(CheckpointPacking::CompressedTensors) => {}
                 }
-                let unnamed = || inexact("its name does not end in .weight");
-                let module = module.ok_or_else(unnamed)?;
+                let module = module.ok_or_else(|| no_layer("its name does not end in .weight"))?;
+                if EMBEDDINGS.iter().any(|end| module.ends_with(end)) {
+                    return Err(no_layer("it is an embedding"));
+                }
                 let scheme = Layer::new(tensor, name, writer)?.write()?;
                 match schemes.iter_mut().find(|(known, _)| *known == scheme) {
                     Some((_, modules)) => modules.push(module),
@@ -76,7 +81,10 @@ fn config(schemes: Vec<(Value, Vec<&str>)>, plain: Vec<&str>, old: &Value) -> Re
     );
     activations.dedup();
     if activations.len() > 1 {
-        return Err(inexact("the activations of its layers are quantized in different ways"));
+        return Err(Error::request(
+            "the activations of the layers are quantized in different ways, and one way is written; \
+             a .safetensors file holds these tensors",
+        ));
     }
     let [inputs, outputs] = activations.pop().unwrap_or([&Value::Null; 2]);
     let is_uniform = schemes.iter().all(|(scheme, _)| scheme["format"] == schemes[0].0["format"]);
@@ -118,6 +126,14 @@ fn inexact(why: impl std::fmt::Display) -> Error {
     ))
 }
 
+/// Refuses a tensor that no way of quantizing would help.
+fn no_layer(why: &str) -> Error {
+    Error::request(format!(
+        "only linear layers are packed as compressed-tensors, and {why}; quantize only those, by a \
+         glob such as '*_proj.weight', convert this to a float type, or write to a .safetensors file"
+    ))
+}
+
 /// A quantized matrix on its way to the file.
 struct Layer<'a, 'b> {
     name: &'a str,
@@ -132,7 +148,7 @@ struct Layer<'a, 'b> {
 impl<'a, 'b> Layer<'a, 'b> {
     fn new(tensor: &Tensor, name: &'a str, writer: &'a mut Writer<'b>) -> Result<Self> {
         let &[rows @ 1..=u64::MAX, columns @ 1..=u64::MAX] = tensor.shape() else {
-            return Err(inexact("it is no matrix with elements"));
+            return Err(no_layer("it is no matrix with elements"));
         };
         let Parts { elements: codes, formula } = tensor.parts(&Device::Cpu, true)?;
         let (formula, shape) = (formula.unwrap_or_default(), [rows, columns]);
@@ -288,6 +304,9 @@ impl<'a, 'b> Layer<'a, 'b> {
             (Some(DType::F8E4M3), _) if is_alone => (16, Some(1.0)),
             (Some(DType::U8), Some(table)) if is_alone && let Some(global) = divisor_of(table) => {
                 (16, Some(global))
+            }
+            (Some(DType::F8E4M3), _) if self.formula.get(Role::ScaleScales).is_some() => {
+                return Err(inexact("its scales have a factor, where that library has a divisor"));
             }
             _ => {
                 return Err(inexact(

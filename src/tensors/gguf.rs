@@ -153,6 +153,9 @@ fn record_of(
     {
         return Ok((number, record));
     }
+    // The presets have blocks of 32 too.
+    let fits_preset = shape.last().is_some_and(|row| row.is_multiple_of(Record::Q4_0.elements));
+    let mend = if fits_preset { mend } else { "keep it in a float type" };
     Err(Error::request(format!(
         "{name} needs whole blocks of {elements} along the last axis of {shape:?}; cut that axis at \
          multiples of {elements}, write to .safetensors, or {mend}"

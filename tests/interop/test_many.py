@@ -228,6 +228,18 @@ def test_a_float_type_spares_integers_unless_they_are_named(cli):
     assert_model("b.safetensors", MODEL | {"steps": np.array(7, np.float16)})
 
 
+def test_quantizing_spares_vectors_unless_they_are_named(cli):
+    save_file(MODEL, "a.safetensors")
+    convert = "convert", "a.safetensors", "b.safetensors"
+    cli(*convert, "--quantize", "q8_0")
+    before, after = listed(cli, "a.safetensors"), listed(cli, "b.safetensors")
+    assert [name for name in MODEL if before[name] != after[name]] == ["a.weight"]
+    cli(*convert, "--quantize", "q8_0", "--match", "*.bias")
+    assert listed(cli, "b.safetensors")["a.bias"] != before["a.bias"]
+    for misfit in (["--format", "bsr:4x4"], ["--format", "csr"], ["--slice", ":,:8"]):
+        assert "(--match)" in cli(*convert, *misfit, status=1)
+
+
 def test_a_config_is_not_dropped_with_the_old_weights(cli):
     checkpoint(MODEL)
     save_file(MODEL, "a.safetensors")

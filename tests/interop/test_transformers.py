@@ -32,6 +32,8 @@ def test_logits_equal_those_of_the_dequantized_weights(cli, attention, mlp, dtyp
     packing = "--packing", "compressed-tensors"
     first = "convert", "model", "model/", "--match", ATTENTION, "--quantize", *attention.split()
     assert "compressed-tensors" in cli(*first, status=1)
+    everything = "convert", "model", "all/", "--quantize", "q4_0", *packing
+    assert "it is an embedding" in cli(*everything, status=1)
     cli(*first, *packing)
     cli("convert", "model", "packed", "--match", MLP, "--quantize", *mlp.split(), *packing)
     cli("convert", "packed", "plain/", "--dtype", "float32")

@@ -232,7 +232,7 @@ impl SaveOptions {
             Output::Array => self.check_no_descriptor(path).and(self.check_no_container(path)),
             Output::MatrixMarket => Err(Error::request(format!(
                 "cannot write {path:?}: Matrix Market is not written a band at a time; convert \
-                 the tensor to it with the format DMATC"
+                 the tensor to it with the format `dense`"
             ))),
             _ => self.check_container(path),
         }
@@ -319,7 +319,7 @@ impl SaveOptions {
                 return Err(refuse(format!("the key {name:?} is the descriptor's own")));
             }
             let value = text.parse().map_err(|error| {
-                refuse(format!("the value of the key {name:?} is not JSON: {error}"))
+                refuse(format!("the value of the key {name:?} is not JSON, where text has double quotes: {error}"))
             })?;
             descriptor.user_keys.insert(name.clone(), value);
             descriptor.user_key_text.insert(name.clone(), text.clone());

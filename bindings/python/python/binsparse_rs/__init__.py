@@ -9,7 +9,7 @@ import numpy as np
 
 from . import _core
 from ._batches import Batches
-from ._core import Meter
+from ._core import Meter, __version__
 from ._cuda import empty_cache
 from ._device import DeviceTensor
 from ._errors import (
@@ -42,6 +42,7 @@ __all__ = [
     "Tensor",
     "Tensors",
     "TooLargeError",
+    "__version__",
     "empty_cache",
     "from_array",
     "from_packed",

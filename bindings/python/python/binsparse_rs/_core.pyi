@@ -7,6 +7,8 @@ from numpy.typing import NDArray
 from ._batches import BatchOptions
 from ._tensor import Opening
 
+__version__: str
+
 _Path: TypeAlias = str | PathLike[str]
 _Flat: TypeAlias = tuple[str, NDArray[np.uint8]]
 _Ints: TypeAlias = tuple[int, ...]

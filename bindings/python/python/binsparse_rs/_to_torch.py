@@ -43,7 +43,7 @@ def check_cuda(device: object) -> None:
 
     index_of(device)
     if not torch.backends.cuda.is_built():
-        raise DeviceError("this PyTorch is built without CUDA; install one with it")
+        raise DeviceError('this PyTorch is built without CUDA; install one with it, or say "cpu"')
 
 
 def is_cpu(device: object) -> bool:
