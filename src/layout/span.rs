@@ -162,9 +162,9 @@ impl FromStr for Span {
         match text.split(':').map(number).collect::<Option<Vec<_>>>().as_deref() {
             Some(&[start, end]) => Ok(Self { start, end, step: None }),
             Some(&[start, end, step]) => Ok(Self { start, end, step }),
-            Some(&[Some(index @ 0..i64::MAX)]) => Err(Error::request(format!(
+            Some(&[Some(index @ 0..)]) => Err(Error::request(format!(
                 "{text:?} is not a range; for that one index, say {index}:{}",
-                index + 1
+                index.unsigned_abs() + 1
             ))),
             _ => Err(Error::request(format!("{text:?} is not a range such as 2:5, 2:, : or ::-2"))),
         }
