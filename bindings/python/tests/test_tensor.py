@@ -1,5 +1,6 @@
 """The lazy tensor against NumPy, and the errors."""
 
+import importlib.metadata
 import json
 import pickle
 import re
@@ -178,3 +179,7 @@ def test_errors_have_types(cube):
     with pytest.raises(TypeError, match="not list"):
         bsp.save("cube.h5", [1])
     assert not list(Path().iterdir())
+
+
+def test_the_module_has_its_packages_version():
+    assert bsp.__version__ == importlib.metadata.version("binsparse-rs")
