@@ -11,11 +11,11 @@ use binsparse_kernels::rows::copy_rows;
 
 use super::{
     Gpu, GpuTensor, Resident,
-    arguments::{buffer, cube, cubes, output},
+    arguments::{buffer, cube, cubes, output, tile_count},
     array::{DeviceArray, padded},
-    choice::{Kernel, LAUNCH_LIMIT, TileDigit, TileSource},
+    choice::{Kernel, LAUNCH_LIMIT, Scatter, TileDigit, TileSource},
     input::BlockKeys,
-    launch::{Launch, Placement, range_table},
+    launch::{Launch, Placement, range_table, table_bytes},
     upload::Inputs,
 };
 use crate::{
@@ -57,7 +57,12 @@ impl RowWindow {
         let (inputs, own) = (launch.inputs.clone(), launch.inputs.layers[0].layout.shape());
         own[1..].starts_with(shape.get(1..)?).then_some(())?;
         let job = inputs.job(gpu, launch.placement);
-        let tiles = job.row_tiles().filter(|_| shape.len() > 1).map(|tiles| {
+        // The table of rows that are only a few bytes long is larger than the rows themselves.
+        let has_room = |plan: &Scatter| {
+            let tiles = tile_count(&plan.axes);
+            plan.sources.iter().all(|(source, _)| tiles * table_bytes(source) <= gpu.limit)
+        };
+        let tiles = job.row_tiles().filter(|plan| shape.len() > 1 && has_room(plan)).map(|tiles| {
             Launch::of(gpu, Kernel::Scatter(tiles), inputs.clone(), launch.placement, job.bits)
         });
         Some(Self { rows: first..first + own[0], inputs, tiles, bounds: OnceLock::new() })
@@ -84,10 +89,20 @@ impl RowWindow {
             return Ok(bounds);
         }
         let rows = self.rows.end - self.rows.start;
-        let tiles = vec![TileDigit { extent: rows, adds: [columns as i64, 0] }];
-        let source = TileSource { tiles, span: columns, ..TileSource::default() };
-        let table = gpu.download(&range_table(gpu, keys, &source, rows))?;
-        Ok(self.bounds.get_or_init(|| bytemuck::pod_collect_to_vec(&table)))
+        let at_once = gpu.limit / size_of::<[u32; 2]>() as u64;
+        let mut bounds = crate::system::memory::zeroed(rows, "the bounds of the rows")?;
+        for (part, first) in
+            bounds.chunks_mut(at_once as usize).zip((0..).step_by(at_once as usize))
+        {
+            let extent = part.len() as u64;
+            let tiles = vec![TileDigit { extent, adds: [columns as i64, 0] }];
+            let first = [first * columns as i64, 0, 0];
+            let source = TileSource { tiles, first, span: columns, ..TileSource::default() };
+            let table = gpu.download(&range_table(gpu, keys, &source, extent))?;
+            let part: &mut [u8] = bytemuck::cast_slice_mut(part);
+            part.copy_from_slice(&table[..part.len()]);
+        }
+        Ok(self.bounds.get_or_init(|| bounds))
     }
 }
 

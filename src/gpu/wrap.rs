@@ -11,6 +11,22 @@ use crate::{
     layout::{bytes, to_shape},
 };
 
+impl Gpu {
+    /// Fails unless kernels can use this buffer of the caller's. They load 16 bytes at once, and a
+    /// shader binds a buffer only at a multiple of the device's alignment.
+    fn admit(&self, handle: &Handle) -> Result<()> {
+        let bound = if self.is_cuda() { 1 } else { self.client.properties().memory.alignment };
+        let (offset, alignment) = (handle.offset_start.unwrap_or(0), bound.max(16));
+        if !offset.is_multiple_of(alignment) {
+            return Err(Error::request(format!(
+                "the buffer starts at byte {offset} of its memory, and this device needs a multiple \
+                 of {alignment}; start it earlier, and give the rest as the offset of a view"
+            )));
+        }
+        self.check(handle)
+    }
+}
+
 impl GpuTensor {
     /// Wraps the caller's buffer of row-major elements. It is whole words, and so is each row of a
     /// packed type, padded with zeros.
@@ -34,7 +50,7 @@ impl GpuTensor {
                 "{dtype} of shape {shape:?} needs {needed} bytes, and the buffer has {held}"
             )));
         };
-        gpu.check(&handle)?;
+        gpu.admit(&handle)?;
         Ok(Self::single(
             gpu,
             DeviceArray {
@@ -65,7 +81,7 @@ impl GpuTensor {
             let row = Strided { shape: vec![1], strides: vec![1], offset: at.offset };
             return Self::from_strided(gpu, handle, dtype, &row)?.reshape([0; 0]);
         }
-        gpu.check(&handle)?;
+        gpu.admit(&handle)?;
         let held = handle.size_in_used() / 4 * 32 / dtype.lane().bits() as u64;
         // With one byte standing for each element, a packing counts elements.
         let bytes = Packing::new(DType::U8, Unit::U8, at.shape.clone());
@@ -81,7 +97,7 @@ impl GpuTensor {
         packing: &Packing,
         formula: Option<Formula<Grid<Handle>>>,
     ) -> Result<Self> {
-        let words = |handle: &Handle| gpu.check(handle).map(|()| handle.size_in_used() / 4 * 4);
+        let words = |handle: &Handle| gpu.admit(handle).map(|()| handle.size_in_used() / 4 * 4);
         let layout = packing.layout(words(&handle)?)?;
         let shape = layout.shape();
         let array = |_, Grid { block, dtype, data, .. }: &Grid<Handle>| {

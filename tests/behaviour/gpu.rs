@@ -41,6 +41,9 @@ fn one_upload_fills_the_callers_buffer_and_nothing_around_it() -> Result<()> {
     );
     let short = GpuTensor::from_handle(&gpu, gpu.client().empty(size - 4), DType::F32, [11, 37]);
     assert!(short.unwrap_err().to_string().contains("needs 1628 bytes"));
+    let askew =
+        GpuTensor::from_handle(&gpu, gpu.client().empty(64).offset_start(4), DType::U8, [8]);
+    assert!(askew.unwrap_err().to_string().contains("starts at byte 4"));
     Ok(())
 }
 

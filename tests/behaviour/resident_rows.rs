@@ -81,6 +81,17 @@ fn sparse_rows_on_the_gpu_are_those_of_csr() -> Result<()> {
     Ok(())
 }
 
+/// Mesa's largest buffer has no room for 8 bytes for each of these rows.
+#[test]
+fn rows_may_be_shorter_than_their_entries_in_a_table() -> Result<()> {
+    let coordinates = [vec![3_u32, 16_999_999], vec![0, 1]];
+    let matrix = Tensor::from_coo([17_000_000, 2], coordinates, vec![1_u8, 2], None)?;
+    let resident = matrix.upload(&gpu())?;
+    assert_holds(&resident.take([-1, 3, 0])?, &matrix.take(0, [-1, 3, 0])?, "tall")?;
+    assert_eq!(*resident.take_sparse([-1, 0, 3])?.values.to_dense()?.values, [2, 1]);
+    Ok(())
+}
+
 #[test]
 fn a_matrix_that_no_gpu_holds_dense_still_gives_its_rows() -> Result<()> {
     let coordinates = [vec![3_u32, 999_999], vec![70_000, 5]];

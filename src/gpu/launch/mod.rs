@@ -13,7 +13,7 @@ mod tiled;
 use std::sync::OnceLock;
 
 use cubecl::server::Handle;
-pub(super) use tiled::range_table;
+pub(super) use tiled::{range_table, table_bytes};
 
 use super::{Gpu, arguments::Fixed, upload::Inputs};
 use crate::{

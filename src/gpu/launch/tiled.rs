@@ -122,6 +122,9 @@ impl Launch {
         // They are found outside the lock, as that may wait for a thread that would wait for the lock.
         let tables = tables.get().unwrap_or_else(|| {
             let found = self.inputs.layers.iter().zip(&plan.sources).map(table).collect();
+            // Another thread's calls that are made together would overtake those queued here, so the
+            // queue must pass them first. A failure shows when the result is waited for.
+            _ = gpu.together(|| Ok(()));
             tables.get_or_init(|| found)
         });
         let units = (plan.words / WORDS_PER_UNIT).clamp(LEAST_UNITS, CUBE_UNITS.into()) as u32;
@@ -187,6 +190,11 @@ impl Launch {
     }
 }
 
+/// The bytes that [`range_table`] has for each tile: a start and an end for each of its ranges.
+pub(in crate::gpu) fn table_bytes(source: &TileSource) -> u64 {
+    8 * size(&source.ranges)
+}
+
 /// Queues the search for the blocks in each key range of so many `tiles`.
 pub(in crate::gpu) fn range_table(
     gpu: &Gpu,
@@ -194,7 +202,7 @@ pub(in crate::gpu) fn range_table(
     source: &TileSource,
     tiles: u64,
 ) -> Handle {
-    let entries = 2 * tiles * size(&source.ranges);
+    let entries = tiles * table_bytes(source) / 4;
     let table = gpu.allocate(4 * entries);
     // SAFETY: the search stays below the count of keys, and the table has room for every entry.
     unsafe {
