@@ -83,7 +83,20 @@ fn run(command: Command) -> Result<Status> {
     }
 }
 
+/// A fresh process of glibc's gives freed memory back so eagerly that each band of a conversion must
+/// have its pages cleared and mapped again. These are the limits that it grows into by itself.
+#[cfg(all(target_os = "linux", target_env = "gnu"))]
+fn keep_freed_memory() {
+    // SAFETY: this only tunes the allocator, and no other thread has started yet.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 32 << 20);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 64 << 20);
+    }
+}
+
 fn main() -> ExitCode {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    keep_freed_memory();
     // Without a desktop, Mesa's layer that orders the adapters prints errors although all is well.
     if cfg!(target_os = "linux") && std::env::var_os("XDG_RUNTIME_DIR").is_none() {
         // SAFETY: no other thread has started yet.
