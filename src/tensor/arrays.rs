@@ -29,6 +29,7 @@ impl Tensor {
                 && (array.in_memory().is_some() || elements.is_none() && !codecs.is_empty())
         })
     }
+
     /// The checked arrays that [`descriptor`](Self::descriptor) implies, in the order of
     /// [`array_types`](crate::Descriptor::array_types). Those in memory are shared. For a view's arrays,
     /// [`encode`](Self::encode) it first.
