@@ -16,6 +16,7 @@ mod quantizer;
 mod regroup;
 pub(crate) mod save;
 mod summary;
+mod survey;
 
 use std::sync::Arc;
 

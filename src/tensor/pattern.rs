@@ -155,7 +155,7 @@ impl Pattern {
     pub const MOST_CELLS: usize = 1024;
 
     fn count(gather: &Gather, padded: &Padded) -> Result<Self> {
-        super::summary::check_countable(gather)?;
+        super::summary::check_countable(gather.repeated()?)?;
         let shape = padded.layout.shape();
         let last = shape.len().saturating_sub(1);
         let [down, across] = [Side::new(0..last, &shape), Side::new(last..shape.len(), &shape)];

@@ -7,11 +7,7 @@ use crate::{
     DType, Dense, Operand, Quantization, Result, Scheme, cpu,
     layout::{Layout, Step, bands, count, whole},
     plan::Gather,
-    system::simd::vectorized,
-    values::{
-        rule::{Extremes, Rule, span},
-        scheme::{Fit, not_finite},
-    },
+    values::rule::Rule,
 };
 
 /// A quantization that runs on whichever device the tensor is materialized on.
@@ -50,7 +46,7 @@ impl Quantizer {
         if let Some(known) = self.rule.get() {
             return Ok(known);
         }
-        let rule = Rule::new(&self.scheme, || self.survey())?;
+        let rule = Rule::new(&self.scheme, || self.input.survey())?;
         Ok(self.rule.get_or_init(|| rule))
     }
 
@@ -87,7 +83,7 @@ impl Quantizer {
         let (shape, mut rule, mut block) = (self.input.shape(), self.rule()?.clone(), self.block());
         // With one scale in all, a pass of its own measures the block, and then bands may cut it.
         if count(shape) > most.into() && block == shape {
-            (rule.floor, block) = (rule.recipe.fit.measure(&self.survey()?), &[]);
+            (rule.floor, block) = (rule.recipe.fit.measure(&self.input.survey()?), &[]);
         }
         bands(shape, most, block)
             .try_for_each(|band| sink(Tensor::from_dense(self.run(&band, &rule, device)?)?))
@@ -119,40 +115,5 @@ impl Quantizer {
         let Some(meter) = &self.scheme.meter else { return Ok(()) };
         meter.set_block(self.block());
         meter.compare(input, &Tensor::from_dense(codes()?)?.values(&Device::Cpu)?)
-    }
-
-    /// The greatest and the least value of the input, in a pass on the CPU.
-    fn survey(&self) -> Result<[f32; 2]> {
-        let input = self.input.settled(&Device::Cpu)?;
-        let gather = input.values(&Device::Cpu)?;
-        let measure = |bytes: &[u8]| {
-            vectorized(
-                #[inline(always)]
-                || Fit::Span.measure(bytemuck::cast_slice(bytes)),
-            )
-        };
-        let only_moves =
-            |step: &Step| matches!(step, Step::Reshape(_) | Step::Permute(_) | Step::Flip(_));
-        let shows_all_stored = input.steps.iter().all(only_moves)
-            && input.descriptor().slice.is_none()
-            && gather.mirror.is_none();
-        let mut found: Vec<Extremes> = Vec::new();
-        if shows_all_stored {
-            let layer = gather.layers()[0];
-            found = layer.walk(|batch| Ok(measure(&layer.values(&batch)?)))?;
-            if u128::from(input.descriptor().stored_values) < gather.count() {
-                found.push(Fit::Span.measure(&[f32::from_bits(gather.fill()? as u32)]));
-            }
-        } else {
-            cpu::stream(&gather, &mut |bytes, len| {
-                let floats: Vec<f32> = bytemuck::pod_collect_to_vec(&bytes[..4 * len]);
-                found.extend((len > 0).then(|| Fit::Span.measure(&floats)));
-                Ok(())
-            })?;
-        }
-        let all = found.into_iter().reduce(|a, b| [a[0].max(b[0]), a[1].max(b[1])]);
-        Some(all.map_or([0.0; 2], span))
-            .filter(|ends| ends.iter().all(|end| end.is_finite()))
-            .ok_or_else(not_finite)
     }
 }

@@ -5,7 +5,6 @@ use crate::{
     Detail, Device, Error, Number, Result,
     format::bits,
     layout::{Layout, count},
-    plan::Gather,
 };
 
 impl Tensor {
@@ -25,7 +24,7 @@ impl Tensor {
             return Ok(descriptor.stored_values.into());
         }
         let gather = self.values(&Device::Cpu)?;
-        check_countable(&gather)?;
+        check_countable(gather.repeated()?)?;
         let (dtype, fill) = (gather.dtype(), gather.fill()?);
         let counts = gather.entries(|found, values| {
             let differs = |&&source: &&usize| {
@@ -77,11 +76,11 @@ impl Tensor {
 }
 
 /// Refuses a view whose entries would take hours to visit. Only a broadcast has so many.
-pub(super) fn check_countable(gather: &Gather) -> Result<()> {
+pub(super) fn check_countable(repeated: u128) -> Result<()> {
     const MOST_REPEATED: u128 = 1 << 36;
-    match gather.repeated()? {
+    match repeated {
         found if found > MOST_REPEATED => {
-            let refusal = Error::too_large("the view has too many entries to count; slice it");
+            let refusal = Error::too_large("the view has too many entries to go through; slice it");
             Err(refusal.with(Detail::Limit { found, limit: MOST_REPEATED }))
         }
         _ => Ok(()),

@@ -282,3 +282,27 @@ fn a_row_that_is_longer_than_a_band_may_start_inside_a_byte() -> Result<()> {
     assert!(values.index_axis(ndarray::Axis(0), 0) == values.index_axis(ndarray::Axis(0), 1));
     Ok(())
 }
+
+#[test]
+fn the_range_of_a_view_costs_what_is_stored() -> Result<()> {
+    let matrix = |side: u32| {
+        let coordinates = [vec![0, 5, 9], vec![0, 7, 3]];
+        Tensor::from_coo([side; 2], coordinates, vec![1e9_f32, 3.0, -5.0], None)
+    };
+    let has_outer_scale = |view: Tensor| {
+        let formula = view.quantize(Scheme::new(Codes::Q4_0))?.formula()?;
+        Ok::<_, binsparse::Error>(formula.unwrap().get(Role::ScaleScales).is_some())
+    };
+    let vast = matrix(1 << 30)?;
+    assert!(has_outer_scale(vast.slice([..1 << 29])?)?);
+    assert!(!has_outer_scale(vast.slice([1..])?)?);
+    let row = Tensor::from_ndarray(layer([1, 32], 1e9))?;
+    assert!(has_outer_scale(row.expand([1_u64 << 50, 32])?)?);
+
+    let view = matrix(64)?.slice([1..9])?;
+    let values = |view: Tensor| {
+        view.quantize(Scheme::new(Codes::Q4_1).with_scale_type(DType::F8E4M3))?.to_ndarray::<f32>()
+    };
+    assert_eq!(values(Tensor::from_ndarray(view.to_ndarray::<f32>()?)?)?, values(view)?);
+    Ok(())
+}
