@@ -75,7 +75,7 @@ impl Tensor {
     }
 }
 
-/// Refuses a view whose entries would take hours to visit. Only a broadcast has so many.
+/// Refuses a view whose entries would take hours to visit. Only repeats make so many.
 pub(super) fn check_countable(repeated: u128) -> Result<()> {
     const MOST_REPEATED: u128 = 1 << 36;
     match repeated {

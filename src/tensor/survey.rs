@@ -21,6 +21,10 @@ impl Tensor {
     pub(super) fn survey(&self) -> Result<[f32; 2]> {
         let tensor = self.settled(&Device::Cpu)?;
         let (gather, stored) = (tensor.values(&Device::Cpu)?, tensor.descriptor().stored_values);
+        // A small file can repeat its one value in blocks of any size.
+        if gather.storage.iso {
+            check_countable(gather.count().min(stored.into()))?;
+        }
         let only_moves =
             |step: &Step| matches!(step, Step::Reshape(_) | Step::Permute(_) | Step::Flip(_));
         let shows_all_stored = tensor.steps.iter().all(only_moves)

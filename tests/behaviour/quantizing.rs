@@ -306,3 +306,19 @@ fn the_range_of_a_view_costs_what_is_stored() -> Result<()> {
     assert_eq!(values(Tensor::from_ndarray(view.to_ndarray::<f32>()?)?)?, values(view)?);
     Ok(())
 }
+
+#[test]
+fn one_value_that_stands_for_too_many_is_refused_at_once() -> Result<()> {
+    let (folder, len) = (tempfile::tempdir().unwrap(), 1_u64 << 50);
+    let keys = serde_json::json!({
+        "version": "0.1.0", "format": "DVEC", "shape": [len], "number_of_stored_values": len,
+        "data_types": {"values": "iso[float32]"},
+    });
+    let path = folder.path().join("iso.json");
+    let text = serde_json::json!({"binsparse": keys, "arrays": {"values": [1]}}).to_string();
+    std::fs::write(&path, text).unwrap();
+    let refusal =
+        binsparse::open(&path)?.quantize(Scheme::new(Codes::Q4_0))?.formula().unwrap_err();
+    assert!(refusal.to_string().contains("too many entries"), "{refusal}");
+    Ok(())
+}
