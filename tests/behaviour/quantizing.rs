@@ -299,7 +299,7 @@ fn the_range_of_a_view_costs_what_is_stored() -> Result<()> {
     let row = Tensor::from_ndarray(layer([1, 32], 1e9))?;
     assert!(has_outer_scale(row.expand([1_u64 << 50, 32])?)?);
 
-    let view = matrix(64)?.slice([1..9])?;
+    let view = matrix(64)?.slice([1..9, 0..64])?;
     let values = |view: Tensor| {
         view.quantize(Scheme::new(Codes::Q4_1).with_scale_type(DType::F8E4M3))?.to_ndarray::<f32>()
     };
