@@ -78,11 +78,9 @@ impl Tensor {
 /// Refuses a view whose entries would take hours to visit. Only repeats make so many.
 pub(super) fn check_countable(repeated: u128) -> Result<()> {
     const MOST_REPEATED: u128 = 1 << 36;
-    match repeated {
-        found if found > MOST_REPEATED => {
-            let refusal = Error::too_large("the view has too many entries to go through; slice it");
-            Err(refusal.with(Detail::Limit { found, limit: MOST_REPEATED }))
-        }
-        _ => Ok(()),
+    if repeated > MOST_REPEATED {
+        let refusal = Error::too_large("the view has too many entries to go through; slice it");
+        return Err(refusal.with(Detail::Limit { found: repeated, limit: MOST_REPEATED }));
     }
+    Ok(())
 }

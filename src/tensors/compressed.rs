@@ -130,7 +130,7 @@ fn inexact(why: impl std::fmt::Display) -> Error {
 fn no_layer(why: &str) -> Error {
     Error::request(format!(
         "only linear layers are packed as compressed-tensors, and {why}; quantize only those, by a \
-         glob such as '*_proj.weight', convert this to a float type, or write to a .safetensors file"
+         glob such as '*_proj.weight', or convert this to a float type; a .safetensors file can hold it"
     ))
 }
 

@@ -65,7 +65,7 @@ def test_the_way_back_is_exact_or_says_what_would_do(cli, name):
     convert = "convert", source(name), "out/", "--packing", "compressed-tensors"
     if why := next((why for start, why in NOT_HELD.items() if name.startswith(start)), None):
         refusal = cli(*convert, status=1)
-        assert why in refusal and "a .safetensors file" in refusal and not Path("out").exists()
+        assert why in refusal and "a .safetensors file can" in refusal and not Path("out").exists()
         return
     cli(*convert)
     assert_bits(cli.load("out", "--tensor", key), values)

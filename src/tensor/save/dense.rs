@@ -167,7 +167,7 @@ impl Tensor {
             return Ok(gather);
         }
         let stored = self.descriptor().stored_values;
-        let columns = gather.as_rows().filter(|_| gather.count() > FEW_ELEMENTS);
+        let columns = (gather.count() > FEW_ELEMENTS).then(|| gather.as_rows()).flatten();
         if columns.is_some_and(|columns| columns.is_turned && columns.shape()[1] <= stored) {
             return self.encode(&Format::Named("CSR").into())?.elements(device);
         } else if !cpu::rescans(&gather) {
