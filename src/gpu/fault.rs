@@ -10,7 +10,7 @@ use std::{
     pin::pin,
     sync::{
         Arc,
-        atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
     },
     task::{Context, Poll, Wake, Waker},
     thread::{self, Thread},
@@ -36,14 +36,20 @@ pub(super) fn forked() -> Error {
     )
 }
 
-/// Fails unless this is the process that first asked for a GPU.
+/// Fails unless this is the process that first asked for a GPU. A small job asks a dozen times, so a
+/// fork sets a flag: to compare process ids would take a system call each time.
 pub(super) fn check_not_forked() -> Result<()> {
-    static FIRST: AtomicU32 = AtomicU32::new(0);
-    let this = std::process::id();
-    match FIRST.compare_exchange(0, this, Relaxed, Relaxed) {
-        Err(first) if first != this => Err(forked()),
-        _ => Ok(()),
+    static IS_CHILD: AtomicBool = AtomicBool::new(false);
+    #[cfg(unix)]
+    {
+        static WATCH: std::sync::Once = std::sync::Once::new();
+        extern "C" fn in_child() {
+            IS_CHILD.store(true, Relaxed);
+        }
+        // SAFETY: the handler only stores to an atomic, which a forked child may do.
+        WATCH.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(in_child)) });
     }
+    if IS_CHILD.load(Relaxed) { Err(forked()) } else { Ok(()) }
 }
 
 /// A panic carries only text.
