@@ -5,6 +5,7 @@
 //! at a time if the result is for a file. Compressed rows have a quicker way, in `rows`.
 
 mod blocks;
+mod columns;
 mod dense;
 mod entries;
 mod format;

@@ -1,6 +1,6 @@
 //! The quick way from compressed rows to CSR, DCSR, CSC, BSR and COO. It sorts nothing.
 
-use super::{Encoded, Job, indices::Indices, levels};
+use super::{Encoded, Job, columns::ColumnBands, indices::Indices, levels};
 use crate::{
     Descriptor, Level, Result,
     format::descriptor::{indices_name, pointers_name},
@@ -78,8 +78,23 @@ impl Job<'_> {
         }
         levels::reserve(target)?;
 
-        // Columns are made in memory all at once, so a file would only be one more copy.
-        let scratch = if form == Form::Columns { &Scratch::default() } else { self.scratch };
+        let block_bytes = 4 + size.saturating_mul(dtype.bytes(1) as u64);
+        let mut at_once = None;
+        if form == Form::Columns {
+            // The list of rows alone must fit, and then so does any one column.
+            if !self.scratch.holds(u128::from(row_count + columns) * 64) {
+                return Ok(false);
+            }
+            let all = rows.band(0..row_count)?;
+            let cost = |entries: u64| u128::from(entries) * u128::from(block_bytes);
+            if self.scratch.holds(cost(all.stored_entries())) {
+                at_once = Some(all);
+            } else if !ColumnBands::fit(self.scratch, columns, cost(all.cost())) {
+                return Ok(false);
+            }
+        }
+        // For columns that are made all at once, a file would only be one more copy.
+        let scratch = if at_once.is_some() { &Scratch::default() } else { self.scratch };
         let array = |name, bound| Indices::new(name, self.index_types, bound, scratch);
         let bounds = [0, 1].map(|dim| target.storage_shape[dim] - 1);
         let mut outer = array(indices_name(0), bounds[0]);
@@ -104,32 +119,17 @@ impl Job<'_> {
             values.push(fibres.values, (len * size) as usize * dtype.bits())
         };
 
-        let block_bytes = 4 + size.saturating_mul(dtype.bytes(1) as u64);
-        match form {
-            Form::Columns => {
-                // The list of rows alone must fit too.
-                if !self.scratch.holds(u128::from(row_count + columns) * 64) {
-                    return Ok(false);
-                }
-                let all = rows.band(0..row_count)?;
-                if !self.scratch.holds(u128::from(all.stored_entries()) * u128::from(block_bytes)) {
-                    return Ok(false);
-                }
-                push(0, all.into_columns()?)?;
-            }
-            _ => {
-                let block = if let Form::Rows(block) = form { block } else { [1, 1] };
-                rows.for_each_band(
-                    self.scratch.band_bytes() / block_bytes,
-                    block[0],
-                    |range, band| {
-                        push(
-                            range.start,
-                            if size > 1 { band.into_blocks(block) } else { band.into_fibres() }?,
-                        )
-                    },
-                )?;
-            }
+        let entries = self.scratch.band_bytes() / block_bytes;
+        if let Some(all) = at_once {
+            push(0, all.into_columns()?)?;
+        } else if form == Form::Columns {
+            ColumnBands::new(&rows, dtype, scratch)?.join(entries, |columns| push(0, columns))?;
+        } else {
+            let block = if let Form::Rows(block) = form { block } else { [1, 1] };
+            rows.for_each_band(entries, block[0], |range, band| {
+                let fibres = if size > 1 { band.into_blocks(block) } else { band.into_fibres() };
+                push(range.start, fibres?)
+            })?;
         }
         if matches!(form, Form::ListedRows | Form::Coordinates) {
             outer.finish(bounds[0], encoded)?;

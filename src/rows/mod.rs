@@ -36,6 +36,8 @@ use piece::Piece;
 const PIECE_ENTRIES: u64 = 1 << 14;
 /// A read from a file may take as long as moving this many entries does.
 const READ_COST: u64 = 1 << 11;
+/// What a row takes in a band's lists, counted in entries.
+const ROW_COST: u64 = 12;
 /// Rows are read whole. If they are longer than this on average, they are left to the general way.
 const LONGEST_ROWS: u64 = 1 << 20;
 /// So are rows that are longer than this, if the view has less than a sixteenth of the columns.
@@ -151,8 +153,6 @@ impl<'a> Rows<'a> {
         height: u64,
         mut visit: impl FnMut(Range<u64>, Band) -> Result<()>,
     ) -> Result<()> {
-        /// What a row takes in a band's lists, counted in entries.
-        const ROW_COST: u64 = 12;
         let all = self.shape()[0];
         let at_once = (entries / ROW_COST).clamp(1, all).next_multiple_of(height);
         for first in (0..all).step_by(at_once as usize) {
@@ -183,6 +183,11 @@ impl Band<'_> {
     /// The stored elements of its fibres' rows, some of which the view's columns may leave out.
     pub fn stored_entries(&self) -> u64 {
         self.rows.iter().map(|row| self.of.length(row)).sum()
+    }
+
+    /// What it takes of a band's room, counted in entries.
+    pub fn cost(&self) -> u64 {
+        self.stored_entries() + ROW_COST * self.rows.len() as u64
     }
 
     /// Puts the rows in the order of the file, so that near ones share a read, and no chunk of it is
