@@ -34,6 +34,21 @@ def timed(work: Callable[[], object], queued: int = 1) -> float:
     return median(times[1:])
 
 
+def into_fresh_memory(load: Callable[[], object]) -> float:
+    """The same for a model, which a program loads once: no memory is kept from the run before."""
+    times = []
+    for _ in range(6):
+        bsp.empty_cache()
+        torch.cuda.empty_cache()
+        start = time.perf_counter()
+        model = load()
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        times.append((time.perf_counter() - start) * 1e3)
+        del model
+    return median(times[1:])
+
+
 def on_the_device(work: Callable[[], object]) -> float:
     """The time of one call's kernels, in ms, by the device's own clock."""
     if not torch.cuda.is_available():
@@ -89,7 +104,7 @@ def report(name: str, path: Path, peer: Callable[[], Tensor], device: str) -> No
     """Times all of a file, and then its first tensor from the device."""
     model = bsp.open_all(path)
     size = sum(one["bytes"] for one in model.describe())
-    whole = timed(lambda: bsp.open_all(path).to_torch(device, dtype="bfloat16"))
+    whole = into_fresh_memory(lambda: bsp.open_all(path).to_torch(device, dtype="bfloat16"))
     first = next(iter(model.values())).astype("bfloat16")
     ours = first.to_torch if device == "cpu" else first.upload(device).to_torch
     assert torch.equal(ours().flatten(), peer().flatten())
@@ -130,7 +145,7 @@ def main(folder: Path, device: str) -> None:
     weight = torch.rand(outputs, inputs).bfloat16()
     save_file({f"{k}.weight": weight.clone() for k in range(layers // 2)}, path)
     report("bfloat16", path, weight.to(device).clone, device)
-    speed = path.stat().st_size / timed(partial(load_file, path, device)) / 1e6
+    speed = path.stat().st_size / into_fresh_memory(partial(load_file, path, device)) / 1e6
     print(f"load_file takes that file at {speed:.1f} GB/s")
 
 

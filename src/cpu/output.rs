@@ -2,6 +2,7 @@
 
 use std::{
     marker::PhantomData,
+    mem::MaybeUninit,
     sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering::Relaxed},
 };
 
@@ -95,6 +96,21 @@ impl<'a> SharedOutput<'a> {
         let place = self.place(first * self.bits / 8, bytes.len());
         // SAFETY: `place` checks the bounds, and the caller has the bytes to itself.
         unsafe { place.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) }
+    }
+
+    /// The room for `len` elements of `N` bytes, from `first` on.
+    ///
+    /// # Safety
+    ///
+    /// Nothing else may use them meanwhile, and they must be given nothing but bytes.
+    #[expect(clippy::mut_from_ref, reason = "threads share the output, and each has its own part")]
+    pub unsafe fn room<const N: usize>(
+        &self,
+        first: usize,
+        len: usize,
+    ) -> &mut [MaybeUninit<[u8; N]>] {
+        // SAFETY: as for `put`.
+        unsafe { std::slice::from_raw_parts_mut(self.place(first * N, len * N).cast(), len) }
     }
 
     /// [`part`](Self::part), set to zeros.

@@ -27,7 +27,7 @@ use crate::{
     Error, Result,
     layout::{Layout, Step},
     plan::Gather,
-    storage::Compressed,
+    storage::{Compressed, Span},
     system::watch::checkpoint,
 };
 use piece::Piece;
@@ -120,6 +120,11 @@ impl<'a> Rows<'a> {
     /// Whether single entries are stored, and not blocks.
     pub fn has_entries(&self) -> bool {
         self.gather.storage.shape.len() == 2
+    }
+
+    /// Whether each row has just the indices and the values of a stored one.
+    fn are_as_stored(&self) -> bool {
+        self.has_entries() && self.has_all_columns() && self.gather.casts.is_empty()
     }
 
     /// Whether the view picks its rows by a list or a step.
@@ -234,8 +239,8 @@ impl Band<'_> {
         groups: Vec<&[Row]>,
         visit: impl Fn(u64, &[u32], &[u8]) -> Result<()> + Sync + Send,
     ) -> Result<()> {
-        let (of, size) = (self.of, self.of.gather.dtype().bytes(1));
-        if !(of.has_entries() && of.has_all_columns() && of.gather.casts.is_empty()) {
+        let size = self.of.gather.dtype().bytes(1);
+        if !self.of.are_as_stored() {
             let groups = groups.into_iter().map(|rows| (rows, ())).collect();
             return self.visit(
                 groups,
@@ -249,18 +254,26 @@ impl Band<'_> {
                 },
             );
         }
-        // The rows are as they are stored, so they need no piece.
+        self.for_each_stored_row(groups, |Row { positions, place, .. }, span, spare| {
+            let columns = span.fibre(positions, spare)?;
+            let values = &span.values[span.place(positions.start) * size..];
+            visit((*place).into(), columns, &values[..columns.len() * size])
+        })
+    }
+
+    /// The same for rows that are as they are stored, and so need no piece. Each comes with the span
+    /// that has it, and with spare memory for its indices.
+    fn for_each_stored_row(
+        &self,
+        groups: Vec<&[Row]>,
+        visit: impl Fn(&Row, &Span, &mut Vec<u32>) -> Result<()> + Sync + Send,
+    ) -> Result<()> {
         let outcome = groups.into_par_iter().try_for_each_init(Vec::new, |spare, rows| {
-            of.for_each_span(rows, true, |span, rows| {
-                let values = &span.values[..];
-                rows.iter().try_for_each(|Row { positions, place, .. }| {
-                    let columns = span.fibre(positions, spare)?;
-                    let values = &values[span.place(positions.start) * size..];
-                    visit((*place).into(), columns, &values[..columns.len() * size])
-                })
+            self.of.for_each_span(rows, true, |span, rows| {
+                rows.iter().try_for_each(|row| visit(row, span, spare))
             })
         });
-        outcome.map_err(|error| of.in_full(error))
+        outcome.map_err(|error| self.of.in_full(error))
     }
 
     /// Reads each group of rows, on all cores, and visits it with what the caller has for it. `spare`

@@ -3,7 +3,10 @@
 use rayon::prelude::*;
 
 use super::Band;
-use crate::{Buffer, DType, Result, cpu::SharedOutput, storage::changed_meanwhile, system::memory};
+use crate::{
+    Buffer, DType, Result, cpu::SharedOutput, format::bits, storage::changed_meanwhile,
+    system::memory,
+};
 
 /// The arrays of CSR, CSC or BSR.
 pub(crate) struct Fibres {
@@ -100,6 +103,17 @@ impl Band<'_> {
             .for_each(|(row, length)| by_place[row.place as usize] = length);
 
         let write = |pointers: &[u64], indices: &SharedOutput, values: &SharedOutput| {
+            if band.of.are_as_stored() && band.of.source.index_type().bits() == 32 {
+                return band.for_each_stored_row(groups, |row, span, _| {
+                    let (start, len) =
+                        (pointers[row.place as usize] as usize, band.of.length(row) as usize);
+                    bits::with_bytes!(dtype.bits(), N => {
+                        // SAFETY: the pointers give each row a part of its own.
+                        let rooms = unsafe { (indices.room(start, len), values.room(start, len)) };
+                        span.copy_fibre::<N>(&row.positions, rooms.0, rooms.1)
+                    })
+                });
+            }
             band.for_each_row(groups, |place, columns, bytes| {
                 let [start, end] = [place, place + 1].map(|k| pointers[k as usize] as usize);
                 if end - start != columns.len() {

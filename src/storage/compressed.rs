@@ -4,7 +4,7 @@
 //! range of positions, and its indices are checked where they lie. With the pointers `[0, 2, 2, 5]`,
 //! the fibres `[2, 0]` are the positions `2..5` and `0..2`.
 
-use std::ops::Range;
+use std::{mem::MaybeUninit, ops::Range};
 
 use super::{ArraySlice, SparseLevel, Storage, StoredLevel};
 use crate::{Buffer, DType, Error, Result, format::bits, system::simd::vectorized};
@@ -52,6 +52,10 @@ impl<'a> Compressed<'a> {
     /// The stored blocks.
     pub fn len(self) -> u64 {
         self.level.indices[0].len()
+    }
+
+    pub fn index_type(self) -> DType {
+        self.level.indices[0].array.dtype()
     }
 
     pub fn is_in_memory(self) -> bool {
@@ -124,11 +128,8 @@ impl Span<'_> {
         positions: &Range<u64>,
         spare: &'a mut Vec<u32>,
     ) -> Result<&'a [u32]> {
-        let Compressed { storage, level, .. } = self.source;
-        let (dtype, places) = (
-            level.indices[0].array.dtype(),
-            self.place(positions.start)..self.place(positions.end),
-        );
+        let dtype = self.source.index_type();
+        let places = self.place(positions.start)..self.place(positions.end);
         let bytes = &self.indices[dtype.bytes(places.start)..dtype.bytes(places.end)];
         let indices = match dtype.bits() {
             _ if bytes.is_empty() => return Ok(&[]),
@@ -141,9 +142,45 @@ impl Span<'_> {
                 &spare[..]
             }
         };
+        let is_right = self.is_in_range(indices[indices.len() - 1]) && rise(indices);
+        if is_right { Ok(indices) } else { Err(self.fault(positions)) }
+    }
+
+    /// Copies a whole fibre of single entries, with indices of 32 bits, and checks them on the way. In
+    /// one loop the waits for all four arrays overlap, so the check costs nothing.
+    pub fn copy_fibre<const N: usize>(
+        &self,
+        positions: &Range<u64>,
+        to_indices: &mut [MaybeUninit<[u8; 4]>],
+        to_values: &mut [MaybeUninit<[u8; N]>],
+    ) -> Result<()> {
+        let places = self.place(positions.start)..self.place(positions.end);
+        let indices = &self.indices.as_chunks::<4>().0[places.clone()];
+        let values = &self.values.as_chunks::<N>().0[places];
+        let Some(&last) = indices.last() else { return Ok(()) };
+        let (to_indices, to_values) =
+            (&mut to_indices[..indices.len()], &mut to_values[..indices.len()]);
+        (to_indices[0], to_values[0]) = (MaybeUninit::new(indices[0]), MaybeUninit::new(values[0]));
+        let rises = vectorized(
+            #[inline(always)]
+            || {
+                let from = indices.iter().zip(&indices[1..]).zip(&values[1..]);
+                let to = to_indices[1..].iter_mut().zip(&mut to_values[1..]);
+                from.zip(to).fold(true, |all, (((&before, &index), &value), to)| {
+                    (*to.0, *to.1) = (MaybeUninit::new(index), MaybeUninit::new(value));
+                    all & (u32::from_ne_bytes(before) < u32::from_ne_bytes(index))
+                })
+            },
+        );
+        let is_right = rises && self.is_in_range(u32::from_ne_bytes(last));
+        if is_right { Ok(()) } else { Err(self.fault(positions)) }
+    }
+
+    /// A negative index would pass for a large one.
+    fn is_in_range(&self, index: u32) -> bool {
+        let dtype = self.source.index_type();
         let positive = 1 << (dtype.bits() - usize::from(dtype.is_signed_integer())).min(32);
-        let is_in_range = u64::from(indices[indices.len() - 1]) < storage.shape[1].min(positive);
-        if is_in_range && rise(indices) { Ok(indices) } else { Err(self.fault(positions)) }
+        u64::from(index) < self.source.storage.shape[1].min(positive)
     }
 
     #[cold]

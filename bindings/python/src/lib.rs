@@ -31,6 +31,20 @@ use runtime::run;
 #[pyclass(frozen, module = "binsparse_rs._core")]
 struct Handle(Tensor);
 
+/// The keys that an export needs, spelt the same for named and custom formats. To write and parse the
+/// descriptor's JSON would be a tenth of a minibatch's time.
+#[derive(IntoPyObject)]
+struct StoredLayout {
+    levels: Vec<String>,
+    storage_shape: Vec<u64>,
+    split_dims: Option<Vec<Vec<u64>>>,
+    combine_dims: Option<Vec<Vec<usize>>>,
+    transpose: Option<Vec<usize>>,
+    reshapes: bool,
+    stored_values: u64,
+    has_fill: bool,
+}
+
 fn handle(tensor: binsparse::Result<Tensor>) -> PyResult<Handle> {
     tensor.map(Handle).map_err(raise)
 }
@@ -80,20 +94,19 @@ impl Handle {
         self.0.descriptor().to_text()
     }
 
-    /// The stored layout, spelt the same for named and custom formats.
     #[getter]
-    fn layout(&self) -> String {
-        let Descriptor { levels, storage_shape, split_dims, combine_dims, transpose, .. } =
-            self.0.descriptor();
-        let levels: Vec<_> = levels.iter().map(|level| format!("{level:?}")).collect();
-        json!({
-            "levels": levels,
-            "storage_shape": storage_shape,
-            "split_dims": split_dims,
-            "combine_dims": combine_dims,
-            "transpose": transpose,
-        })
-        .to_string()
+    fn layout(&self) -> StoredLayout {
+        let own = self.0.descriptor();
+        StoredLayout {
+            levels: own.levels.iter().map(|level| format!("{level:?}")).collect(),
+            storage_shape: own.storage_shape.clone(),
+            split_dims: own.split_dims.clone(),
+            combine_dims: own.combine_dims.clone(),
+            transpose: own.transpose.clone(),
+            reshapes: own.reshapes(),
+            stored_values: own.stored_values,
+            has_fill: own.fill.is_some(),
+        }
     }
 
     #[getter]

@@ -36,12 +36,16 @@ impl Descriptor {
         exact_text(&keys.into(), &self.user_key_text).replace(['\r', '\n'], " ")
     }
 
-    pub(super) fn binsparse_object(&self) -> Value {
-        let reshapes = self.split_dims.is_some()
+    /// Whether more than `transpose` lies between the stored dimensions and the logical ones.
+    pub fn reshapes(&self) -> bool {
+        self.split_dims.is_some()
             || self.combine_dims.is_some()
             || self.slice.is_some()
-            || self.storage_shape != stored_order(&self.shape, self.transpose.as_deref());
-        let extended = reshapes
+            || self.storage_shape != stored_order(&self.shape, self.transpose.as_deref())
+    }
+
+    pub(super) fn binsparse_object(&self) -> Value {
+        let extended = self.reshapes()
             || self.quantization.is_some()
             || [self.value_type].into_iter().chain(self.fill).any(is_narrow);
         let format = self.format.and_then(NamedFormat::find).filter(|format| {
@@ -56,7 +60,7 @@ impl Descriptor {
             "version": if extended { "0.2.0-reshape" } else { "0.1.0" },
             "format": format.map_or("custom", |format| format.name),
             "shape": self.shape,
-            "storage_shape": reshapes.then_some(&self.storage_shape),
+            "storage_shape": self.reshapes().then_some(&self.storage_shape),
             "split_dims": self.split_dims,
             "combine_dims": self.combine_dims,
             "slice": self.slice,

@@ -25,6 +25,16 @@ class _SaveOptions(TypedDict):
     packing: str | None
     matching: list[str]
 
+class _StoredLayout(TypedDict):
+    levels: list[str]
+    storage_shape: list[int]
+    split_dims: list[list[int]] | None
+    combine_dims: list[list[int]] | None
+    transpose: list[int] | None
+    reshapes: bool
+    stored_values: int
+    has_fill: bool
+
 class _Codes(TypedDict):
     dtype: str
     axis: int
@@ -51,7 +61,7 @@ class Handle:
     @property
     def descriptor(self) -> str: ...
     @property
-    def layout(self) -> str: ...
+    def layout(self) -> _StoredLayout: ...
     @property
     def file_version(self) -> str | None: ...
     @property

@@ -1,6 +1,5 @@
 """From the core to the sparse arrays of SciPy and PyData/Sparse."""
 
-import json
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -22,7 +21,7 @@ class Layout:
 
     @classmethod
     def nearest(cls, handle: Handle) -> "Layout":
-        stored, rank = json.loads(handle.layout), len(handle.shape)
+        stored, rank = handle.layout, len(handle.shape)
         levels, split, combine = stored["levels"], stored["split_dims"], stored["combine_dims"]
         order = stored["transpose"] or list(range(rank))
         rows, blocks = levels[:2] == ["Dense(1)", "Sparse(1)"], levels[2:]
@@ -40,9 +39,6 @@ class Layout:
     def __str__(self) -> str:
         numbers = ("x" if self.kind == "bsr" else ",").join(map(str, self.numbers))
         return f"{self.kind}:{numbers}" if numbers else self.kind
-
-
-_NAMED = {"CSR": Layout("gcxs", (0,)), "CSC": Layout("gcxs", (1,))}
 
 
 def as_values(handle: Handle) -> Handle:
@@ -71,12 +67,12 @@ def stored_arrays(
 
     If the handle `is_new`, nothing else has its arrays, and they serve as their own copy.
     """
-    keys = json.loads(handle.descriptor)["binsparse"]
-    if _NAMED.get(keys["format"]) != layout:
+    keys = handle.layout
+    if layout.kind != "gcxs" or keys["reshapes"] or Layout.nearest(handle) != layout:
         handle, is_newer = handle.encode(str(layout))
-        is_new, keys = is_new or is_newer, json.loads(handle.descriptor)["binsparse"]
+        is_new, keys = is_new or is_newer, handle.layout
     stored, copy = handle.arrays(copy and is_new), copy and not is_new
-    count = keys["number_of_stored_values"]
+    count = keys["stored_values"]
     # SciPy copies a view whose base has many more elements, as an array of bytes would.
     arrays = {name: np.frombuffer(data.data, carrier(dtype)) for name, dtype, data in stored}
     values, _ = arrays.pop("values"), arrays.pop("fill_value", None)
@@ -86,7 +82,7 @@ def stored_arrays(
         values = np.repeat(values, count)
     elif copy:
         values = values.copy()
-    largest = max([count, *keys.get("storage_shape", ()), *handle.shape])
+    largest = max([count, *keys["storage_shape"], *handle.shape])
     wide = largest >= 2**31 or any(array.itemsize == 8 for array in arrays.values())
     signed = np.dtype(np.int64 if wide else np.int32)
     indices = [
@@ -98,7 +94,7 @@ def stored_arrays(
     return (
         indices,
         values,
-        np.dtype(handle.dtype).type(handle.fill_value() if "fill" in keys else 0),
+        np.dtype(handle.dtype).type(handle.fill_value() if keys["has_fill"] else 0),
     )
 
 
