@@ -103,13 +103,12 @@ pub(crate) fn stream(
     }
     let band = || memory::zeroed::<u8>(dtype.bytes(most as usize) as u64, "a band of the tensor");
     let (mut ready, mut next, mut len) = (band()?, band()?, 0);
-    for region in bands(&gather.shape(), most, &[]) {
+    for (number, region) in bands(&gather.shape(), most, &[]).enumerate() {
         let (window, mut built) = (gather.window(&region), Ok(()));
+        // Each of the two buffers holds zeros until its first band.
+        let (out, zeroed) = (&mut next[..dtype.bytes(window.count() as usize)], number < 2);
         rayon::in_place_scope(|scope| {
-            scope.spawn(|_| {
-                built =
-                    materialize(&window, &mut next[..dtype.bytes(window.count() as usize)], false)
-            });
+            scope.spawn(|_| built = materialize(&window, out, zeroed));
             sink(&ready[..dtype.bytes(len)], len)
         })?;
         built?;

@@ -5,6 +5,7 @@ use std::{ops::Range, sync::Arc};
 use crate::{
     Buffer, Diagnostic, Error, Number, Result,
     format::{array::Array, bits},
+    system::simd::vectorized,
 };
 
 /// Runs `$body` on the bytes as unsigned integers, so that a negative one is out of any range.
@@ -159,7 +160,10 @@ impl Column<'_> {
         fn find<T: Copy + Ord + TryFrom<u64>>(indices: &[T], limit: u64) -> Option<usize> {
             let limit = T::try_from(limit).ok()?;
             // A pass without an early exit is vectorised.
-            let any = indices.iter().fold(false, |any, &index| any | (index >= limit));
+            let any = vectorized(
+                #[inline(always)]
+                || indices.iter().fold(false, |any, &index| any | (index >= limit)),
+            );
             any.then(|| indices.iter().position(|&index| index >= limit))?
         }
         let signed = self.of.array.dtype().is_signed_integer();
@@ -170,9 +174,15 @@ impl Column<'_> {
     /// Takes this column into `rises`: whether each tuple is above the one before.
     fn compare(&self, rises: &mut [bool]) {
         fn compare<T: Ord>(indices: &[T], rises: &mut [bool]) {
-            for ((rises, index), before) in rises[1..].iter_mut().zip(&indices[1..]).zip(indices) {
-                *rises = (index > before) | (index == before) & *rises;
-            }
+            let pairs = rises[1..].iter_mut().zip(&indices[1..]).zip(indices);
+            vectorized(
+                #[inline(always)]
+                || {
+                    for ((rises, index), before) in pairs {
+                        *rises = (index > before) | (index == before) & *rises;
+                    }
+                },
+            );
         }
         as_unsigned!(&self.bytes[..], self.bits(), |indices| compare(indices, rises))
     }

@@ -1,10 +1,6 @@
 //! Writes Matrix Market files.
 
-use std::{
-    io::{self, Write},
-    ops::Range,
-    path::Path,
-};
+use std::{io::Write, ops::Range, path::Path};
 
 use rayon::prelude::*;
 use serde_json::Value;
@@ -12,7 +8,8 @@ use serde_json::Value;
 use super::graphblas;
 use crate::io::{Contents, codec, fault::at, replace_file, reserve_disk};
 use crate::{
-    Buffer, DType, Descriptor, Error, Level, Number, Result, Symmetry, format::bits, system::watch,
+    Buffer, DType, Descriptor, Error, Level, Number, Result, Symmetry, format::bits,
+    storage::indices::IndexArray, system::watch,
 };
 
 /// The user's key that holds a file's comment lines, each with its `%`, as in the C reference.
@@ -23,6 +20,8 @@ pub(crate) const USER_KEYS: &str = "%binsparse-keys ";
 
 /// The entries that one task prints.
 const BATCH: u64 = 1 << 13;
+/// Room for two indices and a `float64`, so that a task's text seldom has to move.
+const USUAL_LINE: usize = 40;
 
 /// Whether `path` ends in `.mtx` or `.mtx.gz`.
 pub(crate) fn is_named(path: &Path) -> bool {
@@ -46,18 +45,21 @@ pub(crate) fn write(path: &Path, contents: &Contents) -> Result<()> {
         false => Ok(text.into_bytes()),
     };
     replace_file(path, |file| {
-        file.write_all(&encode(matrix.header())?).map_err(at(path))?;
-        let tasks = 8 * rayon::current_num_threads();
+        let mut write = |pieces: &[Vec<u8>]| {
+            pieces.iter().try_for_each(|piece| file.write_all(piece)).map_err(at(path))
+        };
+        let print = |&start: &u64| encode(matrix.lines(start..count.min(start + BATCH))?);
+        let (tasks, mut ready) = (8 * rayon::current_num_threads(), vec![encode(matrix.header())?]);
+        // One round of lines is written while the next is printed.
         for start in (0..count).step_by(BATCH as usize * tasks) {
             watch::checkpoint()?;
             watch::report(start, count);
             let starts: Vec<_> = (start..count).step_by(BATCH as usize).take(tasks).collect();
-            let print = |&start: &u64| encode(matrix.lines(start..count.min(start + BATCH))?);
-            let pieces: Vec<_> = starts.par_iter().map(print).collect::<Result<_>>()?;
-            let written: io::Result<()> = pieces.iter().try_for_each(|piece| file.write_all(piece));
-            written.map_err(at(path))?;
+            let print_all = || starts.par_iter().with_max_len(1).map(print).collect::<Result<_>>();
+            let (written, printed) = rayon::join(|| write(&ready), print_all);
+            ready = written.and(printed)?;
         }
-        Ok(())
+        write(&ready)
     })
 }
 
@@ -80,10 +82,6 @@ impl Run {
     fn get(&self, position: u64) -> Number {
         let bits = bits::get(&self.bytes, self.dtype.bits(), (position - self.first) as usize);
         Number::decode(self.dtype, bits)
-    }
-
-    fn index(&self, position: u64) -> u64 {
-        bits::get(&self.bytes, self.dtype.bits(), (position - self.first) as usize) as u64
     }
 }
 
@@ -178,22 +176,25 @@ impl<'a> Matrix<'a> {
     /// The lines of the stored positions in `range`.
     fn lines(&self, range: Range<u64>) -> Result<String> {
         let descriptor = &self.contents.descriptor;
-        let run = |name: &str, dtype| Run::read(self.contents, name, dtype, range.clone());
-        let indices = |name| run(name, self.contents.arrays[name].dtype());
+        let indices = |name: &str| {
+            let array = IndexArray::new(self.contents.arrays[name].clone(), name.into());
+            array.read(range.clone()).map(|column| column.widen(0))
+        };
         let indices = match self.coordinate {
             true => Some((indices("indices_0")?, indices("indices_1")?)),
             false => None,
         };
         let values = match &self.whole {
             Some(whole) => whole,
-            None => &run("values", descriptor.value_type)?,
+            None => &Run::read(self.contents, "values", descriptor.value_type, range.clone())?,
         };
         let value = |position| values.get(if descriptor.iso { 0 } else { position });
-        let (rows, mut text) = (descriptor.shape[0], String::new());
+        let (rows, mut text) =
+            (descriptor.shape[0], String::with_capacity(USUAL_LINE * BATCH as usize));
         let (mut integer, mut real) = (itoa::Buffer::new(), zmij::Buffer::new());
-        for position in range.clone() {
+        for (entry, position) in range.clone().enumerate() {
             let (mut row, mut column) = match &indices {
-                Some((row, column)) => (row.index(position), column.index(position)),
+                Some((row, column)) => (row[entry], column[entry]),
                 None => (position % rows, position / rows),
             };
             let number = match descriptor.structure {
@@ -209,7 +210,8 @@ impl<'a> Matrix<'a> {
             };
             if self.coordinate {
                 for index in [row, column] {
-                    text.extend([integer.format(index + 1), " "]);
+                    text.push_str(integer.format(index + 1));
+                    text.push(' ');
                 }
             }
             match number {
