@@ -37,7 +37,7 @@ def compare(shape: list[int], density: float) -> None:
     theirs.has_canonical_format = True
     ours, random = cast(bsp.Tensor, bsp.from_array(theirs.get())).upload(), np.random.default_rng(0)
     for size in (128, 1024, 8192):
-        lists = [random.choice(shape[0], size, replace=False) for _ in range(40)]
+        lists = [random.choice(shape[0], size, replace=False) for _ in range(200)]
         expected = torch.from_dlpack(theirs[lists[0]].toarray())
         assert torch.equal(ours[lists[0]].to_torch(), expected)
         assert torch.equal(ours[lists[0]].to_torch(sparse=True).to_dense(), expected)
