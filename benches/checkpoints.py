@@ -21,10 +21,13 @@ from torch import Tensor
 GROUP = 128
 
 
-def timed(work: Callable[[], object], queued: int = 1) -> float:
+def timed(
+    work: Callable[[], object], queued: int = 1, prepare: Callable[[], None] = lambda: None
+) -> float:
     """The median time of one call, in ms, out of `queued` that are waited for together."""
     times = []
     for _ in range(6):
+        prepare()
         start = time.perf_counter()
         for _ in range(queued):
             work()
@@ -36,17 +39,14 @@ def timed(work: Callable[[], object], queued: int = 1) -> float:
 
 def into_fresh_memory(load: Callable[[], object]) -> float:
     """The same for a model, which a program loads once: no memory is kept from the run before."""
-    times = []
-    for _ in range(6):
+    models: list[object] = []
+
+    def free() -> None:
+        models.clear()
         bsp.empty_cache()
         torch.cuda.empty_cache()
-        start = time.perf_counter()
-        model = load()
-        if torch.cuda.is_available():
-            torch.cuda.synchronize()
-        times.append((time.perf_counter() - start) * 1e3)
-        del model
-    return median(times[1:])
+
+    return timed(lambda: models.append(load()), prepare=free)
 
 
 def on_the_device(work: Callable[[], object]) -> float:
