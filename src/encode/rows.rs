@@ -1,6 +1,6 @@
 //! The quick way from compressed rows to CSR, DCSR, CSC, BSR and COO. It sorts nothing.
 
-use super::{Encoded, Job, columns::ColumnBands, indices::Indices, levels};
+use super::{Encoded, Job, columns::Passes, indices::Indices, levels};
 use crate::{
     Descriptor, Level, Result,
     format::descriptor::{indices_name, pointers_name},
@@ -28,8 +28,7 @@ impl Form {
         let keeps_order = is_turned == rows.is_turned;
         let mut shape = target.shape.clone();
         shape.rotate_left(is_turned.into());
-        let splits = target.split_dims.is_some();
-        let is_plain = target.storage_shape == shape && !splits && target.combine_dims.is_none();
+        let is_plain = !target.reshapes();
         match (&target.levels[..], &target.storage_shape[..]) {
             ([Level::Dense(1), Level::Sparse(1)], _) if is_plain && keeps_order => {
                 Some(Self::Rows([1, 1]))
@@ -40,7 +39,8 @@ impl Form {
             }
             ([Level::Sparse(2)], _) if is_plain && keeps_order => Some(Self::Coordinates),
             ([Level::Dense(1), Level::Sparse(1), ..], &[down, across, height, width]) => {
-                let is_tiled = target.combine_dims.as_deref()? == [[0, 2], [1, 3]] && !splits;
+                let is_tiled = target.combine_dims.as_deref()? == [[0, 2], [1, 3]]
+                    && target.split_dims.is_none();
                 let starts_at_0 = target.slice.iter().flatten().all(|&[start, _]| start == 0);
                 let is_tight =
                     [shape[0].div_ceil(height), shape[1].div_ceil(width)] == [down, across];
@@ -69,7 +69,7 @@ impl Job<'_> {
         else {
             return Ok(false);
         };
-        let ([row_count, columns], stored) = (rows.shape(), gather.storage.stored_elements());
+        let (columns, stored) = (rows.shape()[1], gather.storage.stored_elements());
         let size = count(&target.storage_shape[2..]) as u64;
         let keeps_entries = size == 1 && form != Form::Columns;
         let is_cheap = columns <= FEW_COLUMNS.max(stored) && !rows.jumps();
@@ -78,23 +78,16 @@ impl Job<'_> {
         }
         levels::reserve(target)?;
 
-        let block_bytes = 4 + size.saturating_mul(dtype.bytes(1) as u64);
-        let mut at_once = None;
-        if form == Form::Columns {
-            // The list of rows alone must fit, and then so does any one column.
-            if !self.scratch.holds(u128::from(row_count + columns) * 64) {
-                return Ok(false);
-            }
-            let all = rows.band(0..row_count)?;
-            let cost = |entries: u64| u128::from(entries) * u128::from(block_bytes);
-            if self.scratch.holds(cost(all.stored_entries())) {
-                at_once = Some(all);
-            } else if !ColumnBands::fit(self.scratch, columns, cost(all.cost())) {
-                return Ok(false);
-            }
-        }
+        let passes = match form {
+            Form::Columns => match Passes::choose(&rows, dtype, self.scratch)? {
+                None => return Ok(false),
+                passes => passes,
+            },
+            _ => None,
+        };
         // For columns that are made all at once, a file would only be one more copy.
-        let scratch = if at_once.is_some() { &Scratch::default() } else { self.scratch };
+        let is_at_once = matches!(passes, Some(Passes::One(_)));
+        let scratch = if is_at_once { &Scratch::default() } else { self.scratch };
         let array = |name, bound| Indices::new(name, self.index_types, bound, scratch);
         let bounds = [0, 1].map(|dim| target.storage_shape[dim] - 1);
         let mut outer = array(indices_name(0), bounds[0]);
@@ -119,12 +112,11 @@ impl Job<'_> {
             values.push(fibres.values, (len * size) as usize * dtype.bits())
         };
 
-        let entries = self.scratch.band_bytes() / block_bytes;
-        if let Some(all) = at_once {
-            push(0, all.into_columns()?)?;
-        } else if form == Form::Columns {
-            ColumnBands::new(&rows, dtype, scratch)?.join(entries, |columns| push(0, columns))?;
+        if let Some(passes) = passes {
+            passes.make_columns(&rows, dtype, scratch, |columns| push(0, columns))?;
         } else {
+            let block_bytes = 4 + size.saturating_mul(dtype.bytes(1) as u64);
+            let entries = scratch.band_bytes() / block_bytes;
             let block = if let Form::Rows(block) = form { block } else { [1, 1] };
             rows.for_each_band(entries, block[0], |range, band| {
                 let fibres = if size > 1 { band.into_blocks(block) } else { band.into_fibres() };

@@ -45,7 +45,8 @@ impl Descriptor {
     }
 
     pub(super) fn binsparse_object(&self) -> Value {
-        let extended = self.reshapes()
+        let reshapes = self.reshapes();
+        let extended = reshapes
             || self.quantization.is_some()
             || [self.value_type].into_iter().chain(self.fill).any(is_narrow);
         let format = self.format.and_then(NamedFormat::find).filter(|format| {
@@ -60,7 +61,7 @@ impl Descriptor {
             "version": if extended { "0.2.0-reshape" } else { "0.1.0" },
             "format": format.map_or("custom", |format| format.name),
             "shape": self.shape,
-            "storage_shape": self.reshapes().then_some(&self.storage_shape),
+            "storage_shape": reshapes.then_some(&self.storage_shape),
             "split_dims": self.split_dims,
             "combine_dims": self.combine_dims,
             "slice": self.slice,

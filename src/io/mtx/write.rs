@@ -190,7 +190,7 @@ impl<'a> Matrix<'a> {
         };
         let value = |position| values.get(if descriptor.iso { 0 } else { position });
         let (rows, mut text) =
-            (descriptor.shape[0], String::with_capacity(USUAL_LINE * BATCH as usize));
+            (descriptor.shape[0], String::with_capacity(USUAL_LINE * range.clone().count()));
         let (mut integer, mut real) = (itoa::Buffer::new(), zmij::Buffer::new());
         for (entry, position) in range.clone().enumerate() {
             let (mut row, mut column) = match &indices {

@@ -11,7 +11,7 @@ from ._bytes import flat
 from ._cuda import index_of, on_device
 from ._device import DeviceTensor
 from ._errors import DeviceError, RequestError
-from ._export import Layout, dense_bits, stored_arrays
+from ._export import Encoded, Layout, dense_bits
 from ._types import NARROW_FLOATS
 
 
@@ -31,7 +31,7 @@ def to_torch(handle: _core.Handle, device: object, sparse: object) -> Any:
     if sparse:
         is_named = isinstance(sparse, str | torch.layout)
         format = str(sparse).removeprefix("torch.sparse_") if is_named else None
-        return _sparse(*handle.encode(format), device, may_choose=not is_named)
+        return _sparse(Encoded(handle, format), device, may_choose=not is_named)
     if not is_cpu(device):
         return to_device(handle, device).to_torch()
     return _on_cpu(dense_bits(handle), handle.element_type)
@@ -67,11 +67,9 @@ def _moved(array: NDArray[Any], device: object, dtype: str | None = None) -> Any
     return to_device(handle, device).to_torch()
 
 
-def _sparse(handle: _core.Handle, is_new: bool, device: object, may_choose: bool) -> Any:
-
-    shape, layout = tuple(handle.shape), Layout.nearest(handle)
-    if any(np.asarray(fill := handle.fill_value()).tobytes()):
-        raise RequestError(f"PyTorch's sparse tensors cannot hold the fill {fill}")
+def _sparse(encoded: Encoded, device: object, may_choose: bool) -> Any:
+    shape, layout = encoded.shape, encoded.nearest
+    encoded.check_zero_fill("PyTorch's sparse tensors cannot hold the fill {}")
     if len(shape) != 2:
         layout = Layout("coo")
     elif layout.overhangs(shape):
@@ -83,10 +81,10 @@ def _sparse(handle: _core.Handle, is_new: bool, device: object, may_choose: bool
         layout = Layout("gcxs", (0,))
     if not shape:
         raise RequestError("a sparse tensor needs an axis; reshape this one to (1,)")
-    indices, bits, _ = stored_arrays(handle, is_new, layout, copy=is_cpu(device))
+    indices, bits = encoded.arrays(layout, copy=is_cpu(device))
     if layout.kind == "bsr":
         bits = bits.reshape(-1, *layout.numbers)
-    values = _moved(bits, device, handle.element_type)
+    values = _moved(bits, device, encoded.handle.element_type)
     if layout.kind == "coo":
         coordinates = _moved(np.stack(indices, dtype=np.int64), device)
         return checked_sparse("coo", coordinates, values, shape, is_coalesced=True)

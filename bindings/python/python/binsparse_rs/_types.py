@@ -1,5 +1,6 @@
 """The format's element types, beside those of NumPy, `ml_dtypes` and PyTorch."""
 
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,7 @@ def type_name(dtype: Any) -> str:
     return name
 
 
+@cache
 def carrier(name: str) -> np.dtype[Any]:
     """NumPy's type for one of the format's, or else the integers that hold its bits."""
     if name in NARROW_FLOATS:
