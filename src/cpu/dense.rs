@@ -4,7 +4,7 @@ use rayon::prelude::*;
 
 use super::{SharedOutput, transpose::Squares};
 use crate::{
-    Result,
+    Buffer, Result,
     layout::{Layout, Program, Region, bands, corner, count, extents, position, row_major, whole},
     plan::Gather,
     storage::Batch,
@@ -24,6 +24,19 @@ const STRIP: u64 = 32;
 fn is_at_hand(gather: &Gather) -> bool {
     gather.storage.values().in_memory().is_some()
         && !gather.layers().iter().any(|layer| layer.converts())
+}
+
+/// The view's bytes, if they lie in memory just so.
+pub(super) fn as_stored(gather: &Gather) -> Result<Option<Buffer>> {
+    let (dtype, len) = (gather.dtype(), gather.count() as usize);
+    let is_plain = !gather.storage.is_sparse() && gather.mirror.is_none() && !dtype.is_packed();
+    if !is_plain || gather.count() == 0 || !is_at_hand(gather) {
+        return Ok(None);
+    }
+    let (values, positions) = gather.layers()[0].dense_values()?;
+    let run = positions.coalesced(false).strided_view().filter(|view| view.strides == [1]);
+    let start = run.map(|view| view.offset as usize);
+    Ok(start.map(|start| values.slice(dtype.bytes(start)..dtype.bytes(start + len))))
 }
 
 /// The elements of the box around the view.
@@ -237,5 +250,24 @@ fn copy_triangle(
                 .map(|k| ((from as i64 + k * stride) as usize, start + done as usize + k as usize)),
         );
         done += run as u64;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Device, Tensor, layout::tests::slice};
+
+    #[test]
+    fn only_neighbouring_rows_are_as_stored() -> Result<()> {
+        let counting =
+            Tensor::from_ndarray(ndarray::Array1::from_iter(0..6_u8))?.reshape([3, 2])?;
+        let bytes = |text| -> Result<_> {
+            let gather = counting.view(&slice(text))?.values(&Device::Cpu)?;
+            Ok(as_stored(&gather)?.map(|bytes| bytes.to_vec()))
+        };
+        assert_eq!(bytes("1:")?, Some(vec![2, 3, 4, 5]));
+        assert_eq!([bytes("::2")?, bytes("::-1")?, bytes(":,1:")?], [None, None, None]);
+        Ok(())
     }
 }

@@ -25,6 +25,8 @@ use crate::{
 
 /// A band that stays in the cache between being built and being written.
 const BAND_BYTES: u64 = 4 << 20;
+/// A band that needs no building. The system writes fewer, larger ones a little faster.
+const STORED_BAND_BYTES: usize = 16 << 20;
 /// Large results lie in huge pages of this size.
 const HUGE_PAGE_BYTES: usize = 2 << 20;
 /// With one entry in so many bytes, 32 to a huge page, hardly any page of a result stays untouched.
@@ -97,7 +99,12 @@ pub(crate) fn stream(
     gather: &Gather,
     sink: &mut dyn FnMut(&[u8], usize) -> Result<()>,
 ) -> Result<()> {
-    let (dtype, most) = (gather.dtype(), gather.band(BAND_BYTES));
+    let dtype = gather.dtype();
+    if let Some(stored) = dense::as_stored(gather)? {
+        let mut bands = stored.chunks(STORED_BAND_BYTES);
+        return bands.try_for_each(|band| sink(band, band.len() / dtype.bytes(1)));
+    }
+    let most = gather.band(BAND_BYTES);
     if gather.count() <= most.into() {
         return sink(&to_buffer(gather)?, gather.count() as usize);
     }

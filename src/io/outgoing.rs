@@ -11,9 +11,10 @@ use std::{
 use super::fault::{at, checkpoint};
 use crate::{DType, Error, Result, format::array::Array, system::watch};
 
-/// The bytes that one thread writes between two checkpoints: a fraction of a second's work even
-/// for the slowest level of libdeflate.
-const STEP: usize = 2 << 20;
+/// The bytes that are written between two checkpoints.
+const STEP: usize = 16 << 20;
+/// The same for each thread that compresses them: under a second's work even at libdeflate's slowest.
+const COMPRESSED_STEP: usize = 8 << 20;
 
 /// Pushes an array's little-endian bytes to a sink. Use [`put`] for that.
 type Producer<'a> = Box<dyn FnOnce(&mut dyn Write) -> Result<()> + 'a>;
@@ -90,7 +91,7 @@ impl Outgoing<'_> {
     ) -> Result<()> {
         let mut units = Units { unit, offset: 0, held: Vec::new(), take };
         // Those who take units share them among all threads.
-        let step = (4 * STEP * rayon::current_num_threads()).next_multiple_of(unit);
+        let step = (COMPRESSED_STEP * rayon::current_num_threads()).next_multiple_of(unit);
         self.stream_in_steps(path, &mut units, step)?;
         if units.held.is_empty() {
             return Ok(());
