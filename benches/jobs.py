@@ -125,7 +125,8 @@ def write_inputs(folder: Path, random: np.random.Generator, shape: tuple[int, in
 def on_dense(folder: Path, rows: list[int]) -> Iterator[Job]:
     """Casts, quantizing and its inverse, transposes and rows."""
     weights = folder / "float32.npy"
-    for name, to in [("float32", "float16"), ("float32", "bfloat16"), ("int32", "float32")]:
+    casts = [("float32", "float16"), ("float32", "bfloat16"), ("int32", "float32")]
+    for name, to in [*casts, ("int32", "float16")]:
         peers: dict[str, Step] = {
             "PyTorch": partial(lambda to, x: torch.from_numpy(x).to(getattr(torch, to)), to)
         }

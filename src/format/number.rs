@@ -206,6 +206,17 @@ impl Minifloat {
         if bits & self.sign() == 0 { value } else { -value }
     }
 
+    /// [`decode`](Self::decode) without a branch, for a finite number of 8 bits or fewer.
+    #[inline(always)]
+    pub(crate) fn single(self, bits: u32) -> f32 {
+        let magnitude = bits & (self.sign() - 1);
+        let least = (127 + self.least_exponent()) as u32;
+        let normal = (magnitude << (23 - self.mantissa)) + ((least - 1) << 23);
+        let subnormal = magnitude as i32 as f32 * f32::from_bits((least - self.mantissa) << 23);
+        let value = if magnitude >> self.mantissa == 0 { subnormal.to_bits() } else { normal };
+        f32::from_bits(value | bits >> (self.exponent + self.mantissa) << 31)
+    }
+
     /// [`encode`](Self::encode) to the nearest, without a branch, for an `x` far below the largest
     /// `float32`. Past the type's range, the magnitude's bits just go on rising.
     ///

@@ -1,10 +1,7 @@
 //! Many elements at once, from one type to another.
 
-use bytemuck::Pod;
-use half::{f16, slice::HalfFloatSliceExt};
-use num_traits::NumCast;
-
-use crate::{DType, Number, format::bits, system::simd::vectorized};
+use super::quick_cast::{self, STRIP};
+use crate::{DType, Number, format::bits};
 
 /// Converts `len` elements into `out`. Gives the indices of those that could not be converted.
 #[inline(always)]
@@ -40,10 +37,24 @@ pub(crate) fn map_by_table(
 
 /// Writes `len` elements to `out` in another type. Gives the indices of those that it cannot hold.
 pub(crate) fn cast(values: &[u8], len: usize, types: [DType; 2], out: &mut [u8]) -> Vec<usize> {
-    let values = &values[..types[0].bytes(len)];
-    if cast_finite(values, types, out).or_else(|| cast_native(values, types, out)) == Some(true) {
-        return Vec::new();
+    let [from, to] = types;
+    if from.is_packed() || to.is_packed() {
+        return one_by_one(values, len, types, out);
     }
+    let mut failed = Vec::new();
+    for first in (0..len).step_by(STRIP) {
+        let len = STRIP.min(len - first);
+        let values = &values[from.bytes(first)..][..from.bytes(len)];
+        let out = &mut out[to.bytes(first)..][..to.bytes(len)];
+        if !quick_cast::convert(values, types, out) {
+            failed.extend(one_by_one(values, len, types, out).iter().map(|index| first + index));
+        }
+    }
+    failed
+}
+
+/// The same for any elements of any types.
+fn one_by_one(values: &[u8], len: usize, types: [DType; 2], out: &mut [u8]) -> Vec<usize> {
     // The common pairs get loops with their types compiled in.
     macro_rules! specialized {
         ($($from:ident $to:ident),*) => {
@@ -57,91 +68,31 @@ pub(crate) fn cast(values: &[u8], len: usize, types: [DType; 2], out: &mut [u8])
             }
         };
     }
-    specialized!(F64 F32, F32 F64, F32 F16, F32 BF16, F16 F32, BF16 F32)
-}
-
-/// A cast between Rust's own numbers, in vector instructions. Gives whether all of them were finite
-/// and in range; or nothing for other types and unaligned memory.
-fn cast_native(values: &[u8], [from, to]: [DType; 2], out: &mut [u8]) -> Option<bool> {
-    fn all<A: Pod + NumCast, B: Pod + NumCast>(values: &[u8], out: &mut [u8]) -> Option<bool> {
-        let values: &[A] = bytemuck::try_cast_slice(values).ok()?;
-        let out: &mut [B] = bytemuck::try_cast_slice_mut(out).ok()?;
-        let one = |all, (to, &from): (&mut B, &A)| {
-            let converted = num_traits::cast::<A, B>(from);
-            *to = converted.unwrap_or(B::zeroed());
-            all & converted.is_some() & to.to_f64().is_some_and(f64::is_finite)
-        };
-        Some(vectorized(
-            #[inline(always)]
-            || out.iter_mut().zip(values).fold(true, one),
-        ))
-    }
-    macro_rules! as_native {
-        ($dtype:expr, $name:ident => $body:expr) => {
-            as_native!($dtype, $name => $body, I8 i8 I16 i16 I32 i32 I64 i64 U8 u8 U16 u16 U32 u32 U64 u64 F32 f32 F64 f64)
-        };
-        ($dtype:expr, $name:ident => $body:expr, $($variant:ident $type:ident)*) => {
-            match $dtype {
-                $(DType::$variant => {
-                    type $name = $type;
-                    $body
-                })*
-                _ => None,
-            }
-        };
-    }
-    as_native!(from, A => as_native!(to, B => all::<A, B>(values, out)))
-}
-
-/// A cast between `float32` and the floats of 16 bits, in vector instructions. Gives whether it is
-/// right, as it is if all results are finite; or nothing for other types and unaligned memory.
-fn cast_finite(values: &[u8], types: [DType; 2], out: &mut [u8]) -> Option<bool> {
-    use bytemuck::{cast_slice, try_cast_slice, try_cast_slice_mut};
-    /// Whether the greatest of these magnitudes is below that of `infinity`.
-    #[inline(always)]
-    fn are_finite(halves: &[u16], infinity: u16) -> bool {
-        halves.iter().fold(0, |most, half| most.max(half & 0x7fff)) < infinity
-    }
-    const INFINITIES: [u16; 2] = [f16::INFINITY.to_bits(), half::bf16::INFINITY.to_bits()];
-    vectorized(
-        #[inline(always)]
-        || match types {
-            [DType::F32, DType::F16] => {
-                let out: &mut [f16] = try_cast_slice_mut(out).ok()?;
-                out.convert_from_f32_slice(try_cast_slice(values).ok()?);
-                Some(are_finite(cast_slice(out), INFINITIES[0]))
-            }
-            [DType::F16, DType::F32] => {
-                let values: &[f16] = try_cast_slice(values).ok()?;
-                values.convert_to_f32_slice(try_cast_slice_mut(out).ok()?);
-                Some(are_finite(cast_slice(values), INFINITIES[0]))
-            }
-            [DType::F32, DType::BF16] => {
-                let (values, out): (&[u32], &mut [u16]) =
-                    (try_cast_slice(values).ok()?, try_cast_slice_mut(out).ok()?);
-                // Just under half a step is added, and one more to an odd number, so ties go to even.
-                // That sum could carry a NaN into a zero, which the test after it would miss.
-                for (half, &bits) in out.iter_mut().zip(values) {
-                    let magnitude = (bits & !(1 << 31)).min(f32::INFINITY.to_bits());
-                    let rounded = magnitude + 0x7fff + (magnitude >> 16 & 1);
-                    *half = ((rounded | bits & 1 << 31) >> 16) as u16;
-                }
-                Some(are_finite(out, INFINITIES[1]))
-            }
-            [DType::BF16, DType::F32] => {
-                let (values, out): (&[u16], &mut [u32]) =
-                    (try_cast_slice(values).ok()?, try_cast_slice_mut(out).ok()?);
-                out.iter_mut().zip(values).for_each(|(bits, &half)| *bits = (half as u32) << 16);
-                Some(are_finite(values, INFINITIES[1]))
-            }
-            _ => None,
-        },
-    )
+    specialized!(F32 F16, F32 BF16, F16 F32, BF16 F32)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    fn value_types() -> impl Iterator<Item = DType> {
+        DType::ALL.iter().copied().filter(|dtype| dtype.is_value())
+    }
+
+    /// Each element is cast alone, so that no other one can send it the slow way.
+    fn assert_exact(from: DType, bits: u128) {
+        for to in value_types() {
+            let mut out = [0_u128];
+            let bytes = &mut bytemuck::bytes_of_mut(&mut out)[..to.bytes(1)];
+            let failed = cast(bytemuck::bytes_of(&bits), 1, [from, to], bytes);
+            let number = Number::decode(from, bits);
+            assert_eq!(
+                failed.is_empty().then_some(out[0]),
+                number.encode(to),
+                "{number} {from} {to}"
+            );
+        }
+    }
 
     #[test]
     fn a_quick_cast_gives_what_the_exact_one_does() {
@@ -149,22 +100,44 @@ mod tests {
         let integers = (0..64).flat_map(|k| [-1, 0, 1].map(|by| (1_i128 << k) + by));
         let integers = integers.chain([(1 << 60) + (1 << 36) + 1]).flat_map(|n| [n, -n]);
         let reals = [0.0, 0.5, 0.999, 127.5, 255.5, 1e-46, 3.5e38, f64::INFINITY, f64::NAN];
-        let reals = reals.into_iter().flat_map(|x| [x, -x]).map(Number::Real);
-        for number in integers.map(Number::Integer).chain(reals) {
-            for &from in DType::ALL.iter().filter(|dtype| dtype.is_value()) {
-                let Some(bits) = number.encode(from) else { continue };
-                for &to in DType::ALL.iter().filter(|dtype| dtype.is_value()) {
-                    let mut out = [0_u128];
-                    let bytes = &mut bytemuck::bytes_of_mut(&mut out)[..to.bytes(1)];
-                    let failed = cast(bytemuck::bytes_of(&bits), 1, [from, to], bytes);
-                    let expected = Number::decode(from, bits).encode(to);
-                    assert_eq!(
-                        failed.is_empty().then_some(out[0]),
-                        expected,
-                        "{number} {from} {to}"
-                    );
+        let reals = reals.into_iter().flat_map(|x| [x, -x]);
+        let complex =
+            reals.clone().flat_map(|x| [Number::Complex(x, -0.0), Number::Complex(0.0, x)]);
+        for number in integers.map(Number::Integer).chain(reals.map(Number::Real)).chain(complex) {
+            for from in value_types() {
+                number.encode(from).into_iter().for_each(|bits| assert_exact(from, bits));
+            }
+        }
+    }
+
+    #[test]
+    fn every_narrow_float_and_every_tie_is_exact() {
+        for dtype in [DType::F8E4M3, DType::F8E5M2, DType::F16, DType::BF16] {
+            for bits in 0..1 << dtype.bits() {
+                assert_exact(dtype, bits);
+                let [x, next] = [bits, bits + 1].map(|bits| Number::decode(dtype, bits).real());
+                let tie = x.midpoint(next);
+                for near in
+                    [tie.next_down(), tie, tie.next_up()].into_iter().filter(|x| x.is_finite())
+                {
+                    assert_exact(DType::F64, near.to_bits().into());
+                    assert_exact(DType::I64, u128::from((near as i64 | 1) as u64));
                 }
             }
         }
+    }
+
+    #[test]
+    fn a_failure_has_its_place_among_all_strips() {
+        let mut values = vec![1_f64; 2 * STRIP + 5];
+        (values[STRIP + 3], values[2 * STRIP + 4]) = (1e6, f64::NAN);
+        let mut out = vec![half::f16::ZERO; values.len()];
+        let (bytes, types) = (bytemuck::cast_slice(&values), [DType::F64, DType::F16]);
+        assert_eq!(
+            cast(bytes, values.len(), types, bytemuck::cast_slice_mut(&mut out)),
+            [STRIP + 3]
+        );
+        assert!(out[2 * STRIP + 4].is_nan());
+        assert_eq!(out.iter().filter(|&&x| x == half::f16::ONE).count(), values.len() - 2);
     }
 }

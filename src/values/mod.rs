@@ -6,6 +6,7 @@ pub(crate) mod dense;
 pub(crate) mod dequantize;
 pub(crate) mod meter;
 mod packings;
+mod quick_cast;
 pub(crate) mod records;
 pub(crate) mod rule;
 pub(crate) mod scheme;
