@@ -49,6 +49,15 @@ fn each_row_comes_once_from_any_layout_in_memory_or_in_a_file() -> Result<()> {
 }
 
 #[test]
+fn columns_in_memory_are_shuffled_row_by_row_whatever_the_buffer() -> Result<()> {
+    let rows = Tensor::from_ndarray(numbered())?.encode(&Format::Named("CSR").into())?;
+    let columns = rows.encode(&Format::Named("CSC").into())?;
+    let options = BatchOptions::new(50).with_shuffle(1).with_buffer(800);
+    assert_eq!(epoch(&columns, &options)?, epoch(&rows, &options)?);
+    Ok(())
+}
+
+#[test]
 fn a_file_that_changes_ends_the_epoch_with_an_error() -> Result<()> {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("m.npy");

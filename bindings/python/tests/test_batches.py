@@ -1,6 +1,7 @@
 """Minibatches, and the example that trains on them."""
 
 import os
+import pickle
 import re
 import subprocess
 import sys
@@ -103,3 +104,15 @@ def test_two_processes_train_the_example(counts):
     )
     losses = [float(loss) for loss in re.findall(r"loss (\S+), 513 cells seen once", done.stdout)]
     assert done.returncode == 0 and len(losses) == 5 and losses[-1] < losses[0] / 2, done
+
+
+def test_an_epoch_goes_on_from_a_pickle_and_from_any_integer(counts):
+    batches = bsp.open("cells.h5ad").batches(np.int64(100), shuffle=True, seed=3)
+    _, expected = (next(iter(batches))[1] for _ in range(2))
+    for epoch in (np.int64(1), torch.tensor(1)):
+        batches.epoch = epoch
+        assert np.array_equal(next(iter(pickle.loads(pickle.dumps(batches))))[1], expected)
+    with pytest.raises(TypeError, match="integer"):
+        bsp.open("cells.h5ad").batches(4, buffer=1e9)
+    with pytest.raises(bsp.RequestError, match="True or False"):
+        bsp.open("cells.h5ad").batches(4, sparse="csc")

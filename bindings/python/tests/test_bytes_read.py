@@ -4,7 +4,9 @@ import pickle
 import sys
 from pathlib import Path
 
+import anndata
 import binsparse_rs as bsp
+import h5py
 import numpy as np
 import pytest
 
@@ -39,3 +41,14 @@ def test_a_worker_reads_a_whole_file_once_for_all_its_tasks(path):
     bsp.save(path, -values, **options)
     with pytest.raises(bsp.ChangedError):
         pickle.loads(task).to_numpy()
+
+
+def test_a_small_buffer_inflates_each_chunk_only_a_few_times():
+    values = np.random.default_rng(0).random((4096, 64), np.float32)
+    anndata.AnnData(values).write_h5ad("cells.h5ad")
+    with h5py.File("cells.h5ad", "r+") as file:
+        del file["X"]
+        file.create_dataset("X", data=values, chunks=(32, 64), compression="gzip")
+    batches, before = bsp.open("cells.h5ad").batches(4, shuffle=True, buffer=1), bytes_read()
+    assert sum(len(rows) for _, rows in batches) == len(values)
+    assert bytes_read() - before < 6 * values.nbytes

@@ -20,6 +20,7 @@ use epoch::Epoch;
 use super::{Origin, Tensor};
 use crate::{
     DType, Descriptor, Detail, EncodeOptions, Error, Format, Result, Watcher,
+    format::array::Chunking,
     system::{memory, recycle::Recycling},
 };
 
@@ -29,6 +30,8 @@ const CHUNK_BYTES: u64 = 1 << 20;
 const BATCHES_BYTES: u64 = 256 << 20;
 /// A buffer has at least so many chunks.
 const LEAST_CHUNKS: u64 = 16;
+/// However small the buffer, an epoch inflates each of the file's own chunks only about so often.
+const MOST_INFLATIONS: u64 = 4;
 
 /// How [`Tensor::batches`] cuts an epoch.
 #[derive(Clone, Debug)]
@@ -147,19 +150,23 @@ impl Reader {
     /// The rows of a chunk and of a buffer. They depend on nothing but the stored tensor and the
     /// options, so all ranks agree.
     fn sizes(&self, rows: u64) -> [u64; 2] {
-        let (arrays, buffer) = (self.tensor.stored().contents.arrays.values(), self.options.buffer);
         let in_bytes = |elements: u64, size: usize| elements.saturating_mul(size as u64);
-        let (mut bytes, mut chunk) = (0_u64, CHUNK_BYTES);
-        for array in arrays {
-            let size = array.dtype().bytes(1);
+        let (mut bytes, mut chunk, mut inflated) = (0_u64, CHUNK_BYTES, 0);
+        for array in self.tensor.stored().contents.arrays.values() {
+            let (size, Chunking { elements, codecs }) = (array.dtype().bytes(1), array.chunking());
+            let own = in_bytes(elements.unwrap_or(0), size);
             bytes = bytes.saturating_add(in_bytes(array.len(), size));
-            chunk = chunk.max(in_bytes(array.chunking().elements.unwrap_or(0), 4 * size));
+            chunk = chunk.max(own.saturating_mul(4));
+            inflated = inflated.max(if codecs.is_empty() { 0 } else { own });
         }
+        let buffer = self.options.buffer.max(inflated);
+        let chunk = chunk.min(buffer / LEAST_CHUNKS).max(inflated / MOST_INFLATIONS);
         // A view of some rows has rows as long as the whole tensor's.
         let row_bytes = bytes.div_ceil(rows.max(self.stored_rows()).max(1)).max(1);
         match buffer / row_bytes {
-            in_buffer if in_buffer >= rows => [1, u64::MAX],
-            in_buffer => [(chunk.min(buffer / LEAST_CHUNKS) / row_bytes).max(1), in_buffer],
+            // Across the stored order, as in CSC, each buffer would be a search through all entries.
+            in_buffer if in_buffer >= rows || self.is_in_memory() => [1, u64::MAX],
+            in_buffer => [(chunk / row_bytes).max(1), in_buffer],
         }
     }
 
@@ -171,14 +178,18 @@ impl Reader {
         if runs_along { stored.storage.shape[0] } else { 0 }
     }
 
+    fn is_in_memory(&self) -> bool {
+        let mut arrays = self.tensor.stored().contents.arrays.values();
+        matches!(*self.tensor.origin, Origin::Stored(_))
+            && arrays.all(|array| array.in_memory().is_some())
+    }
+
     /// Whether any rows are quick to take from the tensor as it is.
     fn is_at_hand(&self) -> bool {
         let stored = self.tensor.stored();
-        let in_memory = stored.contents.arrays.values().all(|array| array.in_memory().is_some());
-        let is_settled = matches!(*self.tensor.origin, Origin::Stored(_));
         // The mirror of a symmetric matrix has a part of each row in every stored one.
         let has_rows = self.stored_rows() > 0 && stored.storage.structure.is_none();
-        in_memory && is_settled && (!stored.storage.is_sparse() || has_rows)
+        self.is_in_memory() && (!stored.storage.is_sparse() || has_rows)
     }
 
     fn load(&self, rows: &[u64]) -> Result<Tensor> {

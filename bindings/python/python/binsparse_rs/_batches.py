@@ -6,7 +6,7 @@ import sys
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,9 @@ from numpy.typing import NDArray
 from . import _core, _export, _to_torch
 from ._cuda import index_of
 from ._errors import RequestError
+
+if TYPE_CHECKING:
+    from ._tensor import Tensor
 
 Batch = tuple[Any, NDArray[np.int64]]
 
@@ -41,7 +44,8 @@ class BatchOptions(NamedTuple):
         place: tuple[int | None, int | None],
         buffer: int | None,
     ) -> "BatchOptions":
-        rank, world_size = _place(*place)
+        size, rank, world_size = map(operator.index, (size, *_place(*place)))
+        buffer = None if buffer is None else operator.index(buffer)
         if min(size, rank, world_size, buffer or 0) < 0:
             raise RequestError("`size`, `rank`, `world_size` and `buffer` cannot be negative")
         if seed is not None and not shuffle:
@@ -69,13 +73,16 @@ class Batches:
     """What `Tensor.batches` gives. Each loop over it is the next epoch, with another shuffle."""
 
     def __init__(
-        self, handle: _core.Handle, options: BatchOptions, device: object, sparse: bool
+        self, tensor: "Tensor", options: BatchOptions, device: object, sparse: bool
     ) -> None:
+        if sparse not in (False, True, None):
+            raise RequestError(f"`sparse` is True or False here, and not {sparse!r}")
         if device is not None and not _to_torch.is_cpu(device):
             # Each thread has a current device of its own.
             device = f"cuda:{index_of(device)}"
-        self._handle, self._options, self._device, self._sparse = handle, options, device, sparse
-        self._len = len(handle.batches(options))
+        # Unlike its handle, the tensor can be pickled for another process.
+        self._tensor, self._options, self._device, self._sparse = tensor, options, device, sparse
+        self._len = len(tensor._handle.batches(options))
         self.epoch = 0
         """The number of the next epoch. Set it to go on from a checkpoint."""
 
@@ -83,11 +90,11 @@ class Batches:
         return self._len
 
     def __iter__(self) -> Iterator[Batch]:
-        options, epoch = self._options, self.epoch
+        options, epoch = self._options, operator.index(self.epoch)
         if options.seed is not None:
             options = options._replace(seed=(options.seed + epoch * EPOCH_STEP) % 2**64)
-        self.epoch += 1
-        return self._made_ahead(self._handle.batches(options))
+        self.epoch = epoch + 1
+        return self._made_ahead(self._tensor._handle.batches(options))
 
     def _made_ahead(self, epoch: _core.BatchesHandle) -> Iterator[Batch]:
         thread = ThreadPoolExecutor(1)

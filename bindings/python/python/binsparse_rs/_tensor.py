@@ -325,7 +325,7 @@ class Tensor(Views, ArrayBehaviour):
         shuffled by chunks, and then within about `buffer` bytes.
         """
         options = BatchOptions.of(size, shuffle, seed, (rank, world_size), buffer)
-        return Batches(self._handle, options, device, sparse)
+        return Batches(self, options, device, sparse)
 
     def to_scipy(self, format: str | None = None, *, copy: bool = True) -> Any:
         """A SciPy sparse array. CSR, CSC and BSR stay what they are; all else becomes COO.
