@@ -143,9 +143,10 @@ impl Convert {
         // A tensor that nothing changes may be copied as it is, even if its type is not read.
         if self.values.changes_any() || !self.views.0.is_empty() {
             let (views, values) = (self.views.clone(), self.values.clone());
+            let is_for_gguf = has_extension(&self.output, &["gguf"]);
             all = all.map(&self.matching, move |name, tensor| {
                 let tensor = views.apply(tensor)?;
-                let is_spared = is_unchosen && values.spares(&tensor);
+                let is_spared = is_unchosen && values.spares(&tensor, is_for_gguf);
                 if is_spared { Ok(tensor) } else { values.apply(name, tensor) }
             })?;
         }

@@ -6,7 +6,7 @@ use std::{
     sync::{Arc, Mutex, PoisonError},
 };
 
-use binsparse::{Codes, DType, Meter, Result, Scheme, Tensor};
+use binsparse::{Codes, DType, Meter, Record, Result, Scheme, Tensor};
 
 use crate::terminal;
 
@@ -59,10 +59,15 @@ impl Values {
 
     /// Whether this tensor of a model stays as it is, unless it is asked for by name. Positions and
     /// masks would be rounded by a narrow float. Norms and biases are small, and nobody quantizes them.
-    pub fn spares(&self, tensor: &Tensor) -> bool {
+    /// GGUF has no quantized type for rows that are not whole blocks, such as a convolution's.
+    pub fn spares(&self, tensor: &Tensor, is_for_gguf: bool) -> bool {
+        let is_quantizable = match *tensor.shape() {
+            [_, .., row] => !is_for_gguf || row.is_multiple_of(Record::Q4_0.elements),
+            _ => false,
+        };
         let is_whole = !tensor.is_quantized() && tensor.dtype().is_whole();
         is_whole && !self.dtype.is_some_and(DType::is_whole)
-            || self.quantize.is_some() && tensor.shape().len() < 2
+            || self.quantize.is_some() && !is_quantizable
     }
 
     /// `name` tells the tensor from others in the report.
@@ -90,7 +95,8 @@ impl Values {
         let Some(codes) = self.quantize else { return };
         let Some((name, measured @ (shape, meter))) = worst else {
             return terminal::message(
-                "note: nothing was quantized, as vectors and integers are spared (--match)",
+                "note: nothing was quantized, as vectors, integers and what the output cannot pack \
+                 are spared (--match)",
             );
         };
         let blocks = match meter.block() {

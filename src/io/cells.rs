@@ -76,7 +76,10 @@ fn described(format: &str, shape: Value, arrays: Arrays, bytes: u64) -> Result<C
         "data_types": Value::from_iter(types),
     }});
     let names = Vec::from_iter(arrays.keys().cloned());
-    members::assemble(&descriptor.to_string(), &names, || bytes, |name| Ok(arrays[name].clone()))
+    let open = |name: &str| Ok(arrays[name].clone());
+    let contents = members::assemble(&descriptor.to_string(), &names, || bytes, open)?;
+    // The file never claimed to follow the format's conventions, such as that for booleans.
+    Ok(Contents { warnings: Default::default(), ..contents })
 }
 
 fn extents(shape: &dyn Array) -> Result<Value> {

@@ -82,7 +82,10 @@ pub(crate) fn no_tensor(name: Option<&str>, tensors: &[String]) -> Error {
     let fault = Diagnostic::error("container-descriptor", format!("there is no tensor {place}"));
     let nearest = name.filter(|name| name.len() <= LONGEST_COMPARED).and_then(|name| {
         let short = tensors.iter().filter(|other| other.len() <= LONGEST_COMPARED);
-        short.min_by_key(|other| strsim::osa_distance(name, other))
+        // For "counts", "layers/counts" is likelier than "X", however many letters it adds.
+        let ends_so =
+            |other: &str| other.strip_suffix(name).is_some_and(|it| it.ends_with(['/', '.']));
+        short.min_by_key(|other| (!ends_so(other), strsim::osa_distance(name, other)))
     });
     let fault = match (tensors, nearest) {
         ([], _) => fault.help("no group has the attribute \"binsparse\""),

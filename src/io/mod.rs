@@ -124,7 +124,7 @@ impl Kind {
                 return Err(refusal(
                     "the extension must be .h5, .hdf5, .npz, .zarr, .bspnpy, .json or .safetensors for a \
                      container, or else .gguf, .mtx, .mtx.gz or .npy; the path of a checkpoint's \
-                     folder ends in a slash",
+                     folder ends in a slash, which only a string keeps in Python",
                 ));
             }
         };

@@ -20,8 +20,20 @@ use crate::{
 
 const LONGEST_USUAL_GROUP: u64 = 128;
 /// How the names of embeddings end in transformers, which would make up random weights for a packed one.
-const EMBEDDINGS: [&str; 7] =
-    ["embed_tokens", "embed_positions", "embed_in", "embedding", "embeddings", ".wte", ".wpe"];
+const EMBEDDINGS: [&str; 9] = [
+    "embed_tokens",
+    "embed_positions",
+    "embed_in",
+    "embedding",
+    "embeddings",
+    ".wte",
+    ".wpe",
+    ".shared",
+    ".relative_attention_bias",
+];
+/// It would do the same for the class `Conv1D`, which layers of these names have in these models.
+const CONV1D_LAYERS: [&str; 4] = [".c_attn", ".q_attn", ".c_proj", ".c_fc"];
+const CONV1D_MODELS: [&str; 5] = ["gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp"];
 
 pub(super) fn write_folder(
     job: &Job,
@@ -34,6 +46,9 @@ pub(super) fn write_folder(
             "the parts of layers cannot be packed; open them whole, not raw",
         ));
     }
+    let keys = model.and_then(|model| model.config.as_deref()?.parse::<Value>().ok());
+    let mut parts = keys.iter().flat_map(|keys| [keys, &keys["decoder"]]);
+    let has_conv1d = parts.any(|part| CONV1D_MODELS.iter().any(|name| part["model_type"] == *name));
     checkpoint::write(job.path, &shipment, model, |writer| {
         let (mut schemes, mut plain) = (Vec::<(Value, Vec<&str>)>::new(), Vec::new());
         for (index, name) in job.tensors.names().enumerate() {
@@ -42,6 +57,10 @@ pub(super) fn write_folder(
                 // transformers would not know the arrays of any other, and make up random weights.
                 let mut add = |parcel: crate::io::Parcel| match parcel.dense {
                     Some(_) if !tensor.is_quantized() => writer.add_tensor(name, parcel),
+                    _ if !tensor.is_quantized() => Err(Error::request(
+                        "a folder holds no sparse tensor; ask for the format dense, or write to a \
+                         .safetensors file",
+                    ).with(Detail::Option { name: "format" })),
                     _ => Err(Error::request(
                         "a folder holds plain tensors, or those of the packing compressed-tensors; ask \
                          for that, convert to a dense float type, or write to a .safetensors file",
@@ -56,9 +75,7 @@ pub(super) fn write_folder(
                     Some(CheckpointPacking::CompressedTensors) => {}
                 }
                 let module = module.ok_or_else(|| no_layer("its name does not end in .weight"))?;
-                if EMBEDDINGS.iter().any(|end| module.ends_with(end)) {
-                    return Err(no_layer("it is an embedding"));
-                }
+                check_linear(module, has_conv1d)?;
                 let scheme = Layer::new(tensor, name, writer)?.write()?;
                 match schemes.iter_mut().find(|(known, _)| *known == scheme) {
                     Some((_, modules)) => modules.push(module),
@@ -70,6 +87,22 @@ pub(super) fn write_folder(
         let old = model.map_or(&Value::Null, |model| &model.quantization);
         (!schemes.is_empty()).then(|| config(schemes, plain, old)).transpose()
     })
+}
+
+/// Refuses a module that is known by its name to be no linear layer.
+fn check_linear(module: &str, has_conv1d: bool) -> Result<()> {
+    let dotted = format!(".{module}");
+    let is_among = |endings: &[&str]| endings.iter().any(|end| dotted.ends_with(end));
+    if is_among(&EMBEDDINGS) {
+        Err(no_layer("it is an embedding"))
+    } else if has_conv1d && is_among(&CONV1D_LAYERS) {
+        Err(Error::request(
+            "this model's layers are of the class Conv1D, which transformers does not load packed; \
+             convert them to a float type, or write to a .safetensors file",
+        ))
+    } else {
+        Ok(())
+    }
 }
 
 /// The `quantization_config` for these schemes, each with its modules. What an `old` one of the same

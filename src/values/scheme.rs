@@ -173,6 +173,8 @@ pub struct Scheme {
 pub(crate) enum Block {
     /// As many elements as suit narrow codes, within what the layout stores together.
     Fitted,
+    /// A preset's own number of elements.
+    Standard(u64),
     All,
     /// Aligned to the last axes.
     Extents(Vec<u64>),
@@ -191,7 +193,7 @@ impl Scheme {
     pub fn new(codes: Codes) -> Self {
         let Recipe { block, scale_type, dtype, .. } = *codes.recipe();
         let block = match block {
-            Some(standard) => Block::Extents(vec![standard]),
+            Some(standard) => Block::Standard(standard),
             None if dtype.bits() <= NARROW_BITS => Block::Fitted,
             None => Block::All,
         };
@@ -247,38 +249,43 @@ impl Scheme {
     pub(crate) fn block_for(&self, shape: &[u64], together: &[u64]) -> Result<Vec<u64>> {
         let all = || shape.iter().map(|&extent| extent.max(1)).collect();
         let refuse = |why| Err(Error::request(why).with(Detail::Option { name: "block" }));
+        let aligned = |block: &[u64]| {
+            let block = std::iter::repeat_n(&1, shape.len() - block.len()).chain(block);
+            Ok(block.zip(shape).map(|(&block, &extent)| block.min(extent.max(1))).collect())
+        };
         match &self.block {
             Block::All => Ok(all()),
             Block::Fitted if count(together) == 1 => Ok(all()),
-            Block::Fitted => Ok(fitted(shape, together)),
-            // A preset's block has one axis, which a scalar lacks.
-            Block::Extents(_) if shape.is_empty() && self.codes.recipe().block.is_some() => {
-                Ok(all())
-            }
+            Block::Fitted => Ok(fitted(shape, together, FITTED_ELEMENTS)),
+            &Block::Standard(elements) => match shape {
+                [] => Ok(all()),
+                // Along its last axis alone, a 1 x 1 convolution would get a scale for each weight.
+                &[_, _, .., last] if last < elements && count(together) > 1 => {
+                    Ok(fitted(shape, together, elements))
+                }
+                _ => aligned(&[elements]),
+            },
             Block::Extents(block) if block.contains(&0) => {
                 refuse(format!("the block {block:?} has an extent below 1"))
             }
             Block::Extents(block) if block.len() > shape.len() => {
                 refuse(format!("the block {block:?} has more axes than the shape {shape:?}"))
             }
-            Block::Extents(block) => {
-                let block = std::iter::repeat_n(&1, shape.len() - block.len()).chain(block);
-                Ok(block.zip(shape).map(|(&block, &extent)| block.min(extent.max(1))).collect())
-            }
+            Block::Extents(block) => aligned(block),
         }
     }
 }
 
-/// Up to 32 elements from the last axis outward, in a block that divides `together` or spans its
-/// axis: `[1, 32]` for a dense matrix, and `[2, 16]` for stored blocks of 16 x 16.
-fn fitted(shape: &[u64], together: &[u64]) -> Vec<u64> {
-    let (mut block, mut room) = (vec![1; shape.len()], FITTED_ELEMENTS);
+/// Up to so many `elements` from the last axis outward, in a block that divides `together` or spans
+/// its axis. For 32 that is `[1, 32]` in a dense matrix, and `[2, 16]` in stored blocks of 16 x 16.
+fn fitted(shape: &[u64], together: &[u64], elements: u64) -> Vec<u64> {
+    let (mut block, mut room) = (vec![1; shape.len()], elements);
     for axis in (0..shape.len()).rev() {
         let fits =
             |&extent: &u64| together[axis] >= shape[axis] || together[axis].is_multiple_of(extent);
         block[axis] = (1..=room.min(together[axis])).rfind(fits).unwrap_or(1);
         // A large stored block with no small factor, such as 37, is better whole than in single elements.
-        if block[axis] == 1 && room == FITTED_ELEMENTS {
+        if block[axis] == 1 && room == elements {
             block[axis] = together[axis].max(1);
         }
         room = (room / block[axis]).max(1);

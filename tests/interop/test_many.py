@@ -244,3 +244,36 @@ def test_a_config_is_not_dropped_with_the_old_weights(cli):
     checkpoint(MODEL)
     save_file(MODEL, "a.safetensors")
     assert '"config.json"' in cli("convert", "a.safetensors", "model/", status=1)
+
+
+def test_the_subfolders_of_sentence_transformers_are_copied(cli):
+    checkpoint(MODEL)
+    Path("model/config.json").write_text("{}")
+    modules = [{"path": path} for path in ("", "1_Pooling", "2_Dense", "../private")]
+    Path("model/modules.json").write_text(json.dumps(modules))
+    parts = ["1_Pooling/config.json", "2_Dense/model.safetensors"]
+    for name in [*parts, "onnx/config.json", "../private/notes.txt"]:
+        Path("model", name).parent.mkdir()
+        Path("model", name).write_text(name)
+    for _ in range(2):
+        cli("convert", "model", "copy/")
+    assert {path.name for path in Path("copy").glob("*/")} == {"1_Pooling", "2_Dense"}
+    assert [Path("copy", name).read_text() for name in parts] == parts
+
+    Path("copy/1_Pooling/mine.txt").touch()
+    assert "1_Pooling/mine.txt" in cli("convert", "model", "copy/", status=1)
+    os.rename("model/1_Pooling", "elsewhere")
+    os.symlink("../elsewhere", "model/1_Pooling")
+    assert "(--follow-links)" in cli("convert", "model", "other/", status=1)
+
+
+def test_gguf_keeps_in_floats_the_rows_that_are_no_whole_blocks(cli):
+    save_file({"fc": np.ones((4, 64), "f4"), "conv": np.ones((4, 32, 3), "f4")}, "m.safetensors")
+    cli("convert", "m.safetensors", "m.gguf", "--quantize", "q8_0")
+    packings = {name: one["packing"] for name, one in listed(cli, "m.gguf").items()}
+    assert packings == {"fc": "Q8_0", "conv": "float32"}
+
+
+def test_a_wrong_name_suggests_one_that_ends_so(cli):
+    save_file({"X": np.ones(2), "layers.counts": np.ones(2)}, "m.safetensors")
+    assert 'mean "layers.counts"' in cli("load", "m.safetensors", "--tensor", "counts", status=1)

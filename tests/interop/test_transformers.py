@@ -3,7 +3,16 @@
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM, Qwen3MoeConfig
+from transformers import (
+    AutoModelForCausalLM,
+    GPT2Config,
+    GPT2Model,
+    LlamaConfig,
+    LlamaForCausalLM,
+    Qwen3MoeConfig,
+    T5Config,
+    T5Model,
+)
 
 TOKENS = torch.tensor([[1, 5, 9, 2]])
 ATTENTION, MLP = "*self_attn.*.weight", "*mlp.*.weight"
@@ -60,3 +69,18 @@ def test_experts_have_a_width_of_their_own(cli):
     torch.testing.assert_close(found, expected, rtol=0, atol=1e-3)
     mixed = "--match", "*experts.0*.weight", "--quantize", "q4_0"
     assert "all experts" in cli("convert", "packed", "b/", *mixed, *packing, status=1)
+
+
+def test_layers_that_would_load_as_random_weights_are_refused(cli):
+    sizes = {"vocab_size": 32, "n_positions": 32, "n_embd": 32, "n_layer": 1, "n_head": 1}
+    GPT2Model(GPT2Config(**sizes)).save_pretrained("gpt")
+    sizes = {"vocab_size": 32, "d_model": 32, "d_kv": 32, "d_ff": 32, "num_layers": 1}
+    T5Model(T5Config(**sizes, num_heads=1)).save_pretrained("t5")
+    for model, glob, cause in [
+        ("gpt", "*_proj.weight", "Conv1D"),
+        ("gpt", "wte.weight", "embedding"),
+        ("t5", "shared.weight", "embedding"),
+        ("t5", "*relative_attention_bias.weight", "embedding"),
+    ]:
+        packing = "--quantize", "q8_0", "--packing", "compressed-tensors"
+        assert cause in cli("convert", model, "out/", "--match", glob, *packing, status=1)

@@ -77,3 +77,8 @@ def test_a_file_for_one_tensor_refuses_many():
         bsp.save("a.npy", {"a": WEIGHT})
     bsp.save("a.npy", scipy.sparse.dok_array(WEIGHT))
     assert_array_equal(np.load("a.npy"), WEIGHT)
+
+
+def test_what_is_no_tensor_is_named():
+    with pytest.raises(TypeError, match="'epoch'"):
+        bsp.save("m.safetensors", {"weight": np.ones(2), "epoch": 3})

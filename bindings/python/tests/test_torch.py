@@ -194,3 +194,9 @@ def test_a_callers_codes_and_scales(unit):
             bsp.from_packed(packed, "uint4", scales, **wrong)
     with pytest.raises(bsp.RequestError, match="not an operand"):
         bsp.from_packed(packed, "uint4", scales, zero_points=zeros)
+
+
+def test_a_pickled_checkpoint_is_named():
+    torch.save({"weight": torch.ones(2)}, "pytorch_model.bin")
+    with pytest.raises(bsp.InvalidError, match="pickle of PyTorch's"):
+        bsp.open_all("pytorch_model.bin")

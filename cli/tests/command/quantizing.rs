@@ -48,6 +48,16 @@ fn the_block_that_was_used_and_the_true_error_are_printed() {
 }
 
 #[test]
+fn a_presets_block_spans_the_short_axes_of_a_convolution() {
+    let folder = tempfile::tempdir().unwrap();
+    let (input, out) = (layer(folder.path()), folder.path().join("out.h5"));
+    for (shape, block) in [("64,64,1,1", "[1, 64, 1, 1]"), ("16,64,2,2", "[1, 16, 2, 2]")] {
+        let text = said(0, &format!("convert {input:?} {out:?} --reshape {shape} --quantize nf4"));
+        assert!(text.contains(block), "{text}");
+    }
+}
+
+#[test]
 fn a_block_gives_the_same_values_in_every_layout_or_is_refused() {
     let folder = tempfile::tempdir().unwrap();
     let [dense, blocks] = ["dense.npy", "blocks.h5"].map(|name| folder.path().join(name));

@@ -23,12 +23,16 @@ use crate::{
         members,
         replace::{Vacancy, is_staged, parent, replace_directory},
         safetensors::Writer,
+        source::Source,
     },
 };
 
 /// Files with these endings hold weights, in this form or another, so they are not copied.
 const WEIGHT_ENDINGS: [&str; 9] =
     [".safetensors", ".index.json", ".bin", ".pt", ".pth", ".gguf", ".h5", ".msgpack", ".onnx"];
+
+/// Where sentence-transformers lists the subfolders that are parts of the model.
+const MODULES: &str = "modules.json";
 
 /// `fill` writes the tensors, and gives their `quantization_config` if they have one.
 pub(crate) fn write(
@@ -57,7 +61,8 @@ pub(crate) fn write(
         others.iter().try_for_each(|(name, source)| {
             // A cache's files are read-only, which a copy should not be.
             let mut from = File::open(source).map_err(at(source))?;
-            let copy = File::create(staged.join(name))
+            let copy = fs::create_dir_all(parent(&staged.join(name)))
+                .and_then(|()| File::create(staged.join(name)))
                 .and_then(|mut to| std::io::copy(&mut from, &mut to));
             copy.map(drop).map_err(at(path))
         })
@@ -85,21 +90,55 @@ fn edited(config: &str, quantization: Option<Value>, is_top: bool) -> Result<Str
     Ok(format!("{{\n{}\n}}\n", lines.join(",\n")))
 }
 
-/// The files beside a model's config that hold no weights, such as its tokenizer's.
-fn other_files(model: &Model) -> Result<Vec<(String, PathBuf)>> {
+/// The names in a folder. Each subfolder that `is_entered` gives its own, as in `1_Pooling/config.json`.
+fn names_in(folder: &Path, is_entered: impl Fn(&str) -> bool) -> Result<Vec<String>> {
     let mut found = Vec::new();
+    for name in directory::names(folder)? {
+        if is_entered(&name) && folder.join(&name).is_dir() {
+            let inner = directory::names(&folder.join(&name))?;
+            found.extend(inner.iter().map(|inner| format!("{name}/{inner}")));
+        } else {
+            found.push(name);
+        }
+    }
+    Ok(found)
+}
+
+/// The subfolders that [`MODULES`] lists, if the folder has that file.
+fn modules(folder: &Path) -> Result<Vec<String>> {
+    #[derive(serde::Deserialize)]
+    struct Module {
+        path: String,
+    }
+    let path = folder.join(MODULES);
+    let text = path.is_file().then(|| Source::open(&path)?.text()).transpose()?;
+    // A file of that name that is some other program's lists none.
+    let listed = text.and_then(|text| serde_json::from_str::<Vec<Module>>(&text).ok());
+    Ok(listed.into_iter().flatten().map(|module| module.path).collect())
+}
+
+/// The files beside a model's config that hold no weights, such as its tokenizer's, and all those of
+/// its modules.
+fn other_files(model: &Model) -> Result<Vec<(String, PathBuf)>> {
     // A lone file without a config may lie among anything.
-    for name in if model.config.is_some() { directory::names(&model.folder)? } else { Vec::new() } {
+    if model.config.is_none() {
+        return Ok(Vec::new());
+    }
+    let (modules, mut found) = (modules(&model.folder)?, Vec::new());
+    for name in names_in(&model.folder, |name| modules.iter().any(|module| module == name))? {
+        let subfolder = name.split_once('/').map(|(subfolder, _)| model.folder.join(subfolder));
         let is_config =
             name == CONFIG || !model.is_raw && SEPARATE_CONFIGS.iter().any(|(own, _)| name == *own);
-        let has_weights = WEIGHT_ENDINGS.iter().any(|ending| name.ends_with(ending));
+        let has_weights =
+            subfolder.is_none() && WEIGHT_ENDINGS.iter().any(|ending| name.ends_with(ending));
         let path = model.folder.join(&name);
         if is_config || has_weights || name.starts_with('.') || is_staged(&name) || !path.is_file()
         {
             continue;
         }
         let target = path.canonicalize().map_err(at(&path))?;
-        if path.is_symlink() && parent(&target) != model.store && !model.follow_links {
+        let is_linked = path.is_symlink() || subfolder.is_some_and(|own| own.is_symlink());
+        if is_linked && parent(&target) != model.store && !model.follow_links {
             let message =
                 format!("{path:?} is a symbolic link that leads away from the model's files");
             let mend = "if you trust the folder, open it with the option to follow links";
@@ -120,7 +159,10 @@ fn survey(
     others: &[(String, PathBuf)],
     has_config: bool,
 ) -> Result<Vacancy> {
-    let mut names = directory::names(path)?;
+    let is_written = |name: &str| {
+        others.iter().any(|(own, _)| own.split_once('/').is_some_and(|(own, _)| own == name))
+    };
+    let mut names = names_in(path, is_written)?;
     let is_taken = !names.is_empty();
     if names.iter().any(|name| name == WEIGHTS) {
         let old = open_folder(path, &OpenOptions::new()).map_err(members::unreadable(path))?;

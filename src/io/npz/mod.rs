@@ -67,6 +67,9 @@ pub(super) fn open(source: &Arc<Source>) -> Result<Listed> {
         Err(zipped("Zarr store"))
     } else if holds(BSPNPY_DESCRIPTOR) {
         Err(zipped(".bspnpy directory"))
+    } else if holds("data.pkl") {
+        let what = "is a pickle of PyTorch's, which only Python can load; save it as .safetensors";
+        Err(identify::unknown(path, what))
     } else if archive.holds_only_arrays {
         archive.catalog().map(Listed::Many)
     } else {

@@ -25,7 +25,7 @@ from ._errors import (
 from ._packed import from_packed
 from ._resident import ResidentTensor
 from ._tensor import GivenDescriptor, Opening, Tensor, from_array, open
-from ._tensors import Listing, Tensors, handle_of, host_tensor, open_all
+from ._tensors import Listing, Tensors, handle_of, host_tensor, host_tensors, open_all
 
 __all__ = [
     "Batches",
@@ -100,7 +100,7 @@ def save(
         x._handle.save(path, options)
     # SciPy's DOK array is a dict too.
     elif isinstance(x, Mapping) and not hasattr(x, "shape"):
-        handle_of((name, host_tensor(one)._handle) for name, one in x.items()).save(path, options)
+        handle_of((name, one._handle) for name, one in host_tensors(x).items()).save(path, options)
     else:
         host_tensor(x)._handle.save(path, options)
 

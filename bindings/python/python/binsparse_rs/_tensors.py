@@ -60,6 +60,18 @@ def host_tensor(x: object) -> Tensor:
     return tensor.to_host() if isinstance(tensor, DeviceTensor) else tensor
 
 
+def host_tensors(arrays: Mapping[str, object]) -> dict[str, Tensor]:
+    """The same for each of many. An error says which one it is about."""
+    tensors = {}
+    for name, x in arrays.items():
+        try:
+            tensors[name] = host_tensor(x)
+        except Exception as error:
+            error.add_note(f"for the tensor {name!r}")
+            raise
+    return tensors
+
+
 class Tensors(Mapping[str, Tensor]):
     """A lazy mapping from `open_all`. A tensor that cannot be read raises when it is asked for.
 
@@ -99,7 +111,7 @@ class Tensors(Mapping[str, Tensor]):
         return Tensor(handle, (_pick, (self._opening, name)), ())
 
     def __or__(self, others: Mapping[str, object]) -> "Tensors":
-        changed = {name: host_tensor(x) for name, x in others.items()}
+        changed = host_tensors(others)
         handle = self._handle.with_tensors([(name, x._handle) for name, x in changed.items()])
         return Tensors(handle, self._opening, self._changed | changed)
 
