@@ -73,17 +73,21 @@ def sorted_blocks(matrix: Any) -> Any:
 
 def conversions(matrix: Any) -> Iterator[Job]:
     """Sparse to sparse, in memory."""
-    ours = tensor(matrix)
+    ours, genes = tensor(matrix), np.random.default_rng(1).choice(SHAPE[1], 2000, replace=False)
     keys: dict[str, Any] = {
         "a window of rows": np.s_[5000:25000],
         "a window of rows and columns": np.s_[5000:25000, 3000:15000],
         "every third row": np.s_[::3],
         "every third column": np.s_[:, ::3],
+        "2000 columns in order": np.s_[:, np.sort(genes)],
+        "2000 columns, shuffled": np.s_[:, genes],
     }
     for name, key in keys.items():
         yield name, ours[key].to_scipy, partial(matrix.__getitem__, key)
     yield "CSR to CSC", partial(ours.to_scipy, "csc"), matrix.tocsc
     yield "CSR to COO", partial(ours.to_scipy, "coo"), matrix.tocoo
+    entries = matrix.tocoo()
+    yield "COO to CSR", partial(tensor(entries).to_scipy, "csr"), entries.tocsr
     yield "CSR to float64", ours.astype("float64").to_scipy, partial(matrix.astype, "float64")
     pattern = counts((10_000, 6666), 0.035)
     blocks = scipy.sparse.kron(pattern, np.ones((3, 3), np.float32), "bsr")

@@ -19,25 +19,20 @@ enum Form {
     ListedRows,
     /// A list of coordinates in the order of the rows.
     Coordinates,
-    Columns,
 }
 
 impl Form {
-    fn of(target: &Descriptor, rows: &Rows) -> Option<Self> {
+    /// Also gives whether the target's rows are those of the source, and not its columns.
+    fn of(target: &Descriptor, rows: &Rows) -> Option<(Self, bool)> {
         let is_turned = target.transpose.as_deref() == Some(&[1, 0]);
         let keeps_order = is_turned == rows.is_turned;
         let mut shape = target.shape.clone();
         shape.rotate_left(is_turned.into());
         let is_plain = !target.reshapes();
-        match (&target.levels[..], &target.storage_shape[..]) {
-            ([Level::Dense(1), Level::Sparse(1)], _) if is_plain && keeps_order => {
-                Some(Self::Rows([1, 1]))
-            }
-            ([Level::Dense(1), Level::Sparse(1)], _) if is_plain => Some(Self::Columns),
-            ([Level::Sparse(1), Level::Sparse(1)], _) if is_plain && keeps_order => {
-                Some(Self::ListedRows)
-            }
-            ([Level::Sparse(2)], _) if is_plain && keeps_order => Some(Self::Coordinates),
+        let form = match (&target.levels[..], &target.storage_shape[..]) {
+            ([Level::Dense(1), Level::Sparse(1)], _) if is_plain => Some(Self::Rows([1, 1])),
+            ([Level::Sparse(1), Level::Sparse(1)], _) if is_plain => Some(Self::ListedRows),
+            ([Level::Sparse(2)], _) if is_plain => Some(Self::Coordinates),
             ([Level::Dense(1), Level::Sparse(1), ..], &[down, across, height, width]) => {
                 let is_tiled = target.combine_dims.as_deref()? == [[0, 2], [1, 3]]
                     && target.split_dims.is_none();
@@ -49,7 +44,8 @@ impl Form {
                     .then_some(Self::Rows([height, width]))
             }
             _ => None,
-        }
+        };
+        Some((form?, keeps_order))
     }
 }
 
@@ -65,26 +61,25 @@ impl Job<'_> {
         const FEW_COLUMNS: u64 = 1 << 16;
         let (target, dtype) = (&self.target, gather.dtype());
         let rows = gather.as_rows().filter(|_| !self.drops && !dtype.is_packed());
-        let Some((form, rows)) = rows.and_then(|rows| Some((Form::of(target, &rows)?, rows)))
+        let Some(((form, keeps_order), rows)) =
+            rows.and_then(|rows| Some((Form::of(target, &rows)?, rows)))
         else {
             return Ok(false);
         };
         let (columns, stored) = (rows.shape()[1], gather.storage.stored_elements());
         let size = count(&target.storage_shape[2..]) as u64;
-        let keeps_entries = size == 1 && form != Form::Columns;
+        let keeps_entries = size == 1 && keeps_order;
         let is_cheap = columns <= FEW_COLUMNS.max(stored) && !rows.jumps();
         if !(keeps_entries || is_cheap) || size > 1 && fill != 0 {
             return Ok(false);
         }
         levels::reserve(target)?;
 
-        let passes = match form {
-            Form::Columns => match Passes::choose(&rows, dtype, self.scratch)? {
-                None => return Ok(false),
-                passes => passes,
-            },
-            _ => None,
-        };
+        let choose = || Passes::choose(&rows, dtype, self.scratch);
+        let passes = (!keeps_order).then(choose).transpose()?.flatten();
+        if !keeps_order && passes.is_none() {
+            return Ok(false);
+        }
         // For columns that are made all at once, a file would only be one more copy.
         let is_at_once = matches!(passes, Some(Passes::One(_)));
         let scratch = if is_at_once { &Scratch::default() } else { self.scratch };
@@ -94,8 +89,8 @@ impl Job<'_> {
         let mut pointers = array(pointers_name(1).unwrap_or_default(), gather.count() as u64);
         pointers.extend(&[0], |&start| start)?;
         let (mut inner, mut values) = (array(indices_name(1), bounds[1]), Spool::new(scratch));
-        let mut blocks = 0;
-        let mut push = |first_row: u64, fibres: Fibres| {
+        let (mut blocks, mut first_row) = (0, 0);
+        let mut push = |fibres: Fibres| {
             let (starts, len) = (&fibres.pointers, fibres.indices.len() as u64 / 4);
             match form {
                 Form::Coordinates => outer.extend_narrow(fibres.row_indices(first_row)?),
@@ -107,20 +102,20 @@ impl Job<'_> {
                 }
                 _ => pointers.extend(&starts[1..], |start| blocks + start),
             }?;
-            blocks += len;
+            (blocks, first_row) = (blocks + len, first_row + starts.len() as u64 - 1);
             inner.extend_narrow(fibres.indices)?;
             values.push(fibres.values, (len * size) as usize * dtype.bits())
         };
 
         if let Some(passes) = passes {
-            passes.make_columns(&rows, dtype, scratch, |columns| push(0, columns))?;
+            passes.make_columns(&rows, dtype, scratch, &mut push)?;
         } else {
             let block_bytes = 4 + size.saturating_mul(dtype.bytes(1) as u64);
             let entries = scratch.band_bytes() / block_bytes;
             let block = if let Form::Rows(block) = form { block } else { [1, 1] };
-            rows.for_each_band(entries, block[0], |range, band| {
+            rows.for_each_band(entries, block[0], |_, band| {
                 let fibres = if size > 1 { band.into_blocks(block) } else { band.into_fibres() };
-                push(range.start, fibres?)
+                push(fibres?)
             })?;
         }
         if matches!(form, Form::ListedRows | Form::Coordinates) {

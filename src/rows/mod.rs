@@ -1,13 +1,14 @@
-//! The quick way for the commonest views of a sparse matrix: any rows, and evenly spaced columns.
+//! The quick way for the commonest views of a sparse matrix: any rows, and any columns once each.
 //!
 //! In general each entry is followed through the layout by itself. But if each row of the view is a
-//! part of one stored fibre, as in `x[[7, 2, 7], 10::2]` of CSR or BSR, then only rows need following,
+//! part of one stored fibre, as in `x[[7, 2, 7], 10::2]` of CSR, BSR or COO, then only rows need following,
 //! and their entries move in runs. For CSC all this holds with the axes swapped, so *row* means a
 //! column there.
 //!
 //! | Module | Job |
 //! | --- | --- |
 //! | This one | Tells whether a view is such rows, and where each lies in the storage |
+//! | `shown` | Tells which columns the view has |
 //! | `piece` | Reads and checks a few of them, into a small CSR that stays in the cache |
 //! | `dense`, `sparse` | Make a result from the pieces |
 //! | `blocks`, `columns` | Make BSR from them, and the compressed transpose |
@@ -16,6 +17,7 @@ mod blocks;
 mod columns;
 mod dense;
 mod piece;
+mod shown;
 mod sparse;
 
 use std::ops::Range;
@@ -24,13 +26,14 @@ use rayon::prelude::*;
 pub(crate) use sparse::Fibres;
 
 use crate::{
-    Error, Result,
+    DType, Error, Result,
     layout::{Layout, Step},
     plan::Gather,
     storage::{Compressed, Span},
     system::watch::checkpoint,
 };
 use piece::Piece;
+use shown::{Places, Shown};
 
 /// The entries of a piece, unless one row has more.
 const PIECE_ENTRIES: u64 = 1 << 14;
@@ -40,7 +43,8 @@ const READ_COST: u64 = 1 << 11;
 const ROW_COST: u64 = 12;
 /// Rows are read whole. If they are longer than this on average, they are left to the general way.
 const LONGEST_ROWS: u64 = 1 << 20;
-/// So are rows that are longer than this, if the view has less than a sixteenth of the columns.
+/// So are rows that are longer than this, if the view spans less than a sixteenth of the columns, or lists
+/// so few that a search for each is quicker.
 const SHORT_ROWS: u64 = 1 << 10;
 
 /// A view that is rows of a compressed matrix.
@@ -51,9 +55,7 @@ pub(crate) struct Rows<'a> {
     layout: Layout,
     /// Whether that is the view's second axis.
     pub is_turned: bool,
-    /// The stored column of column 0, and the step from there.
-    first_column: u32,
-    step: u32,
+    shown: Shown,
 }
 
 /// Where a row of the view is stored.
@@ -98,17 +100,17 @@ impl<'a> Rows<'a> {
         (keeps_to(0) && keeps_to(1) && !broadcasts && rows < 1 << 31).then_some(())?;
 
         let (row, width) = (layout.window(&[0..1, 0..columns]), source.block[1]);
-        let to_column = [(0, 0), (0, width as i64), (0, 0), (0, 1)];
-        let spacing = row.linearized(&to_column[..gather.storage.shape.len()], 1).strided_view()?;
-        let step = u32::try_from(spacing.strides[1]).ok()?.max(1);
-
         let stored_shape = &gather.storage.shape;
+        let shown = Shown::of(&row, stored_shape.len(), width)?;
         // From a file, a row comes with all the others of its blocks.
         let height = if source.is_in_memory() { 1 } else { source.block[0] };
         let average = source.len() / stored_shape[0] * width * height;
-        let is_wide = 16 * columns * u64::from(step) >= stored_shape[1] * width;
+        let is_wide = match shown.places {
+            Places::Spaced(_) => 16 * u64::from(shown.span) >= stored_shape[1] * width,
+            Places::Listed(..) => 16 * columns >= average,
+        };
         (average <= if is_wide { LONGEST_ROWS } else { SHORT_ROWS }).then_some(())?;
-        Some(Self { gather, source, layout, is_turned, first_column: spacing.offset as u32, step })
+        Some(Self { gather, source, layout, is_turned, shown })
     }
 
     /// The number of rows and of columns.
@@ -124,7 +126,8 @@ impl<'a> Rows<'a> {
 
     /// Whether each row has just the indices and the values of a stored one.
     fn are_as_stored(&self) -> bool {
-        self.has_entries() && self.has_all_columns() && self.gather.casts.is_empty()
+        let converts = !self.gather.casts.is_empty() || self.gather.storage.dtype == DType::Bool;
+        self.has_entries() && self.has_all_columns() && !converts
     }
 
     /// Whether the view picks its rows by a list or a step.
@@ -313,13 +316,14 @@ mod tests {
             let gather =
                 ops.iter().try_fold(stored, |view, op| view.view(op))?.values(&Device::Cpu)?;
             Ok::<_, crate::Error>(
-                gather.as_rows().map(|it| (it.is_turned, it.first_column, it.step)),
+                gather.as_rows().map(|it| (it.is_turned, it.shown.first, it.shown.span)),
             )
         };
         let example = [take(0, &[7, 2, 7]), slice(":,10::2")];
-        assert_eq!(found("CSR", &example)?, Some((false, 10, 2)));
-        assert_eq!(found("bsr:2x3", &example)?, Some((false, 10, 2)));
-        assert_eq!(found("CSC", &[slice("1:,::-1")])?, Some((true, 1, 1)));
+        assert_eq!(found("CSR", &example)?, Some((false, 10, 9)));
+        assert_eq!(found("bsr:2x3", &example)?, Some((false, 10, 9)));
+        assert_eq!(found("COO", &example)?, Some((false, 10, 9)));
+        assert_eq!(found("CSC", &[slice("1:,::-1")])?, Some((true, 1, 8)));
         assert_eq!(found("CSC", &example)?, None);
         assert_eq!(found("CSR", &[ViewOp::Reshape(vec![20, 9])])?, None);
         Ok(())

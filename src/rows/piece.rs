@@ -2,8 +2,6 @@
 
 use std::ops::Range;
 
-use strength_reduce::StrengthReducedU32 as Divisor;
-
 use super::{Row, Rows};
 use crate::{
     DType, Number, Result, format::bits, plan::out_of_range, storage::Span, values::cast::cast,
@@ -31,7 +29,8 @@ impl Rows<'_> {
 
     /// Whether the view has every stored column.
     pub(super) fn has_all_columns(&self) -> bool {
-        self.shape()[1] == self.gather.storage.shape[1] * self.source.block[1]
+        self.shown.is_whole()
+            && self.shape()[1] == self.gather.storage.shape[1] * self.source.block[1]
     }
 
     /// Reads `rows`, with one read for those that are near each other, and visits each such group.
@@ -84,15 +83,22 @@ impl Piece {
             true => bits::with_bytes!(dtype.bits(), N => self.append::<N>(of, span, near)),
             false => self.append::<0>(of, span, near),
         })?;
+        if with_values && dtype == DType::Bool {
+            // In a file, any byte but 0 is true.
+            let len = self.columns().len();
+            let bytes: &mut [u8] = bytemuck::cast_slice_mut(&mut self.values);
+            bytes[..len].iter_mut().for_each(|byte| *byte = (*byte).min(1));
+        }
         let casts = of.gather.casts.iter().filter(|_| with_values);
         casts.into_iter().try_fold(dtype, |from, &to| self.cast([from, to]).map(|()| to)).map(drop)
     }
 
     /// Adds `rows`, which lie in `span` and have values of `N` bytes.
     fn append<const N: usize>(&mut self, of: &Rows, span: &Span, rows: &[Row]) -> Result<()> {
-        let ([height, width], count) = (of.source.block.map(|n| n as usize), of.shape()[1] as u32);
-        let (first, step, has_all) = (of.first_column, Divisor::new(of.step), of.has_all_columns());
-        let last = first + (count - 1) * of.step;
+        let ([height, width], has_all) =
+            (of.source.block.map(|n| n as usize), of.has_all_columns());
+        let (first, last) = (of.shown.first, of.shown.first + of.shown.span - 1);
+        let is_cut = !of.shown.is_whole() || width > 1 && !has_all;
         let (stored, all_values) =
             (&span.values[..], bytemuck::cast_slice_mut::<_, u8>(&mut self.values));
         let mut end = self.ends.last().copied().unwrap_or(0);
@@ -114,8 +120,7 @@ impl Piece {
                 let from = &stored[(block * height + row.line as usize) * width * N..];
                 unfold::<N>(indices, from, [height, width], first, columns, values);
             }
-            let is_cut = of.step > 1 || width > 1 && !has_all;
-            end += if is_cut { keep_shown::<N>(columns, values, step, count) } else { len };
+            end += if is_cut { of.shown.keep::<N>(columns, values) } else { len };
             self.ends.push(end);
         }
         Ok(())
@@ -175,23 +180,4 @@ fn unfold<const N: usize>(
         4 => of_width::<N>(arrays, [height, 4], first),
         _ => of_width::<N>(arrays, [height, width], first),
     }
-}
-
-/// Moves to the front the entries whose column is a multiple of `step` that is one of `count`, and
-/// gives their number. Their columns are divided by the step.
-#[inline(always)]
-fn keep_shown<const N: usize>(
-    columns: &mut [u32],
-    values: &mut [u8],
-    step: Divisor,
-    count: u32,
-) -> usize {
-    let mut kept = 0;
-    for entry in 0..columns.len() {
-        let (column, between) = Divisor::div_rem(columns[entry], step);
-        columns[kept] = column;
-        values.copy_within(entry * N..(entry + 1) * N, kept * N);
-        kept += usize::from((between == 0) & (column < count));
-    }
-    kept
 }

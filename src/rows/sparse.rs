@@ -74,6 +74,14 @@ impl Fibres {
     }
 }
 
+/// The entries of a row, from that with the least of these `columns` on.
+fn rising_order(columns: &[u32]) -> impl Iterator<Item = usize> + Clone {
+    let key = |(&column, entry): (&u32, u64)| u64::from(column) << 32 | entry;
+    let mut keys = Vec::from_iter(columns.iter().zip(0..).map(key));
+    keys.sort_unstable();
+    keys.into_iter().map(|key| key as u32 as usize)
+}
+
 impl Band<'_> {
     /// The rows as CSR.
     pub fn into_fibres(self) -> Result<Fibres> {
@@ -118,6 +126,12 @@ impl Band<'_> {
                 let [start, end] = [place, place + 1].map(|k| pointers[k as usize] as usize);
                 if end - start != columns.len() {
                     return Err(changed_meanwhile());
+                }
+                if band.of.shown.is_shuffled() {
+                    let order = rising_order(columns);
+                    indices.copy_runs(bytemuck::cast_slice(columns), 1, order.clone().zip(start..));
+                    values.copy_runs(bytes, 1, order.zip(start..));
+                    return Ok(());
                 }
                 // SAFETY: the pointers give each row a part of its own.
                 unsafe {

@@ -1,4 +1,4 @@
-//! A shortcut past the walk, for whole fibres of CSR, CSC and BSR in any order.
+//! A shortcut past the walk, for whole fibres of CSR, CSC and BSR in any order, and of COO in memory.
 //!
 //! The walk gives each entry a coordinate of 64 bits along every dimension. Here a fibre is only its
 //! range of positions, and its indices are checked where they lie. With the pointers `[0, 2, 2, 5]`,
@@ -6,13 +6,20 @@
 
 use std::{mem::MaybeUninit, ops::Range};
 
-use super::{ArraySlice, SparseLevel, Storage, StoredLevel};
+use rayon::prelude::*;
+
+use super::{ArraySlice, IndexArray, SparseLevel, Storage, StoredLevel};
 use crate::{Buffer, DType, Error, Result, format::bits, system::simd::vectorized};
 
 /// Reading through a gap of this many pointers or entries costs about as much as a second read.
 const GAP: u64 = 1024;
 
-/// A dense level above a sparse one, perhaps with blocks of two dimensions below.
+/// Without pointers each fibre takes two searches, which only pays if it has so many entries.
+const SEARCHED_FIBRE: u64 = 16;
+/// Fewer are not worth waking one.
+const SEARCHES_OF_A_THREAD: usize = 256;
+
+/// A dense level above a sparse one, or a sparse one of two dimensions, perhaps with blocks of two dimensions below.
 #[derive(Clone, Copy)]
 pub(crate) struct Compressed<'a> {
     storage: &'a Storage,
@@ -32,8 +39,15 @@ pub(crate) struct Span<'a> {
 impl Storage {
     /// The storage as compressed fibres, if it is that, with a value of whole bytes for each element.
     pub fn compressed(&self) -> Option<Compressed<'_>> {
-        let [StoredLevel::Dense { .. }, StoredLevel::Sparse(level)] = &self.levels[..] else {
-            return None;
+        let level = match &self.levels[..] {
+            [StoredLevel::Dense { .. }, StoredLevel::Sparse(level)] if level.allows_empty => level,
+            [StoredLevel::Sparse(level)]
+                if level.indices.iter().all(|indices| indices.array.in_memory().is_some())
+                    && level.indices[0].len() / SEARCHED_FIBRE >= self.shape[0] =>
+            {
+                level
+            }
+            _ => return None,
         };
         let block = match self.shape[self.tail..] {
             [] => [1, 1],
@@ -41,31 +55,37 @@ impl Storage {
             _ => return None,
         };
         let is_plain = !self.iso && self.formula.is_none() && self.structure.is_none();
-        let has_bytes = !self.dtype.is_packed() && self.dtype != DType::Bool;
-        let is_narrow = self.shape[1].saturating_mul(block[1]) <= i32::MAX as u64;
-        (self.tail == 2 && level.allows_empty && is_plain && has_bytes && is_narrow)
-            .then_some(Compressed { storage: self, level, block })
+        let is_narrow = self.shape.get(1)?.saturating_mul(block[1]) <= i32::MAX as u64;
+        (self.tail == 2 && is_plain && !self.dtype.is_packed() && is_narrow).then_some(Compressed {
+            storage: self,
+            level,
+            block,
+        })
     }
 }
 
 impl<'a> Compressed<'a> {
+    /// Each block's place in its fibre.
+    fn indices(self) -> &'a IndexArray {
+        self.level.indices.last().expect("a sparse level has indices")
+    }
+
     /// The stored blocks.
     pub fn len(self) -> u64 {
-        self.level.indices[0].len()
+        self.indices().len()
     }
 
     pub fn index_type(self) -> DType {
-        self.level.indices[0].array.dtype()
+        self.indices().array.dtype()
     }
 
     pub fn is_in_memory(self) -> bool {
-        self.storage.values.in_memory().is_some()
-            && self.level.indices[0].array.in_memory().is_some()
+        self.storage.values.in_memory().is_some() && self.indices().array.in_memory().is_some()
     }
 
     /// The checked positions of each of these `fibres`. Pointers that are near are read together.
     pub fn positions(self, fibres: &[u64]) -> Result<Vec<Range<u64>>> {
-        let pointers = self.level.pointers.as_ref().expect("a level below another has pointers");
+        let Some(pointers) = &self.level.pointers else { return self.searched(fibres) };
         let mut order = Vec::from_iter(0..fibres.len());
         let gap = if pointers.array.in_memory().is_some() { u64::MAX } else { GAP };
         if gap == GAP {
@@ -94,6 +114,40 @@ impl<'a> Compressed<'a> {
         Ok(found)
     }
 
+    /// The same for COO, which lists each entry's fibre. A search finds where each starts and ends, and
+    /// all between must be of that fibre. So a read of all fibres checks the whole list.
+    fn searched(self, fibres: &[u64]) -> Result<Vec<Range<u64>>> {
+        let (listed, last) = (&self.level.indices[0].array, self.storage.shape[0] - 1);
+        let bytes = listed.in_memory().expect("only COO in memory is taken");
+        // A negative index would pass for a large one.
+        let largest = u64::MAX
+            >> (64 - listed.dtype().bits() + usize::from(listed.dtype().is_signed_integer()));
+        bits::with_bytes!(listed.dtype().bits(), N => {
+            let all = bytes.as_chunks::<N>().0;
+            let number = |bytes: &[u8; N]| bits::get(bytes, 8 * N, 0) as u64;
+            let find = |&fibre: &u64| {
+                let [start, end] = [fibre, fibre + 1].map(|k| all.partition_point(|x| number(x) < k));
+                let end = if fibre == last { all.len() } else { end };
+                let own = all.get(start..end).filter(|own| own.is_empty() || fibre <= largest);
+                let same = |own: &[[u8; N]]| own.iter().fold(true, |all, x| all & (number(x) == fibre));
+                match own.is_some_and(|own| vectorized(#[inline(always)] || same(own))) {
+                    true => Ok(start as u64..end as u64),
+                    false => Err(self.fault(&(0..self.len()))),
+                }
+            };
+            fibres.par_iter().with_min_len(SEARCHES_OF_A_THREAD).map(find).collect()
+        })
+    }
+
+    /// What is wrong with the indices at these `positions`, which should be in order.
+    #[cold]
+    fn fault(self, positions: &Range<u64>) -> Error {
+        let (starts, extents) =
+            ([positions.start, positions.end], &self.storage.shape[self.level.dim..]);
+        let checked = self.level.read_checked(positions.clone(), &starts, extents);
+        checked.err().unwrap_or_else(changed_meanwhile)
+    }
+
     /// Whether a read of `span` should go on through `next`.
     pub fn joins(self, span: &Range<u64>, next: &Range<u64>) -> bool {
         let gap = GAP / (self.block[0] * self.block[1]).min(GAP);
@@ -104,7 +158,7 @@ impl<'a> Compressed<'a> {
     pub fn read(self, positions: Range<u64>, with_values: bool) -> Result<Span<'a>> {
         let Storage { values, first, dtype, .. } = self.storage;
         let (size, width) = (self.block[0] * self.block[1], dtype.bits() as u64);
-        let indices = self.level.indices[0].array.read(positions.clone())?;
+        let indices = self.indices().array.read(positions.clone())?;
         let values = ArraySlice {
             array: values.clone(),
             start: (first + positions.start * size) * width / 8,
@@ -143,7 +197,7 @@ impl Span<'_> {
             }
         };
         let is_right = self.is_in_range(indices[indices.len() - 1]) && rise(indices);
-        if is_right { Ok(indices) } else { Err(self.fault(positions)) }
+        if is_right { Ok(indices) } else { Err(self.source.fault(positions)) }
     }
 
     /// Copies a whole fibre of single entries, with indices of 32 bits, and checks them on the way. In
@@ -173,7 +227,7 @@ impl Span<'_> {
             },
         );
         let is_right = rises && self.is_in_range(u32::from_ne_bytes(last));
-        if is_right { Ok(()) } else { Err(self.fault(positions)) }
+        if is_right { Ok(()) } else { Err(self.source.fault(positions)) }
     }
 
     /// A negative index would pass for a large one.
@@ -181,14 +235,6 @@ impl Span<'_> {
         let dtype = self.source.index_type();
         let positive = 1 << (dtype.bits() - usize::from(dtype.is_signed_integer())).min(32);
         u64::from(index) < self.source.storage.shape[1].min(positive)
-    }
-
-    #[cold]
-    fn fault(&self, positions: &Range<u64>) -> Error {
-        let (Compressed { storage, level, .. }, starts) =
-            (self.source, [positions.start, positions.end]);
-        let checked = level.read_checked(positions.clone(), &starts, &storage.shape[1..]);
-        checked.err().unwrap_or_else(changed_meanwhile)
     }
 }
 

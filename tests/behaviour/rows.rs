@@ -15,7 +15,8 @@ use crate::{
 
 fn matrix(rng: &mut Rng, shape: [usize; 2]) -> Result<Tensor> {
     let percent = pick(rng, &[0, 2, 30, 100]);
-    let dtype = pick(rng, &[DType::I8, DType::F16, DType::F32, DType::I64, DType::C128]);
+    let dtype =
+        pick(rng, &[DType::Bool, DType::I8, DType::F16, DType::F32, DType::I64, DType::C128]);
     let value = |_| if random::chance(rng, percent) { rng.i16(1..100) } else { 0 };
     Tensor::from_ndarray(Array2::from_shape_fn(shape, value))?.astype(dtype)
 }
@@ -24,8 +25,12 @@ fn compressed(rng: &mut Rng, shape: &[u64]) -> Result<Format> {
     if random::chance(rng, 30) {
         return Ok(Format::Bsr([rng.u64(1..6), rng.u64(1..6)]));
     }
-    let mut model =
-        Descriptor::named(pick(rng, &["CSR", "CSR", "CSC"]), shape.into(), DType::F32, 0)?;
+    let mut model = Descriptor::named(
+        pick(rng, &["CSR", "CSR", "CSC", "COOR", "COOC"]),
+        shape.into(),
+        DType::F32,
+        0,
+    )?;
     let types = [DType::U8, DType::I16, DType::I32, DType::U32, DType::I64];
     model.index_types.iter_mut().for_each(|(_, dtype)| *dtype = pick(rng, &types));
     Ok(Format::Like(model.into()))
@@ -41,13 +46,18 @@ fn op(rng: &mut Rng, shape: &[u64]) -> ViewOp {
     };
     let spans = shape.iter().map(&mut span).collect();
     let indices = (0..rng.usize(1..90)).map(|_| rng.i64(0..shape[0] as i64)).collect();
+    let mut columns = Vec::from_iter((0..shape[1] as i64).filter(|&k| k == 0 || rng.bool()));
+    if rng.bool() {
+        rng.shuffle(&mut columns);
+    }
     let all = [
         ViewOp::Slice(spans),
         ViewOp::Take { axis: 0, indices },
         ViewOp::Permute(vec![1, 0]),
-        ViewOp::Flip(vec![0]),
+        ViewOp::Flip(vec![rng.i64(0..2)]),
+        ViewOp::Take { axis: 1, indices: columns },
     ];
-    all[pick(rng, &[0, 0, 1, 1, 2, 3])].clone()
+    all[pick(rng, &[0, 0, 1, 1, 2, 3, 4, 4])].clone()
 }
 
 fn arrays(tensor: &Tensor) -> Result<Vec<Vec<u8>>> {
@@ -117,5 +127,46 @@ fn the_quick_way_finds_each_fault_in_the_rows_that_it_reads() -> Result<()> {
         }
         assert_eq!(matrix.take(0, [3, 3])?.to_ndarray::<u8>()?.sum(), 2);
     }
+    Ok(())
+}
+
+#[test]
+fn a_list_of_coordinates_has_all_its_rows_checked() -> Result<()> {
+    let (rows, columns): (Vec<i32>, Vec<i32>) = (0..120).map(|k| (k / 40, k % 40)).unzip();
+    for (place, row, words) in [(0, 1, "unsorted"), (50, 0, "unsorted"), (79, 0, "unsorted")]
+        .into_iter()
+        .chain([(119, 3, "out of range"), (0, -1, "out of range"), (119, -1, "out of range")])
+    {
+        let mut descriptor = Descriptor::named("COOR", vec![3, 40], DType::U8, 120)?;
+        descriptor.index_types.iter_mut().for_each(|(_, dtype)| *dtype = DType::I32);
+        let mut rows = rows.clone();
+        rows[place] = row;
+        let parts: [(_, Part); 3] = [
+            ("indices_0".into(), rows.into()),
+            ("indices_1".into(), columns.clone().into()),
+            ("values".into(), vec![1_u8; 120].into()),
+        ];
+        let matrix = Tensor::from_parts(descriptor, parts)?;
+        let as_csr = matrix.encode(&Format::Named("CSR").into()).map(drop);
+        for outcome in [as_csr, matrix.to_dense(&Device::Cpu).map(drop)] {
+            let error = outcome.unwrap_err().to_string();
+            assert!(error.contains(words), "{error}");
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn any_byte_but_zero_is_true_in_a_row() -> Result<()> {
+    let mut descriptor = Descriptor::named("CSR", vec![2, 2], DType::Bool, 2)?;
+    descriptor.index_types.iter_mut().for_each(|(_, dtype)| *dtype = DType::I32);
+    let parts: [(_, Part); 3] = [
+        ("pointers_to_1".into(), vec![0, 1, 2].into()),
+        ("indices_1".into(), vec![1, 0].into()),
+        ("values".into(), vec![7_u8, 255].into()),
+    ];
+    let rows = Tensor::from_parts(descriptor, parts)?.take(0, [1, 0])?;
+    assert_eq!(*rows.to_dense(&Device::Cpu)?.values, [1, 0, 0, 1]);
+    assert_eq!(arrays(&rows.encode(&Format::Named("CSR").into())?)?[2], [1, 1]);
     Ok(())
 }
