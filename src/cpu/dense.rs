@@ -4,7 +4,7 @@ use rayon::prelude::*;
 
 use super::{SharedOutput, transpose::Squares};
 use crate::{
-    Buffer, Result,
+    Buffer, Result, Strided,
     layout::{Layout, Program, Region, bands, corner, count, extents, position, row_major, whole},
     plan::Gather,
     storage::Batch,
@@ -20,23 +20,26 @@ const NEAR_STRIDE: isize = 16;
 /// Rows are then copied in strips of this many columns, whose lines are still cached for the next row.
 const STRIP: u64 = 32;
 
+/// Rows of fewer elements are copied by columns.
+const SHORT_ROW: u64 = 8;
+
 /// Whether the stored values can be looked up where they are, with nothing to read or convert.
 fn is_at_hand(gather: &Gather) -> bool {
     gather.storage.values().in_memory().is_some()
         && !gather.layers().iter().any(|layer| layer.converts())
 }
 
+/// Whether a view of dense storage is neighbouring values in their order.
+pub(super) fn is_one_run(gather: &Gather) -> bool {
+    gather.is_whole_box() && gather.layout.positions_in(&gather.storage.shape).is_contiguous()
+}
+
 /// The view's bytes, if they lie in memory just so.
 pub(super) fn as_stored(gather: &Gather) -> Result<Option<Buffer>> {
-    let (dtype, len) = (gather.dtype(), gather.count() as usize);
-    let is_plain = !gather.storage.is_sparse() && gather.mirror.is_none() && !dtype.is_packed();
-    if !is_plain || gather.count() == 0 || !is_at_hand(gather) {
-        return Ok(None);
-    }
-    let (values, positions) = gather.layers()[0].dense_values()?;
-    let run = positions.coalesced(false).strided_view().filter(|view| view.strides == [1]);
-    let start = run.map(|view| view.offset as usize);
-    Ok(start.map(|start| values.slice(dtype.bytes(start)..dtype.bytes(start + len))))
+    let has_bytes =
+        !gather.storage.is_sparse() && !gather.dtype().is_packed() && gather.count() > 0;
+    let is_so = has_bytes && is_at_hand(gather) && is_one_run(gather);
+    is_so.then(|| gather.layers()[0].slices()?.read()).transpose()
 }
 
 /// The elements of the box around the view.
@@ -78,12 +81,15 @@ pub(super) fn gather(gather: &Gather, output: &SharedOutput) -> Result<()> {
 /// Writes a transpose whose values must be read or computed, unless the view is something else. A stripe
 /// of its columns is a few stored rows, so each is read once, and is still cached when it is turned.
 fn in_stripes(gather: &Gather, output: &SharedOutput) -> Result<bool> {
-    const WIDTH: u64 = 64;
+    const LEAST_WIDTH: u64 = 64;
+    /// A stripe of short columns is wider, or else planning it would take longer than copying it.
+    const LEAST_ELEMENTS: u64 = 1 << 16;
     let shape = gather.shape();
     let last = shape.len() - 1;
+    let width = LEAST_ELEMENTS.div_ceil(count(&shape[..last]) as u64).next_multiple_of(LEAST_WIDTH);
     let stripe = |left: u64| {
         let mut region = whole(&shape);
-        region[last] = left..shape[last].min(left + WIDTH);
+        region[last] = left..shape[last].min(left + width);
         gather.window(&region)
     };
     if is_at_hand(gather) || gather.mirror.is_some() {
@@ -95,13 +101,13 @@ fn in_stripes(gather: &Gather, output: &SharedOutput) -> Result<bool> {
     let Some(all) = all.filter(|_| box_size(&first) <= most) else { return Ok(false) };
     let copy = |number: u64| {
         watch::checkpoint()?;
-        let (window, start) = (stripe(number * WIDTH), (number * WIDTH) as usize);
+        let (window, start) = (stripe(number * width), (number * width) as usize);
         let (values, positions) = window.layers()[0].dense_values()?;
         let Some(view) = positions.strided_view() else { return Ok(false) };
         all.part(view).copy(&values, (start, &row_major(&shape)), output);
         Ok(true)
     };
-    (0..shape[last].div_ceil(WIDTH))
+    (0..shape[last].div_ceil(width))
         .into_par_iter()
         .map(copy)
         .try_reduce(|| true, |a, b| Ok(a && b))
@@ -180,6 +186,9 @@ fn copy_runs(values: &[u8], positions: Layout, start: usize, output: &SharedOutp
     if program.step.is_none() && shape.len() > 1 && positions.rows_are_alike() {
         return copy_listed_columns(values, &shape, &program, start, output);
     }
+    if let Some(view) = positions.strided_view().filter(has_short_rows) {
+        return copy_short_rows(values, &view, start, output);
+    }
     let (last, stride) = (shape.len() - 1, program.step.map_or(0, |(_, stride)| stride as isize));
     let strip = if stride.abs() > NEAR_STRIDE && last > 0 { STRIP } else { shape[last] };
     let mut registers = Vec::new();
@@ -197,6 +206,28 @@ fn copy_runs(values: &[u8], positions: Layout, start: usize, output: &SharedOutp
             }
         });
     }
+}
+
+/// Whether rows are so short, as the colours of a pixel are, that finding each would be all the work.
+fn has_short_rows(view: &Strided) -> bool {
+    matches!(view.shape[..], [.., rows, ..SHORT_ROW] if rows >= SHORT_ROW)
+}
+
+/// Copies each matrix of the last two axes a column at a time.
+fn copy_short_rows(values: &[u8], view: &Strided, start: usize, output: &SharedOutput) {
+    let (Strided { shape, strides, offset }, last) = (view, view.shape.len() - 1);
+    let (rows, width) = (shape[last - 1] as usize, shape[last] as usize);
+    for_each_row(&shape[..last], |coordinates, first_row| {
+        let distances = coordinates.iter().zip(strides).map(|(&x, stride)| x as i64 * stride);
+        let corner = *offset as i64 + distances.sum::<i64>();
+        for column in 0..width {
+            let (from, to) =
+                (corner + column as i64 * strides[last], start + first_row * width + column);
+            let pair =
+                |row: usize| ((from + row as i64 * strides[last - 1]) as usize, to + row * width);
+            output.copy_runs(values, 1, (0..rows).map(pair));
+        }
+    });
 }
 
 /// Copies rows that have no runs, but all the same distances between their elements, as after a take

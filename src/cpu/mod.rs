@@ -51,7 +51,7 @@ pub(crate) fn materialize(gather: &Gather, out: &mut [u8], zeroed: bool) -> Resu
             share_out_page_faults(gather, out)?;
         }
         scatter::scatter(gather, &SharedOutput::new(out, width))?;
-    } else if gather.is_whole_box() && !gather.layers()[0].converts() {
+    } else if dense::is_one_run(gather) && !gather.layers()[0].converts() {
         gather.layers()[0].slices()?.read_all_into(out)?;
     } else if dense::reads_in_vain(gather) {
         scatter::scatter(gather, &SharedOutput::new(out, width))?;

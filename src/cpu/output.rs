@@ -237,6 +237,12 @@ impl<'a> SharedOutput<'a> {
                 // SAFETY: as above.
                 elements.take(len).enumerate().for_each(|(k, x)| unsafe { out.add(k).write(*x) });
             }),
+            (_, -1) => bits::with_bytes!(self.bits, N => {
+                // SAFETY: as above.
+                let out = unsafe { self.room::<N>(to, len) };
+                let elements = source.as_chunks::<N>().0[from + 1 - len..=from].iter().rev();
+                out.iter_mut().zip(elements).for_each(|(place, x)| _ = place.write(*x));
+            }),
             _ => self.copy_runs(source, 1, (0..len).map(|k| (place(k), to + k))),
         }
     }

@@ -20,30 +20,80 @@ const GAP_BITS: u64 = 8 * (16 << 10);
 /// A read that spans gaps ends at 1 MiB, so that its buffer stays in the cache.
 const READ_BITS: u64 = 8 * (1 << 20);
 
+/// So many ranges of `len` values, each a `step` after the one before. One read fetches them all.
+#[derive(Clone, Copy)]
+struct Spaced {
+    start: u64,
+    len: u64,
+    step: u64,
+    count: u64,
+}
+
+impl Spaced {
+    fn end(self) -> u64 {
+        self.start + (self.count - 1) * self.step + self.len
+    }
+
+    fn ranges(self) -> impl Iterator<Item = Range<u64>> {
+        (0..self.count).map(move |k| self.start + k * self.step).map(move |at| at..at + self.len)
+    }
+
+    /// Copies the values to `out` from element `to` on. `source` starts with the value at `first`.
+    fn copy(self, (source, first): (&[u8], u64), out: &mut [u8], to: usize, width: usize) {
+        let [from, len, step] = [self.start - first, self.len, self.step].map(|n| n as usize);
+        let bits = len * width;
+        if width >= 8 && bits <= 128 && bits.is_power_of_two() {
+            // A call to copy each would take ten times as long.
+            let ranges =
+                source[from * width / 8..].chunks(step * width / 8).take(self.count as usize);
+            return bits::with_bytes!(bits, N => {
+                let places = out[to * width / 8..].as_chunks_mut::<N>().0.iter_mut();
+                places.zip(ranges).for_each(|(place, range)| place.copy_from_slice(&range[..N]));
+            });
+        }
+        for k in 0..self.count as usize {
+            bits::copy(source, from + k * step, out, to + k * len, len, width);
+        }
+    }
+}
+
 impl Storage {
     /// The ranges of `values` that a batch's elements come from, in order.
-    fn ranges<'a>(&self, batch: &'a Batch) -> Box<dyn Iterator<Item = Range<u64>> + 'a> {
+    fn ranges(&self, batch: &Batch) -> impl Iterator<Item = Range<u64>> {
+        self.spaced_ranges(batch).flat_map(Spaced::ranges)
+    }
+
+    fn spaced_ranges<'a>(&self, batch: &'a Batch) -> Box<dyn Iterator<Item = Spaced> + 'a> {
         let shape = &self.shape[self.tail..];
         let (size, strides, taken) = (count(shape) as u64, row_major(shape), extents(&batch.tail));
         let (positions, first) = (batch.positions.iter().cloned(), self.first);
         // A range of values ends at the innermost dimension of which the batch has only a part.
         let Some(cut) = (0..shape.len()).rfind(|&dim| taken[dim] != shape[dim]) else {
-            return Box::new(
-                positions.map(move |blocks| first + blocks.start * size..first + blocks.end * size),
-            );
+            return Box::new(positions.map(move |Range { start, end }| {
+                let len = (end - start) * size;
+                Spaced { start: first + start * size, len, step: len, count: 1 }
+            }));
         };
         let corner: u64 =
             batch.tail.iter().zip(&strides).map(|(range, stride)| range.start * stride).sum();
-        let runs = count(&taken[..cut]) as u64;
-        let runs =
-            positions.flatten().flat_map(move |block| (0..runs).map(move |run| (block, run)));
-        Box::new(runs.map(move |(block, mut run)| {
+        // Along the dimension outside that one, the ranges are evenly spaced.
+        let (len, outer, width) =
+            (taken[cut] * strides[cut], cut.saturating_sub(1), self.dtype.bits() as u64);
+        let (all, step) = if cut > 0 { (taken[outer], strides[outer]) } else { (1, len) };
+        let is_near = step - len <= GAP_BITS / width;
+        let at_once = if is_near { (READ_BITS / width / step).max(1) } else { 1 };
+        let lines = count(&taken[..outer]) as u64;
+        let lines =
+            positions.flatten().flat_map(move |block| (0..lines).map(move |line| (block, line)));
+        Box::new(lines.flat_map(move |(block, mut line)| {
             let mut start = first + block * size + corner;
-            for dim in (0..cut).rev() {
-                start += run % taken[dim] * strides[dim];
-                run /= taken[dim];
+            for dim in (0..outer).rev() {
+                start += line % taken[dim] * strides[dim];
+                line /= taken[dim];
             }
-            start..start + taken[cut] * strides[cut]
+            let some =
+                move |k| Spaced { start: start + k * step, len, step, count: at_once.min(all - k) };
+            (0..all).step_by(at_once as usize).map(some)
         }))
     }
 
@@ -76,19 +126,19 @@ impl Storage {
                 bits::fill(out, self.first_value()?, width);
                 return Ok(());
             }
-            let (mut ranges, mut written) = (self.ranges(batch).peekable(), 0);
+            let (mut ranges, mut written) = (self.spaced_ranges(batch).peekable(), 0);
             let mut together = Vec::new();
             while let Some(first) = ranges.next() {
                 // A read starts on a byte, even if the first packed value does not.
                 let start = first.start - first.start % (8 / width).max(1) as u64;
-                let mut end = first.end;
+                let mut end = first.end();
                 together.push(first);
-                let near = |next: &Range<u64>, end| {
+                let near = |next: &Spaced, end| {
                     (next.start - end) * width as u64 <= GAP_BITS
-                        && (next.end - start) * width as u64 <= READ_BITS
+                        && (next.end() - start) * width as u64 <= READ_BITS
                 };
                 while let Some(next) = ranges.next_if(|next| near(next, end)) {
-                    end = next.end;
+                    end = next.end();
                     together.push(next);
                 }
                 let (array, width_bits) = (self.values.clone(), width as u64);
@@ -98,10 +148,9 @@ impl Storage {
                     bits: (end - start) * width_bits,
                 }
                 .read()?;
-                for range in together.drain(..) {
-                    let len = (range.end - range.start) as usize;
-                    bits::copy(&hull, (range.start - start) as usize, out, written, len, width);
-                    written += len;
+                for some in together.drain(..) {
+                    some.copy((&hull, start), out, written, width);
+                    written += (some.len * some.count) as usize;
                 }
             }
             Ok(())

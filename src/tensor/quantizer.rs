@@ -93,7 +93,7 @@ impl Quantizer {
     fn run(&self, region: &[Range<u64>], rule: &Rule, device: &Device) -> Result<Dense> {
         let gather = self.input.values(device)?.window(region);
         let codes = match device {
-            Device::Cpu => cpu::quantize(&gather, rule, self.block())?,
+            Device::Cpu => on_cpu(&gather, rule, self.block())?,
             #[cfg(feature = "cubecl")]
             Device::Gpu(gpu) => {
                 gpu.upload_quantized(&gather, rule, self.block())?.materialize()?.to_dense()?
@@ -116,4 +116,19 @@ impl Quantizer {
         meter.set_block(self.block());
         meter.compare(input, &Tensor::from_dense(codes()?)?.values(&Device::Cpu)?)
     }
+}
+
+/// The CPU is quick along a row. So blocks that run down the columns, such as `[32, 1]`, are
+/// quantized in the transpose, whose codes are then turned back.
+fn on_cpu(gather: &Gather, rule: &Rule, block: &[u64]) -> Result<Dense> {
+    let along = block.iter().rposition(|&extent| extent > 1);
+    let Some(along) = along.filter(|&axis| axis + 1 < block.len() && gather.count() > 0) else {
+        return cpu::quantize(gather, rule, block);
+    };
+    let (mut order, mut block) = (Vec::from_iter(0..block.len()), block.to_vec());
+    order.swap(along, block.len() - 1);
+    block.swap(along, order.len() - 1);
+    let swap = Step::Permute(order);
+    let turned = cpu::quantize(&gather.clone().then(&swap), rule, &block)?;
+    Tensor::from_dense(turned)?.then(swap).to_dense(&Device::Cpu)
 }

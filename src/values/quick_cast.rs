@@ -36,7 +36,8 @@ pub(super) fn convert(values: &[u8], [from, to]: [DType; 2], out: &mut [u8]) -> 
         _ if to.is_complex() => to.carrier(),
         [F32, _] if is_narrow(to) => return from_singles(values, to, out) == Some(true),
         [_, F32] if is_narrow(from) => return to_singles(values, from, out) == Some(true),
-        _ if is_narrow(to) && from.is_whole() && from.bits() > 16 => F64,
+        // An integer that `float32` rounds is out of range for the other narrow floats.
+        [_, BF16] if from.is_whole() && from.bits() > 16 => F64,
         _ if is_narrow(from) || is_narrow(to) => F32,
         _ => return native(values, [from, to], out) == Some(true),
     };
