@@ -101,10 +101,11 @@ impl<'a> Rows<'a> {
 
         let (row, width) = (layout.window(&[0..1, 0..columns]), source.block[1]);
         let stored_shape = &gather.storage.shape;
-        let shown = Shown::of(&row, stored_shape.len(), width)?;
+
         // From a file, a row comes with all the others of its blocks.
         let height = if source.is_in_memory() { 1 } else { source.block[0] };
         let average = source.len() / stored_shape[0] * width * height;
+        let shown = Shown::of(&row, (stored_shape.len(), width), average.saturating_mul(rows))?;
         let is_wide = match shown.places {
             Places::Spaced(_) => 16 * u64::from(shown.span) >= stored_shape[1] * width,
             Places::Listed(..) => 16 * columns >= average,

@@ -9,8 +9,8 @@ use crate::layout::Layout;
 
 /// The place of a column that the view does not show.
 const HIDDEN: u32 = u32::MAX;
-/// A table is made for each band of a job, so it must cost less than a band does.
-const LONGEST_TABLE: u64 = 1 << 18;
+/// A table is made for each band of a job, so it may be as long as the band has entries, within these.
+const TABLE_LIMITS: [u64; 2] = [1 << 16, 1 << 18];
 
 pub(super) struct Shown {
     /// The least stored column that is shown, and how many there are from it to the greatest.
@@ -28,8 +28,8 @@ pub(super) enum Places {
 
 impl Shown {
     /// For one `row` of a view, whose last stored dimensions are those of blocks of this `width`, if
-    /// there are four. `None` if it repeats a column.
-    pub fn of(row: &Layout, rank: usize, width: u64) -> Option<Self> {
+    /// there are four. `None` if it repeats a column, or has too few `entries` to pay for a table.
+    pub fn of(row: &Layout, (rank, width): (usize, u64), entries: u64) -> Option<Self> {
         let to_column = [(0, 0), (0, width as i64), (0, 0), (0, 1)];
         let (row, count) = (row.linearized(&to_column[..rank], 1), row.shape()[1]);
         if let Some(spacing) = row.strided_view().filter(|view| view.strides[1] >= 0) {
@@ -38,8 +38,8 @@ impl Shown {
             return Some(Self { first, span, places: Places::Spaced(Divisor::new(step)) });
         }
         let bounds = row.bounds().remove(0);
-        let span =
-            Some(bounds.end - bounds.start).filter(|&span| span.max(count) <= LONGEST_TABLE)?;
+        let longest = entries.clamp(TABLE_LIMITS[0], TABLE_LIMITS[1]);
+        let span = Some(bounds.end - bounds.start).filter(|&span| span.max(count) <= longest)?;
         let all = vec![vec![0; count as usize], (0..count).collect()];
         let (columns, mut places) =
             (row.to_stored(all, count as usize).remove(0), vec![HIDDEN; span as usize]);
@@ -102,7 +102,7 @@ mod tests {
 
     #[test]
     fn the_example() {
-        let shown = |op| Shown::of(&viewed(&[1, 20], &[op]), 2, 1);
+        let shown = |op| Shown::of(&viewed(&[1, 20], &[op]), (2, 1), 0);
         let (spaced, listed) =
             (shown(slice(":,10::2")).unwrap(), shown(take(1, &[7, 4, 5])).unwrap());
         assert_eq!([(spaced.first, spaced.span), (listed.first, listed.span)], [(10, 9), (4, 4)]);

@@ -249,22 +249,24 @@ def test_a_config_is_not_dropped_with_the_old_weights(cli):
 def test_the_subfolders_of_sentence_transformers_are_copied(cli):
     checkpoint(MODEL)
     Path("model/config.json").write_text("{}")
-    modules = [{"path": path} for path in ("", "1_Pooling", "2_Dense", "../private")]
+    modules = [{"path": path} for path in ("", "1_Pooling", "2_Router/", "3_Empty", "../private")]
+    os.mkdir("model/3_Empty")
     Path("model/modules.json").write_text(json.dumps(modules))
-    parts = ["1_Pooling/config.json", "2_Dense/model.safetensors"]
+    parts = ["1_Pooling/config.json", "2_Router/dense/model.safetensors"]
     for name in [*parts, "onnx/config.json", "../private/notes.txt"]:
-        Path("model", name).parent.mkdir()
+        Path("model", name).parent.mkdir(parents=True)
         Path("model", name).write_text(name)
     for _ in range(2):
         cli("convert", "model", "copy/")
-    assert {path.name for path in Path("copy").glob("*/")} == {"1_Pooling", "2_Dense"}
+    assert {path.name for path in Path("copy").glob("*/")} == {"1_Pooling", "2_Router", "3_Empty"}
     assert [Path("copy", name).read_text() for name in parts] == parts
 
     Path("copy/1_Pooling/mine.txt").touch()
     assert "1_Pooling/mine.txt" in cli("convert", "model", "copy/", status=1)
-    os.rename("model/1_Pooling", "elsewhere")
-    os.symlink("../elsewhere", "model/1_Pooling")
+    os.symlink("../../private/notes.txt", "model/3_Empty/notes.txt")
     assert "(--follow-links)" in cli("convert", "model", "other/", status=1)
+    os.symlink("..", "model/1_Pooling/loop")
+    assert "cannot copy" in cli("convert", "model", "other/", "--follow-links", status=1)
 
 
 def test_gguf_keeps_in_floats_the_rows_that_are_no_whole_blocks(cli):

@@ -13,7 +13,7 @@ use super::{
     open_folder,
 };
 use crate::{
-    Diagnostic, OpenOptions, Result,
+    Diagnostic, Error, OpenOptions, Result,
     format::json,
     io::{
         Shipment,
@@ -59,10 +59,12 @@ pub(crate) fn write(
         };
         config.map(|text| fs::write(staged.join(CONFIG), text)).transpose().map_err(at(path))?;
         others.iter().try_for_each(|(name, source)| {
+            if name.ends_with('/') {
+                return fs::create_dir(staged.join(name)).map_err(at(path));
+            }
             // A cache's files are read-only, which a copy should not be.
             let mut from = File::open(source).map_err(at(source))?;
-            let copy = fs::create_dir_all(parent(&staged.join(name)))
-                .and_then(|()| File::create(staged.join(name)))
+            let copy = File::create(staged.join(name))
                 .and_then(|mut to| std::io::copy(&mut from, &mut to));
             copy.map(drop).map_err(at(path))
         })
@@ -90,18 +92,25 @@ fn edited(config: &str, quantization: Option<Value>, is_top: bool) -> Result<Str
     Ok(format!("{{\n{}\n}}\n", lines.join(",\n")))
 }
 
-/// The names in a folder. Each subfolder that `is_entered` gives its own, as in `1_Pooling/config.json`.
-fn names_in(folder: &Path, is_entered: impl Fn(&str) -> bool) -> Result<Vec<String>> {
-    let mut found = Vec::new();
-    for name in directory::names(folder)? {
-        if is_entered(&name) && folder.join(&name).is_dir() {
-            let inner = directory::names(&folder.join(&name))?;
-            found.extend(inner.iter().map(|inner| format!("{name}/{inner}")));
+/// The names in a folder, and all that lies below those that are `entered`, as in `1_Pooling/` and then
+/// `1_Pooling/config.json`. No link is entered.
+fn names_in(folder: &Path, entered: &[&str]) -> Result<Vec<String>> {
+    let (mut found, mut waiting) = (Vec::new(), directory::names(folder)?);
+    while let Some(name) = waiting.pop() {
+        let path = folder.join(&name);
+        if is_within(&name, entered) && path.is_dir() && !path.is_symlink() {
+            waiting.extend(directory::names(&path)?.iter().map(|inner| format!("{name}/{inner}")));
+            found.push(name + "/");
         } else {
             found.push(name);
         }
     }
+    found.sort_unstable();
     Ok(found)
+}
+
+fn is_within(name: &str, subfolders: &[&str]) -> bool {
+    name.split('/').next().is_some_and(|first| subfolders.contains(&first))
 }
 
 /// The subfolders that [`MODULES`] lists, if the folder has that file.
@@ -125,20 +134,23 @@ fn other_files(model: &Model) -> Result<Vec<(String, PathBuf)>> {
         return Ok(Vec::new());
     }
     let (modules, mut found) = (modules(&model.folder)?, Vec::new());
-    for name in names_in(&model.folder, |name| modules.iter().any(|module| module == name))? {
-        let subfolder = name.split_once('/').map(|(subfolder, _)| model.folder.join(subfolder));
+    let modules = Vec::from_iter(modules.iter().filter_map(|path| path.split('/').next()));
+    for name in names_in(&model.folder, &modules)? {
         let is_config =
             name == CONFIG || !model.is_raw && SEPARATE_CONFIGS.iter().any(|(own, _)| name == *own);
-        let has_weights =
-            subfolder.is_none() && WEIGHT_ENDINGS.iter().any(|ending| name.ends_with(ending));
+        let has_weights = WEIGHT_ENDINGS.iter().any(|ending| name.ends_with(ending));
         let path = model.folder.join(&name);
-        if is_config || has_weights || name.starts_with('.') || is_staged(&name) || !path.is_file()
-        {
-            continue;
+        let is_left = is_config || has_weights || name.starts_with('.') || is_staged(&name);
+        if !is_within(&name, &modules) {
+            if is_left || !path.is_file() {
+                continue;
+            }
+        } else if !name.ends_with('/') && !path.is_file() {
+            let why = "it is neither a file nor a folder, nor a link to a file";
+            return Err(Error::request(format!("cannot copy {path:?}: {why}")));
         }
         let target = path.canonicalize().map_err(at(&path))?;
-        let is_linked = path.is_symlink() || subfolder.is_some_and(|own| own.is_symlink());
-        if is_linked && parent(&target) != model.store && !model.follow_links {
+        if path.is_symlink() && parent(&target) != model.store && !model.follow_links {
             let message =
                 format!("{path:?} is a symbolic link that leads away from the model's files");
             let mend = "if you trust the folder, open it with the option to follow links";
@@ -159,10 +171,8 @@ fn survey(
     others: &[(String, PathBuf)],
     has_config: bool,
 ) -> Result<Vacancy> {
-    let is_written = |name: &str| {
-        others.iter().any(|(own, _)| own.split_once('/').is_some_and(|(own, _)| own == name))
-    };
-    let mut names = names_in(path, is_written)?;
+    let subfolders = Vec::from_iter(others.iter().filter_map(|(name, _)| name.strip_suffix('/')));
+    let mut names = names_in(path, &subfolders)?;
     let is_taken = !names.is_empty();
     if names.iter().any(|name| name == WEIGHTS) {
         let old = open_folder(path, &OpenOptions::new()).map_err(members::unreadable(path))?;
