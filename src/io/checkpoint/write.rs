@@ -134,7 +134,8 @@ fn other_files(model: &Model) -> Result<Vec<(String, PathBuf)>> {
         return Ok(Vec::new());
     }
     let (modules, mut found) = (modules(&model.folder)?, Vec::new());
-    let modules = Vec::from_iter(modules.iter().filter_map(|path| path.split('/').next()));
+    let modules = modules.iter().filter_map(|path| path.split('/').next());
+    let modules = Vec::from_iter(modules.filter(|name| model.folder.join(name).is_dir()));
     for name in names_in(&model.folder, &modules)? {
         let is_config =
             name == CONFIG || !model.is_raw && SEPARATE_CONFIGS.iter().any(|(own, _)| name == *own);
