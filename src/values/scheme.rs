@@ -257,8 +257,9 @@ impl Scheme {
             Block::All => Ok(all()),
             Block::Fitted if count(together) == 1 => Ok(all()),
             Block::Fitted => Ok(fitted(shape, together, FITTED_ELEMENTS)),
+            // A preset's block has one axis, which a scalar lacks.
+            _ if shape.is_empty() && self.codes.recipe().block.is_some() => Ok(all()),
             &Block::Standard(elements) => match shape {
-                [] => Ok(all()),
                 // Along its last axis alone, a 1 x 1 convolution would get a scale for each weight.
                 &[_, _, .., last] if last < elements && count(together) > 1 => {
                     Ok(fitted(shape, together, elements))

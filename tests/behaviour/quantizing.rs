@@ -322,3 +322,12 @@ fn one_value_that_stands_for_too_many_is_refused_at_once() -> Result<()> {
     assert!(refusal.to_string().contains("too many entries"), "{refusal}");
     Ok(())
 }
+
+#[test]
+fn a_preset_takes_a_scalar_with_any_block() -> binsparse::Result<()> {
+    let scalar = Tensor::from_ndarray(ndarray::arr0(-4_f32))?;
+    for scheme in [Scheme::new(Codes::Q4_0), Scheme::new(Codes::Q4_0).with_block([32])] {
+        assert_eq!(scalar.quantize(scheme)?.to_ndarray::<f32>()?.sum(), -4.0);
+    }
+    Ok(())
+}
