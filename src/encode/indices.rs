@@ -28,14 +28,10 @@ pub(super) struct Indices {
     scratch: Scratch,
 }
 
-fn holds(dtype: DType, number: u64) -> bool {
-    u128::from(number) >> (dtype.bits() - usize::from(dtype.is_signed_integer())) == 0
-}
-
 /// The `wanted` type if it holds `largest`, or else 32 or 64 bits for any number up to `bound`.
 fn choose(wanted: Option<DType>, largest: u64, bound: u64) -> DType {
-    let fallback = if holds(DType::I32, bound) { DType::I32 } else { DType::I64 };
-    wanted.filter(|&dtype| holds(dtype, largest)).unwrap_or(fallback)
+    let fallback = if DType::I32.holds_index(bound) { DType::I32 } else { DType::I64 };
+    wanted.filter(|&dtype| dtype.holds_index(largest)).unwrap_or(fallback)
 }
 
 impl Indices {

@@ -75,8 +75,7 @@ impl Job<'_> {
         }
         levels::reserve(target)?;
 
-        let choose = || Passes::choose(&rows, dtype, self.scratch);
-        let passes = (!keeps_order).then(choose).transpose()?.flatten();
+        let passes = if keeps_order { None } else { Passes::choose(&rows, dtype, self.scratch)? };
         if !keeps_order && passes.is_none() {
             return Ok(false);
         }

@@ -135,6 +135,11 @@ impl DType {
         matches!(self, Self::C64 | Self::C128)
     }
 
+    /// Whether this type of indices has that number. The bits of a negative one do not count as it.
+    pub(crate) fn holds_index(self, number: u64) -> bool {
+        u128::from(number) >> (self.bits() - usize::from(self.is_signed_integer())) == 0
+    }
+
     /// Whether it has only whole numbers: an integer or the boolean.
     pub const fn is_whole(self) -> bool {
         self.is_signed_integer() || self.is_unsigned_integer() || matches!(self, Self::Bool)

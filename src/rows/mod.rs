@@ -26,7 +26,7 @@ use rayon::prelude::*;
 pub(crate) use sparse::Fibres;
 
 use crate::{
-    DType, Error, Result,
+    Error, Result,
     layout::{Layout, Step},
     plan::Gather,
     storage::{Compressed, Span},
@@ -127,8 +127,7 @@ impl<'a> Rows<'a> {
 
     /// Whether each row has just the indices and the values of a stored one.
     fn are_as_stored(&self) -> bool {
-        let converts = !self.gather.casts.is_empty() || self.gather.storage.dtype == DType::Bool;
-        self.has_entries() && self.has_all_columns() && !converts
+        self.has_entries() && self.has_all_columns() && !self.gather.layers()[0].converts()
     }
 
     /// Whether the view picks its rows by a list or a step.
@@ -316,15 +315,17 @@ mod tests {
             let stored = ones.encode(&format.parse::<Format>()?.into())?;
             let gather =
                 ops.iter().try_fold(stored, |view, op| view.view(op))?.values(&Device::Cpu)?;
-            Ok::<_, crate::Error>(
-                gather.as_rows().map(|it| (it.is_turned, it.shown.first, it.shown.span)),
-            )
+            let describe = |rows: super::Rows| match rows.shown.places {
+                super::Places::Spaced(step) => (rows.is_turned, rows.shown.first, step.get()),
+                super::Places::Listed(..) => panic!("these columns need no table"),
+            };
+            Ok::<_, crate::Error>(gather.as_rows().map(describe))
         };
         let example = [take(0, &[7, 2, 7]), slice(":,10::2")];
-        assert_eq!(found("CSR", &example)?, Some((false, 10, 9)));
-        assert_eq!(found("bsr:2x3", &example)?, Some((false, 10, 9)));
-        assert_eq!(found("COO", &example)?, Some((false, 10, 9)));
-        assert_eq!(found("CSC", &[slice("1:,::-1")])?, Some((true, 1, 8)));
+        assert_eq!(found("CSR", &example)?, Some((false, 10, 2)));
+        assert_eq!(found("bsr:2x3", &example)?, Some((false, 10, 2)));
+        assert_eq!(found("COO", &example)?, Some((false, 10, 2)));
+        assert_eq!(found("CSC", &[slice("1:,::-1")])?, Some((true, 1, 1)));
         assert_eq!(found("CSC", &example)?, None);
         assert_eq!(found("CSR", &[ViewOp::Reshape(vec![20, 9])])?, None);
         Ok(())

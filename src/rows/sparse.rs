@@ -75,11 +75,11 @@ impl Fibres {
 }
 
 /// The entries of a row, from that with the least of these `columns` on.
-fn rising_order(columns: &[u32]) -> impl Iterator<Item = usize> + Clone {
+fn rising_order(columns: &[u32]) -> Vec<usize> {
     let key = |(&column, entry): (&u32, u64)| u64::from(column) << 32 | entry;
     let mut keys = Vec::from_iter(columns.iter().zip(0..).map(key));
     keys.sort_unstable();
-    keys.into_iter().map(|key| key as u32 as usize)
+    keys.into_iter().map(|key| key as u32 as usize).collect()
 }
 
 impl Band<'_> {
@@ -129,8 +129,9 @@ impl Band<'_> {
                 }
                 if band.of.shown.is_shuffled() {
                     let order = rising_order(columns);
-                    indices.copy_runs(bytemuck::cast_slice(columns), 1, order.clone().zip(start..));
-                    values.copy_runs(bytes, 1, order.zip(start..));
+                    let moves = || order.iter().copied().zip(start..);
+                    indices.copy_runs(bytemuck::cast_slice(columns), 1, moves());
+                    values.copy_runs(bytes, 1, moves());
                     return Ok(());
                 }
                 // SAFETY: the pointers give each row a part of its own.

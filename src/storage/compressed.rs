@@ -119,16 +119,14 @@ impl<'a> Compressed<'a> {
     fn searched(self, fibres: &[u64]) -> Result<Vec<Range<u64>>> {
         let (listed, last) = (&self.level.indices[0].array, self.storage.shape[0] - 1);
         let bytes = listed.in_memory().expect("only COO in memory is taken");
-        // A negative index would pass for a large one.
-        let largest = u64::MAX
-            >> (64 - listed.dtype().bits() + usize::from(listed.dtype().is_signed_integer()));
         bits::with_bytes!(listed.dtype().bits(), N => {
             let all = bytes.as_chunks::<N>().0;
             let number = |bytes: &[u8; N]| bits::get(bytes, 8 * N, 0) as u64;
             let find = |&fibre: &u64| {
                 let [start, end] = [fibre, fibre + 1].map(|k| all.partition_point(|x| number(x) < k));
                 let end = if fibre == last { all.len() } else { end };
-                let own = all.get(start..end).filter(|own| own.is_empty() || fibre <= largest);
+                // A negative index would pass for a large one.
+                let own = all.get(start..end).filter(|own| own.is_empty() || listed.dtype().holds_index(fibre));
                 let same = |own: &[[u8; N]]| own.iter().fold(true, |all, x| all & (number(x) == fibre));
                 match own.is_some_and(|own| vectorized(#[inline(always)] || same(own))) {
                     true => Ok(start as u64..end as u64),
@@ -232,9 +230,8 @@ impl Span<'_> {
 
     /// A negative index would pass for a large one.
     fn is_in_range(&self, index: u32) -> bool {
-        let dtype = self.source.index_type();
-        let positive = 1 << (dtype.bits() - usize::from(dtype.is_signed_integer())).min(32);
-        u64::from(index) < self.source.storage.shape[1].min(positive)
+        let index = u64::from(index);
+        index < self.source.storage.shape[1] && self.source.index_type().holds_index(index)
     }
 }
 

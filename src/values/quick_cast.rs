@@ -60,6 +60,7 @@ fn in_two_steps(values: &[u8], [from, middle, to]: [DType; 3], out: &mut [u8]) -
 }
 
 /// Whether an element of `N` bytes is not zero. The signs of a float's parts do not count.
+/// [`DType::equals`] says the same, but a loop around it does not become vector instructions.
 #[inline(always)]
 fn is_nonzero<const N: usize>(dtype: DType) -> impl Fn(&[u8; N]) -> bool {
     let signs = 1_u128 << (dtype.bits() - 1) | 1 << (dtype.carrier().bits() - 1);

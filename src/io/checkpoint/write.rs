@@ -123,7 +123,8 @@ fn modules(folder: &Path) -> Result<Vec<String>> {
     let text = path.is_file().then(|| Source::open(&path)?.text()).transpose()?;
     // A file of that name that is some other program's lists none.
     let listed = text.and_then(|text| serde_json::from_str::<Vec<Module>>(&text).ok());
-    Ok(listed.into_iter().flatten().map(|module| module.path).collect())
+    let paths = listed.iter().flatten().filter_map(|module| module.path.split('/').next());
+    Ok(paths.filter(|name| folder.join(name).is_dir()).map(Into::into).collect())
 }
 
 /// The files beside a model's config that hold no weights, such as its tokenizer's, and all those of
@@ -134,8 +135,7 @@ fn other_files(model: &Model) -> Result<Vec<(String, PathBuf)>> {
         return Ok(Vec::new());
     }
     let (modules, mut found) = (modules(&model.folder)?, Vec::new());
-    let modules = modules.iter().filter_map(|path| path.split('/').next());
-    let modules = Vec::from_iter(modules.filter(|name| model.folder.join(name).is_dir()));
+    let modules = Vec::from_iter(modules.iter().map(String::as_str));
     for name in names_in(&model.folder, &modules)? {
         let is_config =
             name == CONFIG || !model.is_raw && SEPARATE_CONFIGS.iter().any(|(own, _)| name == *own);

@@ -19,6 +19,13 @@ class Layout(NamedTuple):
     numbers: tuple[int, ...] = ()
     """The compressed axes, or the block's height and width."""
 
+    @property
+    def matrix_format(self) -> str:
+        """What SciPy and PyTorch call it."""
+        if self.kind != "gcxs":
+            return self.kind
+        return "csr" if self.numbers == (0,) else "csc"
+
     def overhangs(self, shape: tuple[int, ...]) -> bool:
         """Whether it has blocks that reach past a matrix of this shape."""
         return self.kind == "bsr" and any(n % k for n, k in zip(shape, self.numbers, strict=True))
@@ -111,7 +118,7 @@ def _without_arrays(layout: Layout, shape: tuple[int, ...]) -> Any:
     """A SciPy array to copy and fill. Its constructor would check the indices once more."""
     import scipy.sparse
 
-    name = layout.kind if layout.kind != "gcxs" else "csc" if layout.numbers[0] else "csr"
+    name = layout.matrix_format
     options = {"blocksize": layout.numbers} if name == "bsr" else {}
     array = getattr(scipy.sparse, f"{name}_array")(shape, **options)
     array.has_canonical_format = True
@@ -122,7 +129,6 @@ def _without_arrays(layout: Layout, shape: tuple[int, ...]) -> Any:
 
 def to_scipy(handle: Handle, format: str | None, copy: bool) -> Any:
     """See `Tensor.to_scipy`."""
-
     shape = tuple(handle.shape)
     if not shape:
         raise RequestError("SciPy has no sparse array of rank 0")

@@ -88,9 +88,8 @@ def _sparse(encoded: Encoded, device: object, may_choose: bool) -> Any:
     if layout.kind == "coo":
         coordinates = _moved(np.stack(indices, dtype=np.int64), device)
         return checked_sparse("coo", coordinates, values, shape, is_coalesced=True)
-    name = "bsr" if layout.kind == "bsr" else "csr" if layout.numbers == (0,) else "csc"
     parts = *(_moved(array, device) for array in indices), values
-    return checked_sparse(name, *parts, shape, device=values.device)
+    return checked_sparse(layout.matrix_format, *parts, shape, device=values.device)
 
 
 _SETTING = threading.Lock()
