@@ -24,7 +24,11 @@ fn a_sparse_file_loads() {
 }
 
 #[test]
-fn the_device_is_burns_default() {
+fn the_device_is_the_first_of_cuda_or_else_burns_default() {
+    #[cfg(feature = "cuda")]
+    if binsparse::Gpu::cuda(0).is_ok() {
+        return assert_eq!(device(), Device::cuda(0));
+    }
     assert_eq!(device(), Device::wgpu(DeviceKind::DefaultDevice));
 }
 
