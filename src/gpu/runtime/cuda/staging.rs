@@ -27,8 +27,9 @@ use crate::{
     system::watch::checkpoint,
 };
 
-/// Enough for a copy to run near the link's speed.
-const SLOT_BYTES: usize = 2 << 20;
+/// Each copy costs the link a few microseconds, so parts of a quarter of this reach only half its
+/// speed. Larger parts gain no more than the link idles while the first of them are read.
+const SLOT_BYTES: usize = 1 << 20;
 /// With fewer, a thread often waits for its copies, which queue behind those of all the others.
 const SLOTS: usize = 3;
 /// Below this, the calls to the driver take longer than the copy.
@@ -91,11 +92,9 @@ fn threads() -> usize {
     rayon::current_num_threads().min(MOST_THREADS)
 }
 
-/// The bytes of the part after those that are `done`, with so many `left`. The link idles while the
-/// first parts are read, and the threads while the last ones are copied, so both are small.
-fn part_size(done: usize, left: usize) -> usize {
-    let share = done.min(left / 2) / threads();
-    (share.next_multiple_of(LEAST_PART)).clamp(LEAST_PART, SLOT_BYTES)
+/// The bytes of each part of an upload: a slot, unless that would leave threads without a part.
+fn part_size(all: usize) -> usize {
+    (all / threads()).next_multiple_of(LEAST_PART).clamp(LEAST_PART, SLOT_BYTES)
 }
 
 impl Context {
@@ -116,13 +115,11 @@ impl Context {
             }
             Ok(client.sync())
         })?;
-        let (mut done, all) = (0, transfers.iter().map(|(_, slices)| slices.len()).sum::<usize>());
+        let size = part_size(transfers.iter().map(|(_, slices)| slices.len()).sum());
         for ((_, slices), (start, _)) in transfers.iter().zip(&held) {
-            let mut first = 0;
-            while first < slices.len() {
-                let bytes = first..slices.len().min(first + part_size(done, all - done));
-                (first, done) = (bytes.end, done + bytes.len());
-                parts.push(Part { slices, address: start + bytes.start as u64, bytes });
+            for first in (0..slices.len()).step_by(size) {
+                let bytes = first..slices.len().min(first + size);
+                parts.push(Part { slices, address: start + first as u64, bytes });
             }
         }
         // Queued launches may still use this memory under its last owner.
