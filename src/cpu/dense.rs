@@ -1,14 +1,12 @@
 //! From the output to dense storage: each thread looks up and copies the runs of its part of the output.
 
-use rayon::prelude::*;
-
 use super::{SharedOutput, transpose::Squares};
 use crate::{
     Buffer, Result, Strided,
     layout::{Layout, Program, Region, bands, corner, count, extents, position, row_major, whole},
     plan::Gather,
     storage::Batch,
-    system::watch,
+    system::{parallel, watch},
 };
 
 /// The part of the output that one thread reads and writes at a time, within its cache.
@@ -75,7 +73,7 @@ pub(super) fn gather(gather: &Gather, output: &SharedOutput) -> Result<()> {
     let spread = if is_at_hand(gather) { 1 } else { box_size(gather) / LOOSE / gather.count() };
     let smaller = (u128::from(part) / spread.max(1)).max(1) as u64;
     let part = if smaller < part && gather.follows_stored_order(smaller) { smaller } else { part };
-    for_each(bands(&shape, part, &[]).collect(), band)
+    parallel::try_for_each(bands(&shape, part, &[]), |region| band(&region))
 }
 
 /// Writes a transpose whose values must be read or computed, unless the view is something else. A stripe
@@ -107,21 +105,7 @@ fn in_stripes(gather: &Gather, output: &SharedOutput) -> Result<bool> {
         all.part(view).copy(&values, (start, &row_major(&shape)), output);
         Ok(true)
     };
-    (0..shape[last].div_ceil(width))
-        .into_par_iter()
-        .map(copy)
-        .try_reduce(|| true, |a, b| Ok(a && b))
-}
-
-/// A small job starts no threads.
-fn for_each(
-    regions: Vec<Region>,
-    work: impl Fn(&Region) -> Result<()> + Sync + Send,
-) -> Result<()> {
-    match &regions[..] {
-        [only] => work(only),
-        _ => regions.par_iter().try_for_each(work),
-    }
+    parallel::try_map(0..shape[last].div_ceil(width), copy).map(|copied| !copied.contains(&false))
 }
 
 /// Writes a band from element `start` of the output on. The stored triangle covers its mirror.
@@ -148,21 +132,25 @@ fn copy_window(window: &Gather, start: usize, output: &SharedOutput) -> Result<(
             transpose.copy(&values, (start, &pitches), output);
             continue;
         }
-        for_each(bands(&shape, window.elements_in(PART_BYTES), &[]).collect(), |part| {
-            watch::checkpoint()?;
-            let start = start + position(corner(part), &shape) as usize;
-            match &triangle {
-                Some(triangle) => copy_triangle(
-                    &values,
-                    &positions.window(part),
-                    &triangle.window(part),
-                    start,
-                    output,
-                ),
-                None => copy_runs(&values, positions.window(part), start, output),
-            }
-            Ok(())
-        })?;
+        parallel::try_for_each(
+            bands(&shape, window.elements_in(PART_BYTES), &[]),
+            |part| -> Result<()> {
+                watch::checkpoint()?;
+                let part = &part;
+                let start = start + position(corner(part), &shape) as usize;
+                match &triangle {
+                    Some(triangle) => copy_triangle(
+                        &values,
+                        &positions.window(part),
+                        &triangle.window(part),
+                        start,
+                        output,
+                    ),
+                    None => copy_runs(&values, positions.window(part), start, output),
+                }
+                Ok(())
+            },
+        )?;
     }
     Ok(())
 }

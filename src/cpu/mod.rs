@@ -10,8 +10,6 @@ mod quantize;
 mod scatter;
 mod transpose;
 
-use rayon::prelude::*;
-
 pub(crate) use output::SharedOutput;
 pub(crate) use quantize::quantize;
 
@@ -20,7 +18,7 @@ use crate::{
     format::bits,
     layout::{bands, bytes},
     plan::Gather,
-    system::{memory, recycle::Block, watch::checkpoint},
+    system::{memory, parallel, recycle::Block, watch::checkpoint},
 };
 
 /// A band that stays in the cache between being built and being written.
@@ -45,8 +43,9 @@ pub(crate) fn materialize(gather: &Gather, out: &mut [u8], zeroed: bool) -> Resu
             let fill = (fill != 0 || !zeroed).then_some(fill);
             return rows.write_dense(&SharedOutput::new(out, width), fill);
         } else if fill != 0 || !zeroed {
-            out.par_chunks_mut(HUGE_PAGE_BYTES / 2)
-                .try_for_each(|part| checkpoint().map(|()| bits::fill(part, fill, width)))?;
+            parallel::try_for_each(out.chunks_mut(HUGE_PAGE_BYTES / 2), |part| {
+                checkpoint().map(|()| bits::fill(part, fill, width))
+            })?;
         } else {
             share_out_page_faults(gather, out)?;
         }
@@ -73,8 +72,9 @@ fn share_out_page_faults(gather: &Gather, out: &mut [u8]) -> Result<()> {
     if !many || gather.count() <= band.into() || gather.follows_stored_order(band) {
         return Ok(());
     }
-    out.par_chunks_mut(HUGE_PAGE_BYTES)
-        .try_for_each(|part| checkpoint().map(|()| *std::hint::black_box(&mut part[0]) = 0))
+    parallel::try_for_each(out.chunks_mut(HUGE_PAGE_BYTES), |part| {
+        checkpoint().map(|()| *std::hint::black_box(&mut part[0]) = 0)
+    })
 }
 
 pub(crate) fn to_buffer(gather: &Gather) -> Result<Buffer> {

@@ -10,7 +10,7 @@ use crate::{
     format::bits,
     layout::{Layout, Region, bands, bytes, corner, count, grid_shape, position},
     plan::Gather,
-    system::{memory, simd::vectorized},
+    system::{memory, parallel, simd::vectorized},
     values::rule::{Fitted, Rule},
 };
 
@@ -68,9 +68,11 @@ pub(crate) fn quantize(gather: &Gather, rule: &Rule, block: &[u64]) -> Result<De
 
 /// Writes each block's element of the operand with this `index`, in `N` bytes.
 fn write_elements<const N: usize>(bytes: &mut [u8], fitted: &[Fitted], index: usize) {
-    let places = bytes.as_chunks_mut::<N>().0.par_iter_mut().with_min_len(PART / 32);
-    places.zip(fitted).for_each(|(place, fitted)| {
-        place.copy_from_slice(&fitted.elements[index].to_le_bytes()[..N]);
+    let parts = bytes.as_chunks_mut::<N>().0.chunks_mut(PART / 32).zip(fitted.chunks(PART / 32));
+    parallel::for_each(parts, |(places, fitted)| {
+        for (place, fitted) in places.iter_mut().zip(fitted) {
+            place.copy_from_slice(&fitted.elements[index].to_le_bytes()[..N]);
+        }
     });
 }
 
@@ -209,5 +211,8 @@ fn for_each_run(values: &[u8], places: &Layout, visit: impl Fn(usize, &[f32], us
             done += len;
         }
     };
-    bytemuck::cast_slice::<u8, f32>(values).par_chunks(PART).enumerate().for_each(visit_part);
+    parallel::for_each(
+        bytemuck::cast_slice::<u8, f32>(values).chunks(PART).enumerate(),
+        visit_part,
+    );
 }

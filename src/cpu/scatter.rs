@@ -17,7 +17,7 @@ use crate::{
 /// Places the stored elements. If the storage is sparse, the output must hold the fill already.
 pub(super) fn scatter(gather: &Gather, output: &SharedOutput) -> Result<()> {
     let (shape, strides) = (gather.shape(), row_major(&gather.shape()));
-    gather.for_each_invertible(u64::MAX, |Window { corner, gather }| {
+    gather.for_each_invertible(u64::MAX, &mut |Window { corner, gather }| {
         let start = position(corner, &shape);
         for layer in gather.layers() {
             let (runs, selection) = (BlockRuns::new(layer, &strides), layer.select());

@@ -2,8 +2,6 @@
 
 use std::borrow::Cow;
 
-use rayon::prelude::*;
-
 use super::entries::Elements;
 use crate::{
     Buffer, Descriptor, Error, Result,
@@ -13,7 +11,7 @@ use crate::{
         keys::Keys,
         sort::{Entry, cut},
     },
-    system::memory,
+    system::{memory, parallel},
 };
 
 /// The entries that one thread takes at a time, unless a block has more.
@@ -54,7 +52,7 @@ impl<'a, E: Entry> Blocks<'a, E> {
             pieces.push((piece, piece.len()));
             entries = rest;
         }
-        pieces.par_iter_mut().filter(|_| shift > 0).for_each(|(piece, blocks)| {
+        parallel::for_each(pieces.iter_mut().filter(|_| shift > 0), |(piece, blocks)| {
             *blocks -= piece.windows(2).filter(|pair| block(&pair[0]) == block(&pair[1])).count();
         });
         let counts = || pieces.iter().map(|(_, blocks)| *blocks);
@@ -66,9 +64,12 @@ impl<'a, E: Entry> Blocks<'a, E> {
         let mut heads = Cow::Borrowed(all);
         if len != all.len() {
             let mut found = memory::zeroed::<E>(len as u64, "the blocks")?;
-            cut(&mut found, counts()).into_par_iter().zip(&pieces).for_each(|(out, (piece, _))| {
-                each_entry(piece, shift, move |place, entry| out[place] = entry);
-            });
+            parallel::for_each(
+                cut(&mut found, counts()).into_iter().zip(&pieces),
+                |(out, (piece, _))| {
+                    each_entry(piece, shift, move |place, entry| out[place] = entry);
+                },
+            );
             heads = found.into();
         }
         Ok(Self { heads, pieces, coding, size })
@@ -89,7 +90,7 @@ impl<'a, E: Entry> Blocks<'a, E> {
     fn scatter(&self, out: &mut [u8], width: usize) {
         let (shift, each) = (self.coding.offset_bits, self.size as usize);
         let parts = cut(out, self.pieces.iter().map(|(_, blocks)| blocks * each * width / 8));
-        parts.into_par_iter().zip(&self.pieces).for_each(|(out, (piece, _))| {
+        parallel::for_each(parts.into_iter().zip(&self.pieces), |(out, (piece, _))| {
             bits::with_bytes!(width, N => place::<E, N>(out, piece, shift, each));
         });
     }
@@ -103,7 +104,9 @@ impl<'a, E: Entry> Blocks<'a, E> {
             match source.fill {
                 0 => {}
                 fill if target.slice.is_none() && target.structure.is_none() => {
-                    out.par_chunks_mut(1 << 20).for_each(|part| bits::fill(part, fill, width));
+                    parallel::for_each(out.chunks_mut(1 << 20), |part| {
+                        bits::fill(part, fill, width)
+                    });
                 }
                 _ => self.fill_around_padding(out, width, source, target),
             }
@@ -114,9 +117,13 @@ impl<'a, E: Entry> Blocks<'a, E> {
             return Ok(values);
         }
         Buffer::build(dtype.bytes(len as usize) as u64, "the packed values", |out| {
-            out.par_iter_mut().zip(values.par_chunks(8 / dtype.bits())).for_each(
-                |(byte, codes)| {
-                    *byte = codes.iter().rfold(0, |byte, code| byte << dtype.bits() | code);
+            let each = 8 / dtype.bits();
+            parallel::for_each(
+                out.chunks_mut(PIECE).zip(values.chunks(PIECE * each)),
+                |(out, codes)| {
+                    for (byte, codes) in out.iter_mut().zip(codes.chunks(each)) {
+                        *byte = codes.iter().rfold(0, |byte, code| byte << dtype.bits() | code);
+                    }
                 },
             );
             Ok(())
@@ -126,7 +133,7 @@ impl<'a, E: Entry> Blocks<'a, E> {
     fn fill_around_padding(&self, out: &mut [u8], width: usize, from: &Elements, to: &Descriptor) {
         let blocks = self.coordinates(to);
         let (tail, bytes) = (whole(&to.storage_shape[to.tail_start()..]), width / 8);
-        out.par_chunks_mut(PIECE * bytes).enumerate().for_each(|(piece, out)| {
+        parallel::for_each(out.chunks_mut(PIECE * bytes).enumerate(), |(piece, out)| {
             let elements = (piece * PIECE..).take(out.len() / bytes).collect();
             from.layout.locate(Points::of_blocks(&blocks, &tail, elements), &mut |found| {
                 for (k, position) in found.sources.iter().enumerate() {

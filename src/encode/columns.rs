@@ -14,6 +14,7 @@ use crate::{
     io::{Scratch, Spool},
     rows::{Band, Fibres, Rows},
     storage::sort::cut,
+    system::parallel,
 };
 
 /// Every band has a pointer for each column, so those of the first pass are this many times as large
@@ -132,7 +133,7 @@ impl ColumnBands {
         let read = |(_, own): &(u32, Vec<u64>)| {
             array.read(own[columns.start] * each..own[columns.end] * each)
         };
-        let parts = self.bands.par_iter().map(read).collect::<Result<Vec<_>>>()?;
+        let parts = parallel::try_map(&self.bands, read)?;
         let bytes = |from: u64, to: u64| (to - from) as usize * size;
         let write = |(mut out, column): (&mut [u8], usize)| {
             for ((first_row, own), part) in self.bands.iter().zip(&parts) {

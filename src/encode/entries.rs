@@ -8,8 +8,6 @@ use std::{
     },
 };
 
-use rayon::prelude::*;
-
 use super::runs::Runs;
 use crate::{
     Descriptor, Error, Result, Structure,
@@ -21,7 +19,7 @@ use crate::{
         keys::{self, Keys},
         sort::{self, Entry},
     },
-    system::memory,
+    system::{memory, parallel},
 };
 
 /// The elements that the target stores.
@@ -53,7 +51,7 @@ impl<'a> Elements<'a> {
         visit: impl Fn(Points, &[u8]) -> Result<T> + Sync,
     ) -> Result<Vec<T>> {
         let (width, is_fill) = (self.gather.dtype().bits(), self.gather.dtype().equals(self.fill));
-        self.gather.entries(|mut found, values| {
+        self.gather.entries(&|mut found, values| {
             let values = &values[..];
             if let Some(structure) = self.structure {
                 let pairs = found.columns[0].iter().zip(&found.columns[1]);
@@ -141,7 +139,7 @@ impl<E: Entry> Gathered<'_, E> {
     pub fn for_each_band(self, mut visit: impl FnMut(&[E]) -> Result<()>) -> Result<()> {
         let Self { arenas, pieces, runs, keys, .. } = self;
         if !runs.is_empty() {
-            arenas.into_par_iter().try_for_each(|arena| runs.push(arena))?;
+            parallel::try_for_each(arenas, |arena| runs.push(arena))?;
             return runs.merge(visit);
         }
         let pieces = pieces.into_iter().filter(|(_, range)| !range.is_empty());

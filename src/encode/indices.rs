@@ -1,13 +1,12 @@
 //! Arrays of pointers or indices while they grow, and the types that they end up with.
 
-use rayon::prelude::*;
-
 use super::Encoded;
 use crate::{
     Buffer, DType, Result,
     format::bits,
     io::{Scratch, Spool},
     storage::indices::IndexArray,
+    system::parallel,
 };
 
 /// The numbers that one thread writes at a time.
@@ -66,17 +65,16 @@ impl Indices {
         }
         let dtype = self.dtype;
         if self.wanted != Some(dtype) {
-            self.largest = items
-                .par_iter()
-                .with_min_len(PIECE)
-                .map(number)
-                .max()
-                .unwrap_or(0)
-                .max(self.largest);
+            let largest =
+                parallel::map(items.chunks(PIECE), |items| items.iter().map(number).max());
+            self.largest = largest.into_iter().flatten().fold(self.largest, u64::max);
         }
         let bytes = Buffer::build(dtype.bytes(items.len()) as u64, "the indices", |out| {
-            let pieces = out.par_chunks_mut(dtype.bytes(PIECE)).zip(items.par_chunks(PIECE));
-            pieces.for_each(|(out, items)| bits::with_bytes!(dtype.bits(), N => write::<T, N>(out, items, number)));
+            let pieces = out.chunks_mut(dtype.bytes(PIECE)).zip(items.chunks(PIECE));
+            parallel::for_each(
+                pieces,
+                |(out, items)| bits::with_bytes!(dtype.bits(), N => write::<T, N>(out, items, number)),
+            );
             Ok(())
         })?;
         self.spool.push(bytes, dtype.bits() * items.len())

@@ -2,8 +2,6 @@
 
 use std::{borrow::Cow, ops::Range};
 
-use rayon::prelude::*;
-
 use super::{Encoded, Job, indices::Indices};
 use crate::{
     Descriptor, Error, Result,
@@ -13,7 +11,7 @@ use crate::{
         keys::Keys,
         sort::{Entry, digit},
     },
-    system::memory,
+    system::{memory, parallel},
 };
 
 const PIECE: usize = 1 << 15;
@@ -156,5 +154,5 @@ fn fibre_starts<E: Entry>(keys: &Keys, nodes: &[E], dim: usize) -> Vec<usize> {
         }
         starts
     };
-    (0..nodes.len().div_ceil(PIECE)).into_par_iter().flat_map_iter(starts_in).collect()
+    parallel::map(0..nodes.len().div_ceil(PIECE), starts_in).concat()
 }

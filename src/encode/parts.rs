@@ -176,7 +176,7 @@ fn place(
             output.copy_runs(elements, 1, moves);
             Ok(())
         };
-        part.entries(write).map(drop)
+        part.entries(&write).map(drop)
     })?;
     Dense::from_lanes(vec![len as u64], part.declared(), lanes)
 }

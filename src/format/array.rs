@@ -8,12 +8,11 @@ use std::{
 };
 
 use bytemuck::NoUninit;
-use rayon::prelude::*;
 
 use crate::{
     DType, Result,
     storage::fields::FieldArray,
-    system::{memory, recycle::Block},
+    system::{memory, parallel, recycle::Block},
 };
 
 /// An array whose contents are not checked yet. Many threads read ranges of it at once.
@@ -75,7 +74,7 @@ impl dyn Array + '_ {
         const PIECE: usize = 1 << 20;
         let size = self.dtype().bytes(1);
         let read = |(k, out)| self.read_into(start + (k * PIECE / size) as u64, out);
-        out.par_chunks_mut(PIECE).enumerate().try_for_each(read)
+        parallel::try_for_each(out.chunks_mut(PIECE).enumerate(), read)
     }
 
     /// All the elements, without a copy if they are in memory.

@@ -162,7 +162,7 @@ impl Inputs {
 /// The rising row-major positions of a window's entries, and their values.
 fn keyed_entries(gather: &Gather) -> Result<(Vec<u32>, Buffer)> {
     let (strides, dtype) = (row_major(&gather.shape()), gather.dtype());
-    let entries = gather.entries(|found, values| {
+    let entries = gather.entries(&|found, values| {
         let keys = found.positions(&strides).into_iter().map(|key| key as u32);
         let values = found.sources.iter().map(|&source| bits::get(values, dtype.bits(), source));
         Ok(Vec::from_iter(keys.zip(values)))

@@ -7,9 +7,8 @@ use std::{
     path::Path,
 };
 
-use rayon::prelude::*;
-
 use super::fault::checkpoint;
+use crate::system::parallel;
 
 pub(super) fn file(file: &File) -> io::Result<()> {
     #[cfg(target_os = "linux")]
@@ -24,7 +23,7 @@ pub(super) fn tree(path: &Path) -> io::Result<()> {
         return file(&File::options().write(true).open(path)?);
     }
     let entries = fs::read_dir(path)?.collect::<io::Result<Vec<_>>>()?;
-    entries.par_iter().try_for_each(|entry| tree(&entry.path()))?;
+    parallel::try_for_each(entries, |entry| tree(&entry.path()))?;
     if cfg!(unix) { where_supported(File::open(path)?.sync_all()) } else { Ok(()) }
 }
 

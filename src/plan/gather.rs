@@ -159,7 +159,7 @@ impl Gather {
     pub fn for_each_invertible(
         &self,
         limit: u64,
-        mut visit: impl FnMut(Window) -> Result<()>,
+        visit: &mut dyn FnMut(Window) -> Result<()>,
     ) -> Result<()> {
         let mut left = limit;
         split_at(&self.shape(), &mut |region| {
@@ -178,20 +178,10 @@ impl Gather {
         })
     }
 
-    /// Visits the stored elements of the view and their mirrors, in parallel. Each call gets their
-    /// coordinates, and values of [`Self::dtype`] that their `sources` index. The results are in
-    /// stored order, mirrors first.
-    pub fn entries<T: Send>(
-        &self,
-        visit: impl Fn(Points, &Buffer) -> Result<T> + Sync,
-    ) -> Result<Vec<T>> {
-        self.entries_with(|layer, batch| layer.values(batch), visit)
-    }
-
     /// About how many entries the repeats of a view make of its stored elements, or 0 if it has none.
     pub fn repeated(&self) -> Result<u128> {
         let mut total = 0_u128;
-        self.for_each_invertible(MOST_WINDOWS, |Window { gather, .. }| {
+        self.for_each_invertible(MOST_WINDOWS, &mut |Window { gather, .. }| {
             for layer in gather.layers().iter().filter(|layer| layer.layout.repeats() > 1) {
                 let size = |batch: Batch| Ok(batch.elements() as u128);
                 let stored: u128 =
@@ -204,18 +194,19 @@ impl Gather {
         Ok(total)
     }
 
-    /// Like [`entries`](Self::entries), with what `read` gives for each element as its value.
-    pub fn entries_with<T: Send>(
+    /// Visits the stored elements of the view and their mirrors, in parallel. Each call gets their
+    /// coordinates, and values of [`Self::dtype`] that their `sources` index. The results are in
+    /// stored order, mirrors first.
+    pub fn entries<T: Send>(
         &self,
-        read: impl Fn(&Layer, &Batch) -> Result<Buffer> + Sync,
-        visit: impl Fn(Points, &Buffer) -> Result<T> + Sync,
+        visit: &(dyn Fn(Points, &Buffer) -> Result<T> + Sync),
     ) -> Result<Vec<T>> {
         let mut all = Vec::new();
-        self.for_each_invertible(MOST_WINDOWS, |Window { corner, gather }| {
+        self.for_each_invertible(MOST_WINDOWS, &mut |Window { corner, gather }| {
             for layer in gather.layers() {
                 let selection = layer.select();
                 let batches = gather.storage.walk_selection(&selection, |batch| {
-                    let (values, mut results) = (read(&layer, &batch)?, Vec::new());
+                    let (values, mut results) = (layer.values(&batch)?, Vec::new());
                     layer.locate_selected(&batch, &selection, 0, &mut |mut found| {
                         for (column, &start) in
                             found.columns.iter_mut().zip(&corner).filter(|(_, start)| **start > 0)
@@ -319,7 +310,7 @@ mod tests {
         let entries = matrix
             .slice([..2])?
             .values(&Device::Cpu)?
-            .entries(|found, values| Ok((found.columns.concat(), values[found.sources[0]])))?;
+            .entries(&|found, values| Ok((found.columns.concat(), values[found.sources[0]])))?;
         assert_eq!(entries, [(vec![0, 2], 5), (vec![1, 1], 7)]);
         Ok(())
     }

@@ -52,7 +52,7 @@ impl Gather {
             return Ok(false);
         }
         memory::reserve(self.repeated()?.saturating_mul(size_of::<u128>() as u128), "the entries")?;
-        let counts = self.entries(|found, _| Ok(found.sources.len() as u128))?;
+        let counts = self.entries(&|found, _| Ok(found.sources.len() as u128))?;
         Ok(counts.into_iter().sum::<u128>() < self.count())
     }
 }
@@ -213,7 +213,7 @@ impl Layer<'_> {
             return Ok((0..sources.len()).find(mirrored).map(|k| sources[k]));
         }
         let mut shown = None;
-        self.gather.for_each_invertible(MOST_WINDOWS, |window| {
+        self.gather.for_each_invertible(MOST_WINDOWS, &mut |window| {
             for layer in window.gather.layers().iter().filter(|one| one.mirrored == self.mirrored) {
                 layer.locate(batch, elements.iter().copied(), &mut |found| {
                     shown = shown.or(found.sources.first().copied());

@@ -4,14 +4,12 @@
 //! its part of a column starts. If two threads count `[1, 2]` and `[3, 0]`, the columns start at 0 and
 //! 4, and the second thread writes from the positions 1 and 6 on.
 
-use rayon::prelude::*;
-
 use super::{Band, Fibres, Row, piece::Piece};
 use crate::{
     Result,
     cpu::SharedOutput,
     storage::changed_meanwhile,
-    system::{memory, watch::checkpoint},
+    system::{memory, parallel, watch::checkpoint},
 };
 
 impl Band<'_> {
@@ -74,7 +72,7 @@ impl Band<'_> {
         with_values: bool,
         visit: impl Fn(&[Row], &Piece, &mut [u64], &mut Vec<usize>) -> Result<()> + Sync,
     ) -> Result<()> {
-        let outcome = shares.par_iter().zip(numbers).try_for_each(|(share, numbers)| {
+        let outcome = parallel::try_for_each(shares.iter().zip(numbers), |(share, numbers)| {
             let (mut piece, mut spare) = (Piece::default(), Vec::new());
             share.iter().try_for_each(|rows| {
                 checkpoint()?;

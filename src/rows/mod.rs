@@ -182,7 +182,7 @@ impl<'a> Rows<'a> {
 
     /// Threads stop at whichever fault they meet first. The walk always gives the same report.
     fn in_full(&self, error: Error) -> Error {
-        let walk = || self.gather.entries(|_, _| Ok(()));
+        let walk = || self.gather.entries(&|_, _| Ok(()));
         if matches!(error, Error::Invalid(_)) { walk().err().unwrap_or(error) } else { error }
     }
 }

@@ -1,11 +1,12 @@
 //! Rows that stay compressed. They are counted first, so that each is written straight to its place.
 
-use rayon::prelude::*;
-
 use super::Band;
 use crate::{
-    Buffer, DType, Result, cpu::SharedOutput, format::bits, storage::changed_meanwhile,
-    system::memory,
+    Buffer, DType, Result,
+    cpu::SharedOutput,
+    format::bits,
+    storage::changed_meanwhile,
+    system::{memory, parallel},
 };
 
 /// The arrays of CSR, CSC or BSR.
@@ -59,7 +60,7 @@ impl Fibres {
     /// Visits each fibre's number and its part of `entries`, on all cores.
     pub fn for_each_row(&self, entries: &mut [u32], visit: impl Fn(u64, &mut [u32]) + Sync) {
         const PIECE: usize = 1 << 19;
-        entries.par_chunks_mut(PIECE).enumerate().for_each(|(piece, mut rest)| {
+        parallel::for_each(entries.chunks_mut(PIECE).enumerate(), |(piece, mut rest)| {
             let mut at = (piece * PIECE) as u64;
             let first = self.pointers.partition_point(|&start| start <= at) - 1;
             for (row, &end) in (first as u64..).zip(&self.pointers[first + 1..]) {

@@ -6,13 +6,12 @@
 
 use std::ops::Range;
 
-use rayon::prelude::*;
-
 use super::{ArraySlice, Batch, Storage, walk::gather_faults};
 use crate::{
     Buffer, Result,
     format::bits,
     layout::{count, extents, row_major},
+    system::parallel,
 };
 
 /// Reading through a gap of this many bits costs about as much as a second read.
@@ -162,10 +161,7 @@ impl Storage {
         let step = READ_BITS / self.values.dtype().bits() as u64;
         let len = self.values.len();
         let read = |k: u64| self.values.read(k * step..len.min((k + 1) * step)).map(drop);
-        match len.div_ceil(step) {
-            1 => read(0)?,
-            reads => drop(gather_faults((0..reads).into_par_iter().map(read).collect())?),
-        }
+        gather_faults(parallel::map(0..len.div_ceil(step), read))?;
         self.operands().try_for_each(|operand| operand.storage.check_readable())
     }
 }

@@ -5,15 +5,13 @@
 
 use std::sync::Arc;
 
-use rayon::prelude::*;
-
 use crate::{
     Buffer, DType, Result,
     format::{
         array::{Array, MemoryArray},
         bits,
     },
-    system::watch::checkpoint,
+    system::{parallel, watch::checkpoint},
 };
 
 /// Some bits of an array, from byte `start` on.
@@ -106,9 +104,9 @@ impl JoinedSlices {
         if out.len() <= PART {
             return self.read_into(0, out);
         }
-        out.par_chunks_mut(PART)
-            .enumerate()
-            .try_for_each(|(k, part)| checkpoint().and_then(|()| self.read_into(k * PART, part)))
+        parallel::try_for_each(out.chunks_mut(PART).enumerate(), |(k, part)| {
+            checkpoint().and_then(|()| self.read_into(k * PART, part))
+        })
     }
 
     /// All the bytes, without a copy if they lie together in memory.

@@ -12,7 +12,7 @@ use rayon::prelude::*;
 use super::keys::{BlockKeys, Keys};
 use crate::{
     Result,
-    system::{memory, watch::checkpoint},
+    system::{memory, parallel, watch::checkpoint},
 };
 
 /// The entries that a task takes at a time, and between two checks for a cancellation.
@@ -83,7 +83,9 @@ pub(crate) fn sorted_by<E: Entry>(pieces: &[&[E]], bits: Range<u32>) -> Result<V
     if bits.is_empty() {
         let mut entries = memory::zeroed::<E>(len as u64, "the sorted entries")?;
         let parts = cut(&mut entries, pieces.iter().map(|piece| piece.len()));
-        parts.into_par_iter().zip(pieces).for_each(|(part, piece)| part.copy_from_slice(piece));
+        parallel::for_each(parts.into_iter().zip(pieces), |(part, piece)| {
+            part.copy_from_slice(piece)
+        });
         return Ok(entries);
     }
     sorted_from(len, (pieces.len(), &|piece, visit| visit(pieces[piece])), bits)
@@ -120,7 +122,7 @@ pub(crate) fn sort_parts(
     if entries.len() > PIECE && bounds.len() > 2 {
         let middle = bounds.len() / 2;
         let (low, high) = entries.split_at_mut(bounds[middle] - bounds[0]);
-        let (low, high) = rayon::join(
+        let (low, high) = parallel::join(
             || sort_parts(low, &bounds[..=middle], bits.clone()),
             || sort_parts(high, &bounds[middle..], bits.clone()),
         );
@@ -164,9 +166,8 @@ fn ordered_bits<E: Entry>(pieces: &[&[E]], keys: &Keys) -> u32 {
     let ordered = |&width: &u32| {
         let low = digit(keys.offset_bits..keys.offset_bits + width);
         let joins = |pair: &[&[E]]| pair[0].last().map(low) <= pair[1].first().map(low);
-        width == 0
-            || pieces.windows(2).all(joins)
-                && pieces.par_iter().all(|piece| piece.iter().map(low).is_sorted())
+        let rises = |piece: &&[E]| piece.iter().map(low).is_sorted().then_some(()).ok_or(());
+        width == 0 || pieces.windows(2).all(joins) && parallel::try_for_each(pieces, rises).is_ok()
     };
     widths.iter().copied().find(ordered).unwrap_or(0)
 }
@@ -180,20 +181,20 @@ fn distribute<E: Entry>(
     let (buckets, bucket) = (1 << bits.len(), digit(bits));
     let each = pieces.div_ceil(4 * rayon::current_num_threads()).max(1);
     let pieces = Vec::from_iter(0..pieces);
-    let count = |task: &[usize]| {
+    let count = |task: &[usize]| -> Result<_> {
         let mut counts = vec![0; buckets];
         task.iter().try_for_each(|&k| {
             checkpoint().map(|()| show(k, &mut |piece| tally(piece, bucket, &mut counts)))
         })?;
         Ok(counts)
     };
-    let counts: Vec<Vec<usize>> = pieces.par_chunks(each).map(count).collect::<Result<_>>()?;
+    let counts: Vec<Vec<usize>> = parallel::try_map(pieces.chunks(each), count)?;
     let shares = |bucket: usize| counts.iter().map(move |counts| counts[bucket]);
     let mut slots: Vec<Vec<_>> = counts.iter().map(|_| Vec::with_capacity(buckets)).collect();
     for (k, part) in cut(out, (0..buckets).flat_map(shares)).into_iter().enumerate() {
         slots[k % counts.len()].push(part);
     }
-    pieces.par_chunks(each).zip(slots).try_for_each(|(task, mut slots)| {
+    parallel::try_for_each(pieces.chunks(each).zip(slots), |(task, mut slots)| {
         task.iter().try_for_each(|&k| {
             checkpoint().map(|()| show(k, &mut |piece| deal(piece, bucket, &mut slots)))
         })

@@ -13,12 +13,11 @@
 
 use std::ops::Range;
 
-use rayon::prelude::*;
-
 use super::{Selection, SparseLevel, Storage, StoredLevel};
 use crate::{
     Diagnostic, Error, Result,
     layout::{Columns, Region, bands, count, extents, whole},
+    system::parallel,
 };
 
 /// The positions that one thread takes at a time: their columns stay in its cache.
@@ -123,7 +122,7 @@ impl Storage {
             let tail = part.iter().zip(region).map(shift).collect();
             visit(Batch { columns: Vec::new(), positions: std::iter::once(0..1).collect(), tail })
         };
-        gather_faults(parts.par_iter().map(batch).collect())
+        gather_faults(parallel::map(&parts, batch))
     }
 
     /// Like [`walk`](Self::walk), through all the boxes of a selection.
@@ -142,7 +141,7 @@ impl Storage {
             false => visit(batch).map(Outcome::Visited),
         };
         let shares = SHARES_PER_THREAD * rayon::current_num_threads() as u64;
-        in_chunks(0..selection.boxes(), selection.boxes().div_ceil(shares), |numbers| {
+        in_chunks(0..selection.boxes(), selection.boxes().div_ceil(shares), &|numbers| {
             let (mut results, mut pending) = (Vec::new(), Pending::default());
             for number in numbers {
                 for found in self.walk(&selection.region(number), visit_large)? {
@@ -180,7 +179,7 @@ impl Storage {
         let pointer_checks = self.levels.iter().map(|level| match level {
             StoredLevel::Sparse(level @ SparseLevel { pointers: Some(pointers), .. }) => {
                 let check = |parents| level.starts(parents).map(|_| Vec::<()>::new());
-                in_chunks(0..pointers.len() - 1, BATCH_POSITIONS, check)
+                in_chunks(0..pointers.len() - 1, BATCH_POSITIONS, &check)
             }
             _ => Ok(Vec::new()),
         });
@@ -225,7 +224,7 @@ impl<T: Send> Descent<'_, T> {
         let (wanted, extent) = (&self.region[dim], self.storage.shape[dim]);
         let starts: Vec<u64> = (first..=end).map(|parent| parent * extent).collect();
         let children = first * extent + wanted.start..(end - 1) * extent + wanted.end;
-        in_chunks(children, BATCH_POSITIONS, |positions| {
+        in_chunks(children, BATCH_POSITIONS, &|positions| {
             let mut columns = inherit(&parents.columns, &starts, &positions);
             let coordinates = (0..extent).cycle().skip((positions.start % extent) as usize);
             columns.push(coordinates.take((positions.end - positions.start) as usize).collect());
@@ -249,7 +248,7 @@ impl<T: Send> Descent<'_, T> {
         let is_last = depth + 1 == self.storage.levels.len();
         let only_checks = is_last && self.visit.is_none() && self.storage.structure.is_none();
         let chunk = if is_last { self.blocks_per_batch() } else { BATCH_POSITIONS };
-        in_chunks(children, chunk, |positions| {
+        in_chunks(children, chunk, &|positions| {
             let extents = &self.storage.shape[*dim..];
             let (read, before) = level.read_checked(positions.clone(), &starts, extents)?;
             if only_checks {
@@ -335,27 +334,21 @@ fn inherit(parents: &[Vec<u64>], starts: &[u64], positions: &Range<u64>) -> Colu
 fn in_chunks<T: Send>(
     range: Range<u64>,
     size: u64,
-    work: impl Fn(Range<u64>) -> Result<Vec<T>> + Sync,
+    work: &(dyn Fn(Range<u64>) -> Result<Vec<T>> + Sync),
 ) -> Result<Vec<T>> {
-    let chunks = (range.end - range.start).div_ceil(size) as usize;
-    if chunks == 1 {
-        return work(range);
-    }
-    let chunk = |k: usize| {
-        let start = range.start + k as u64 * size;
-        work(start..(start + size).min(range.end))
+    let middle = match (range.end - range.start).div_ceil(size) {
+        0 => return Ok(Vec::new()),
+        1 => return work(range),
+        chunks => range.start + chunks / 2 * size,
     };
+    let half = |range| move || in_chunks(range, size, work);
     // Faults are merged as they come, since a small compressed file can have one in every chunk.
-    let join = |left: Result<Vec<T>>, right: Result<Vec<T>>| match (left, right) {
+    match parallel::join(half(range.start..middle), half(middle..range.end)) {
         (Ok(mut left), Ok(right)) => {
             left.extend(right);
             Ok(left)
         }
         (left, right) => gather_faults(vec![left, right]).map(|_| Vec::new()),
-    };
-    match chunks {
-        0 => Ok(Vec::new()),
-        _ => (0..chunks).into_par_iter().map(chunk).reduce(|| Ok(Vec::new()), join),
     }
 }
 

@@ -2,6 +2,7 @@
 
 pub(crate) mod memory;
 pub(crate) mod panics;
+pub(crate) mod parallel;
 pub(crate) mod recycle;
 pub(crate) mod simd;
 pub(crate) mod watch;

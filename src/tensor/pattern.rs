@@ -163,7 +163,7 @@ impl Pattern {
             (0..down.cells * across.cells).map(|_| Default::default()).collect();
         let (fill, width) = (gather.fill()?, gather.dtype().bits());
         let triangle = gather.storage.structure.as_ref().zip(gather.mirror.as_ref());
-        gather.entries(|found, values| {
+        gather.entries(&|found, values| {
             let len = found.sources.len();
             let triangle = triangle.map(|((structure, _), mirror)| {
                 (structure, mirror.matrix.to_stored(found.columns.clone(), len))

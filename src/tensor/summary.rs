@@ -26,7 +26,7 @@ impl Tensor {
         let gather = self.values(&Device::Cpu)?;
         check_countable(gather.repeated()?)?;
         let (dtype, fill) = (gather.dtype(), gather.fill()?);
-        let counts = gather.entries(|found, values| {
+        let counts = gather.entries(&|found, values| {
             let differs = |&&source: &&usize| {
                 let value = bits::get(values, dtype.bits(), source);
                 value != fill && Number::decode(dtype, value) != Number::decode(dtype, fill)

@@ -76,7 +76,7 @@ fn of_view(gather: &Gather, stored: u128) -> Result<Vec<Extremes>> {
         check_countable(repeated.unwrap_or(gather.count()))?;
     }
     if repeated.is_some() {
-        let parts = gather.entries(|found, values| {
+        let parts = gather.entries(&|found, values| {
             let value = |&source: &usize| f32::from_bits(bits::get(values, 32, source) as u32);
             let shown = Vec::from_iter(found.sources.iter().map(value));
             Ok((!shown.is_empty()).then(|| (Fit::Span.measure(&shown), shown.len() as u128)))

@@ -2,13 +2,11 @@
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use rayon::prelude::*;
-
 use crate::{
     Result, cpu,
     layout::{Region, bands},
     plan::Gather,
-    system::simd::vectorized,
+    system::{parallel, simd::vectorized},
 };
 
 /// Measures a quantization while it runs, wherever that is. Clones share their reading.
@@ -74,7 +72,7 @@ impl Meter {
         /// A part of each view stays in one core's cache.
         const PART_BYTES: u64 = 256 << 10;
         let most = input.band(PART_BYTES);
-        let compare = |part: &Region| {
+        let compare = |part: &Region| -> Result<_> {
             let floats = |view: &Gather| cpu::to_buffer(&view.window(part));
             let (input, restored) = (floats(input)?, floats(restored)?);
             let [input, restored] = [&input, &restored].map(|bytes| bytemuck::cast_slice(bytes));
@@ -86,9 +84,11 @@ impl Meter {
         let parts: Vec<Region> =
             bands(&input.shape(), most, &[]).filter(|_| input.count() > 0).collect();
         // Parts across the stored order are large, so only one is held at a time.
-        let together = if most == input.across_band() { parts.len().max(1) } else { 1 };
-        let sums = parts.par_iter().with_min_len(together).map(compare);
-        for [errors, input] in sums.collect::<Result<Vec<_>>>()? {
+        let sums = match most == input.across_band() {
+            true => parts.iter().map(compare).collect(),
+            false => parallel::try_map(&parts, compare),
+        };
+        for [errors, input] in sums? {
             let squares = &mut self.reading().squares;
             *squares = [squares[0] + errors, squares[1] + input];
         }

@@ -6,7 +6,6 @@ use std::{
     path::Path,
 };
 
-use rayon::prelude::*;
 use rust_hdf5::{H5File, H5Group, Hdf5Error, LibverBound, LinkClass};
 
 use super::{Reader, attribute, element, lock_out_writers};
@@ -22,7 +21,7 @@ use crate::{
         revision::Revision,
         source::Source,
     },
-    system::watch::checkpoint,
+    system::{parallel, watch::checkpoint},
 };
 
 /// The bytes in a compressed chunk: few enough for small windows, and for all cores to share.
@@ -190,7 +189,7 @@ pub(super) fn write_array(
     };
     array.stream_units(path, 4 * chunk * rayon::current_num_threads(), |offset, bytes| {
         let deflate = |bytes| codec::deflate(bytes, chunk, level, false);
-        let stored: Vec<_> = bytes.par_chunks(chunk).map(deflate).collect::<io::Result<_>>()?;
+        let stored = parallel::try_map(bytes.chunks(chunk), deflate)?;
         (offset / chunk as u64..).zip(stored).try_for_each(|(index, stored)| {
             dataset.write_chunk_raw(index, &stored, 0).map_err(io_error)
         })

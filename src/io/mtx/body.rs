@@ -2,13 +2,15 @@
 
 use std::{io::Read, path::Path};
 
-use rayon::prelude::*;
-
 use super::{
     header::{Header, line_fault},
     text::{Cursor, Lines, PIECE, too_long},
 };
-use crate::{Buffer, DType, Number, Result, storage::import::invalid, system::memory};
+use crate::{
+    Buffer, DType, Number, Result,
+    storage::import::invalid,
+    system::{memory, parallel},
+};
 
 /// The entries in the file's order, in the lower triangle if there is a symmetry.
 pub(super) struct Body {
@@ -41,9 +43,9 @@ impl Body {
         let (mut count, mut line, mut mirrored) = (0, header.lines, Vec::new());
         lines.fill(current.iter_mut().map(Piece::text))?;
         while !current[0].text.is_empty() {
-            let parse =
-                || current.par_iter_mut().with_max_len(1).for_each(|piece| piece.parse(header));
-            let (filled, ()) = rayon::join(|| lines.fill(next.iter_mut().map(Piece::text)), parse);
+            let parse = || parallel::for_each(&mut current, |piece| piece.parse(header));
+            let (filled, ()) =
+                parallel::join(|| lines.fill(next.iter_mut().map(Piece::text)), parse);
             let mut copies = Vec::new();
             for piece in &current {
                 mirrored.extend(piece.mirrored.iter().map(|entry| count + entry));
@@ -53,7 +55,7 @@ impl Body {
                     copies.push((free.split_off_mut(..bytes.len()).expect("counted"), bytes));
                 }
             }
-            copies.into_par_iter().for_each(|(place, bytes)| place.copy_from_slice(bytes));
+            parallel::for_each(copies, |(place, bytes)| place.copy_from_slice(bytes));
             filled?;
             std::mem::swap(&mut current, &mut next);
         }

@@ -3,8 +3,6 @@
 //! The shape is that of the greatest coordinates, unless the file starts with two lines of its own,
 //! as MLIR writes them: the rank and the number of entries, and then the extents.
 
-use rayon::prelude::*;
-
 use super::{
     Packing,
     text::{Cursor, Lines, PIECE, too_long},
@@ -17,7 +15,7 @@ use crate::{
         Contents,
         import::{invalid, parts},
     },
-    system::memory,
+    system::{memory, parallel},
 };
 
 pub(in crate::io) fn open(source: &Source) -> Result<Contents> {
@@ -31,7 +29,7 @@ pub(in crate::io) fn open(source: &Source) -> Result<Contents> {
     let (rank, stated) = take_head(&mut round[0])?;
     let (mut all, mut line) = (Entries::new(rank), 0);
     while !round[0].is_empty() {
-        let parsed: Vec<_> = round.par_iter().map(|text| Entries::parse(text, rank)).collect();
+        let parsed = parallel::map(&round, |text| Entries::parse(text, rank));
         for (text, piece) in round.iter().zip(parsed) {
             let piece = piece.map_err(|number| line_fault(text, number, line, rank))?;
             if piece.values.is_empty() && text.len() > PIECE / 2 {

@@ -4,14 +4,13 @@
 //! That takes longer than parsing the text did.
 
 use bytemuck::cast_slice;
-use rayon::prelude::*;
 
 use super::{body::Body, header::Header};
 use crate::{
     Buffer, DType, Result,
     format::bits,
     storage::sort::{PIECE, sorted_from},
-    system::memory,
+    system::{memory, parallel},
 };
 
 /// The rows, the columns and the values, by rows. `None` if an entry is listed twice, or if the file
@@ -36,9 +35,8 @@ pub(super) fn without_duplicates(header: &Header, body: &Body) -> Result<Option<
     let (mut rows, mut columns) =
         (memory::zeroed::<u32>(len as u64, WHAT)?, memory::zeroed::<u32>(len as u64, WHAT)?);
     let mut moved = memory::zeroed::<u64>(len as u64, WHAT)?;
-    let parts =
-        (rows.par_chunks_mut(piece), columns.par_chunks_mut(piece), moved.par_chunks_mut(piece));
-    let all_differ = parts.into_par_iter().enumerate().all(|(k, (rows, columns, moved))| {
+    let parts = rows.chunks_mut(piece).zip(columns.chunks_mut(piece)).zip(moved.chunks_mut(piece));
+    let differ = parallel::map(parts.enumerate(), |(k, ((rows, columns), moved))| {
         let own = &sorted[k * piece..];
         for ((row, column), [key, _]) in rows.iter_mut().zip(columns).zip(own) {
             (*row, *column) = ((key >> shift) as u32, (key & ((1 << shift) - 1)) as u32);
@@ -47,5 +45,5 @@ pub(super) fn without_duplicates(header: &Header, body: &Body) -> Result<Option<
         moved.iter_mut().zip(own).take(values.len()).for_each(|(place, entry)| *place = entry[1]);
         own.windows(2).take(piece).all(|pair| pair[0][0] != pair[1][0])
     });
-    Ok(all_differ.then(|| [rows.into(), columns.into(), moved.into()]))
+    Ok((!differ.contains(&false)).then(|| [rows.into(), columns.into(), moved.into()]))
 }

@@ -2,14 +2,16 @@
 
 use std::{io::Write, ops::Range, path::Path};
 
-use rayon::prelude::*;
 use serde_json::Value;
 
 use super::graphblas;
-use crate::io::{Contents, codec, fault::at, replace_file, reserve_disk};
 use crate::{
     Buffer, DType, Descriptor, Error, Level, Number, Result, Symmetry, format::bits,
     storage::indices::IndexArray, system::watch,
+};
+use crate::{
+    io::{Contents, codec, fault::at, replace_file, reserve_disk},
+    system::parallel,
 };
 
 /// The user's key that holds a file's comment lines, each with its `%`, as in the C reference.
@@ -55,8 +57,8 @@ pub(crate) fn write(path: &Path, contents: &Contents) -> Result<()> {
             watch::checkpoint()?;
             watch::report(start, count);
             let starts: Vec<_> = (start..count).step_by(BATCH as usize).take(tasks).collect();
-            let print_all = || starts.par_iter().with_max_len(1).map(print).collect::<Result<_>>();
-            let (written, printed) = rayon::join(|| write(&ready), print_all);
+            let print_all = || parallel::try_map(&starts, print);
+            let (written, printed) = parallel::join(|| write(&ready), print_all);
             ready = written.and(printed)?;
         }
         write(&ready)

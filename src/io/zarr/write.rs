@@ -7,7 +7,6 @@ use std::{
     path::Path,
 };
 
-use rayon::prelude::*;
 use serde_json::{Value, json};
 
 use super::{metadata::COMPLETE, node::Node};
@@ -21,6 +20,7 @@ use crate::{
         members::{self, DESCRIPTOR},
         replace::{Vacancy, changed_meanwhile, replace_directory},
     },
+    system::parallel,
 };
 
 /// The bytes in a chunk, and so in a file.
@@ -166,7 +166,7 @@ pub(super) fn write_array(
     describe(&place, &metadata).map_err(at(path))?;
     let batch = level.map_or(1, |_| rayon::current_num_threads());
     array.stream_units(path, batch * chunk, |offset, bytes| {
-        bytes.par_chunks(chunk).enumerate().try_for_each(|(k, bytes)| {
+        parallel::try_for_each(bytes.chunks(chunk).enumerate(), |(k, bytes)| {
             let file = place.join(format!("c/{}", offset / chunk as u64 + k as u64));
             match level {
                 Some(level) => write_chunk(&file, &codec::deflate(bytes, chunk, level, true)?),

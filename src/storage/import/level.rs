@@ -2,8 +2,6 @@
 
 use std::ops::Range;
 
-use rayon::prelude::*;
-
 use super::moves::Placed;
 use crate::{
     Result,
@@ -17,7 +15,7 @@ use crate::{
         indices::{Column, IndexArray, check_order, check_range},
         keys::{self, Keys},
     },
-    system::memory,
+    system::{memory, parallel},
 };
 
 pub(super) const SORTING: &str = "sorting the indices";
@@ -40,12 +38,11 @@ pub(crate) struct RawLevel {
 impl RawLevel {
     /// Reads the level that takes the stored dimensions `dims`.
     pub(crate) fn read(contents: &Contents, dims: Range<usize>) -> Result<Self> {
-        let load = |name: String| {
+        let load = |name: String| -> Result<_> {
             let array = &contents.arrays[&name];
             Ok(IndexArray::new(MemoryArray::shared(array.dtype(), array.read_all()?), name))
         };
-        let names = dims.clone().into_par_iter().map(indices_name);
-        let indices: Vec<_> = names.map(load).collect::<Result<_>>()?;
+        let indices = parallel::try_map(dims.clone().map(indices_name), load)?;
         let pointers = pointers_name(dims.start).map(load);
         let (pointers, count) = (pointers.transpose()?, indices[0].len());
         let bounds = match &pointers {
@@ -69,8 +66,7 @@ impl RawLevel {
             check_range(&columns, &level.extents)?;
             Ok(check_order(&columns, &level.bounds).is_ok())
         };
-        let runs: Vec<Result<bool>> =
-            (0..level.len().div_ceil(RUN)).into_par_iter().map(check).collect();
+        let runs: Vec<Result<bool>> = parallel::map(0..level.len().div_ceil(RUN), check);
         level.is_sorted = runs.into_iter().try_fold(true, |all, run| run.map(|run| all & run))?;
         Ok(level)
     }
@@ -94,21 +90,24 @@ impl RawLevel {
         let rank = self.extents.len();
         let keys = Keys::new(&self.extents, rank, u64::BITS, || {
             let mut tuples = memory::zeroed::<u64>((self.len() * rank) as u64, SORTING)?;
-            tuples.par_chunks_mut(RUN * rank).enumerate().try_for_each(|(run, out)| {
+            parallel::try_for_each(tuples.chunks_mut(RUN * rank).enumerate(), |(run, out)| {
                 self.run(run).map(|columns| out.copy_from_slice(&keys::tuples(&columns)))
             })?;
             Ok(tuples)
         })?;
         let mut entries = memory::zeroed::<Placed>(self.len() as u64, SORTING)?;
-        entries.par_chunks_mut(RUN).enumerate().try_for_each(|(run, entries)| -> Result<()> {
-            let placed =
-                keys.of(self.run(run)?, entries.len()).into_iter().zip((run * RUN) as u64..);
-            entries
-                .iter_mut()
-                .zip(placed)
-                .for_each(|(entry, (key, position))| *entry = [key, position]);
-            Ok(())
-        })?;
+        parallel::try_for_each(
+            entries.chunks_mut(RUN).enumerate(),
+            |(run, entries)| -> Result<()> {
+                let placed =
+                    keys.of(self.run(run)?, entries.len()).into_iter().zip((run * RUN) as u64..);
+                entries
+                    .iter_mut()
+                    .zip(placed)
+                    .for_each(|(entry, (key, position))| *entry = [key, position]);
+                Ok(())
+            },
+        )?;
         Ok((keys, entries))
     }
 }

@@ -1,8 +1,10 @@
 //! Copies items of any width in a new order.
 
-use rayon::prelude::*;
-
-use crate::{Buffer, Result, format::bits, system::watch::checkpoint};
+use crate::{
+    Buffer, Result,
+    format::bits,
+    system::{parallel, watch::checkpoint},
+};
 
 /// `count` items of `bits` each, of which item `k` is item `from(k)` of `source`.
 pub(crate) fn reorder(
@@ -11,6 +13,8 @@ pub(crate) fn reorder(
     count: usize,
     from: impl Fn(usize) -> usize + Sync,
 ) -> Result<Buffer> {
+    /// A thread copies so many elements at once, or about so many bytes of longer items.
+    const TASK: usize = 1 << 14;
     fn fixed<const N: usize>(
         source: &[u8],
         out: &mut [u8],
@@ -18,11 +22,13 @@ pub(crate) fn reorder(
     ) -> Result<()> {
         const RUN: usize = 256;
         let (source, out) = (source.as_chunks::<N>().0, out.as_chunks_mut::<N>().0);
-        out.par_chunks_mut(RUN).with_min_len(16).enumerate().try_for_each(|(run, out)| {
-            // With the places known first, the cache misses of the copies overlap.
-            let mut places = [0; RUN];
-            places.iter_mut().zip(run * RUN..).take(out.len()).for_each(|(at, k)| *at = from(k));
-            out.iter_mut().zip(places).for_each(|(item, at)| *item = source[at]);
+        parallel::try_for_each(out.chunks_mut(TASK).enumerate(), |(task, out)| {
+            for (out, first) in out.chunks_mut(RUN).zip((task * TASK..).step_by(RUN)) {
+                // With the places known first, the cache misses of the copies overlap.
+                let mut places = [0; RUN];
+                places.iter_mut().zip(first..).take(out.len()).for_each(|(at, k)| *at = from(k));
+                out.iter_mut().zip(places).for_each(|(item, at)| *item = source[at]);
+            }
             checkpoint()
         })
     }
@@ -34,8 +40,12 @@ pub(crate) fn reorder(
         64 => fixed::<8>(source, out, from),
         128 => fixed::<16>(source, out, from),
         _ if bits.is_multiple_of(8) => {
-            out.par_chunks_mut(bits / 8).enumerate().try_for_each(|(k, item)| {
-                item.copy_from_slice(&source[from(k) * (bits / 8)..][..bits / 8]);
+            let size = bits / 8;
+            let each = (TASK / size).max(1);
+            parallel::try_for_each(out.chunks_mut(each * size).enumerate(), |(task, out)| {
+                for (item, k) in out.chunks_mut(size).zip(task * each..) {
+                    item.copy_from_slice(&source[from(k) * size..][..size]);
+                }
                 checkpoint()
             })
         }

@@ -14,7 +14,6 @@ use cudarc::driver::{
     DriverError, result as driver,
     sys::{CUevent, CUevent_flags, CUstream},
 };
-use rayon::prelude::*;
 
 use super::{Context, address, failure, lock};
 use crate::{
@@ -24,7 +23,7 @@ use crate::{
         runtime::Transfer,
     },
     storage::JoinedSlices,
-    system::watch::checkpoint,
+    system::{parallel, watch::checkpoint},
 };
 
 /// Each copy costs the link a few microseconds, so parts of a quarter of this reach only half its
@@ -139,7 +138,6 @@ impl Context {
                 sent.and(ended.map_err(failure))
             })
         };
-        let threads = (0..threads().min(parts.len())).into_par_iter().with_max_len(1);
-        guard(client, || threads.try_for_each(work))
+        guard(client, || parallel::try_for_each(0..threads().min(parts.len()), work))
     }
 }

@@ -11,12 +11,12 @@ use std::{
 
 use cubecl::{client::Client, server::Handle};
 use cubecl_wgpu::{AutoCompiler, WgpuServer, wgpu};
-use rayon::prelude::*;
 
 use crate::{
     Result,
     gpu::fault::{explain, failed, guard, out_of_memory},
     storage::JoinedSlices,
+    system::parallel,
 };
 
 /// The bytes of one buffer: enough to be worth a submission, and few enough to stay in the cache.
@@ -58,22 +58,19 @@ impl Staging {
             client.get_resource::<WgpuServer<AutoCompiler>>(handle.clone()).map_err(explain)
         })?;
         let (buffer, start) = (&target.resource().buffer, target.resource().offset);
-        (0..slices.len().div_ceil(SLOT_BYTES)).into_par_iter().with_max_len(1).try_for_each(
-            |index| {
-                // Mapped memory is slow to read, and inflating reads what it writes.
-                thread_local!(static SCRATCH: RefCell<Vec<u8>> = RefCell::default());
-                let (offset, mut scratch) = (index * SLOT_BYTES, SCRATCH.take());
-                let len = (slices.len() - offset).min(SLOT_BYTES);
-                scratch.resize(SLOT_BYTES, 0);
-                slices.read_into(offset, &mut scratch[..len])?;
-                let send = || {
-                    self.send(&scratch[..len.next_multiple_of(4)], buffer, start + offset as u64)
-                };
-                let sent = guard(client, || self.in_error_scopes(send));
-                SCRATCH.set(scratch);
-                sent
-            },
-        )
+        parallel::try_for_each(0..slices.len().div_ceil(SLOT_BYTES), |index| {
+            // Mapped memory is slow to read, and inflating reads what it writes.
+            thread_local!(static SCRATCH: RefCell<Vec<u8>> = RefCell::default());
+            let (offset, mut scratch) = (index * SLOT_BYTES, SCRATCH.take());
+            let len = (slices.len() - offset).min(SLOT_BYTES);
+            scratch.resize(SLOT_BYTES, 0);
+            slices.read_into(offset, &mut scratch[..len])?;
+            let send =
+                || self.send(&scratch[..len.next_multiple_of(4)], buffer, start + offset as u64);
+            let sent = guard(client, || self.in_error_scopes(send));
+            SCRATCH.set(scratch);
+            sent
+        })
     }
 
     fn send(&self, bytes: &[u8], target: &wgpu::Buffer, offset: u64) -> Result<()> {
