@@ -132,25 +132,19 @@ fn copy_window(window: &Gather, start: usize, output: &SharedOutput) -> Result<(
             transpose.copy(&values, (start, &pitches), output);
             continue;
         }
-        parallel::try_for_each(
-            bands(&shape, window.elements_in(PART_BYTES), &[]),
-            |part| -> Result<()> {
-                watch::checkpoint()?;
-                let part = &part;
-                let start = start + position(corner(part), &shape) as usize;
-                match &triangle {
-                    Some(triangle) => copy_triangle(
-                        &values,
-                        &positions.window(part),
-                        &triangle.window(part),
-                        start,
-                        output,
-                    ),
-                    None => copy_runs(&values, positions.window(part), start, output),
+        let copy = |part: Region| -> Result<()> {
+            watch::checkpoint()?;
+            let (start, own) =
+                (start + position(corner(&part), &shape) as usize, positions.window(&part));
+            match &triangle {
+                Some(triangle) => {
+                    copy_triangle(&values, &own, &triangle.window(&part), start, output)
                 }
-                Ok(())
-            },
-        )?;
+                None => copy_runs(&values, own, start, output),
+            }
+            Ok(())
+        };
+        parallel::try_for_each(bands(&shape, window.elements_in(PART_BYTES), &[]), copy)?;
     }
     Ok(())
 }

@@ -211,8 +211,6 @@ fn for_each_run(values: &[u8], places: &Layout, visit: impl Fn(usize, &[f32], us
             done += len;
         }
     };
-    parallel::for_each(
-        bytemuck::cast_slice::<u8, f32>(values).chunks(PART).enumerate(),
-        visit_part,
-    );
+    let values: &[f32] = bytemuck::cast_slice(values);
+    parallel::for_each(values.chunks(PART).enumerate(), visit_part);
 }

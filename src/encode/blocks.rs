@@ -64,12 +64,10 @@ impl<'a, E: Entry> Blocks<'a, E> {
         let mut heads = Cow::Borrowed(all);
         if len != all.len() {
             let mut found = memory::zeroed::<E>(len as u64, "the blocks")?;
-            parallel::for_each(
-                cut(&mut found, counts()).into_iter().zip(&pieces),
-                |(out, (piece, _))| {
-                    each_entry(piece, shift, move |place, entry| out[place] = entry);
-                },
-            );
+            let parts = cut(&mut found, counts()).into_iter().zip(&pieces);
+            parallel::for_each(parts, |(out, (piece, _))| {
+                each_entry(piece, shift, move |place, entry| out[place] = entry);
+            });
             heads = found.into();
         }
         Ok(Self { heads, pieces, coding, size })
@@ -118,14 +116,12 @@ impl<'a, E: Entry> Blocks<'a, E> {
         }
         Buffer::build(dtype.bytes(len as usize) as u64, "the packed values", |out| {
             let each = 8 / dtype.bits();
-            parallel::for_each(
-                out.chunks_mut(PIECE).zip(values.chunks(PIECE * each)),
-                |(out, codes)| {
-                    for (byte, codes) in out.iter_mut().zip(codes.chunks(each)) {
-                        *byte = codes.iter().rfold(0, |byte, code| byte << dtype.bits() | code);
-                    }
-                },
-            );
+            let parts = out.chunks_mut(PIECE).zip(values.chunks(PIECE * each));
+            parallel::for_each(parts, |(out, codes)| {
+                for (byte, codes) in out.iter_mut().zip(codes.chunks(each)) {
+                    *byte = codes.iter().rfold(0, |byte, code| byte << dtype.bits() | code);
+                }
+            });
             Ok(())
         })
     }

@@ -1,7 +1,8 @@
 //! Tasks on all cores, for a list of parts that each take some microseconds or more.
 //!
 //! Rayon's own iterators are compiled anew for every closure, and in generic code for every type too.
-//! All over this crate, that would be a third of its build. Here Rayon sees only trait objects.
+//! All over this crate, that would add a quarter to its code. Here Rayon sees only trait objects. Its
+//! iterators still suit the few loops that keep spare memory for each thread, or go by single elements.
 //!
 //! A list is halved again and again, and an idle thread takes the largest half that waits. So each
 //! thread works through neighbouring parts. A list of one part wakes no thread.

@@ -6,12 +6,11 @@ use serde_json::Value;
 
 use super::graphblas;
 use crate::{
-    Buffer, DType, Descriptor, Error, Level, Number, Result, Symmetry, format::bits,
-    storage::indices::IndexArray, system::watch,
-};
-use crate::{
+    Buffer, DType, Descriptor, Error, Level, Number, Result, Symmetry,
+    format::bits,
     io::{Contents, codec, fault::at, replace_file, reserve_disk},
-    system::parallel,
+    storage::indices::IndexArray,
+    system::{parallel, watch},
 };
 
 /// The user's key that holds a file's comment lines, each with its `%`, as in the C reference.
