@@ -316,16 +316,18 @@ mod tests {
             let gather =
                 ops.iter().try_fold(stored, |view, op| view.view(op))?.values(&Device::Cpu)?;
             let describe = |rows: super::Rows| match rows.shown.places {
-                super::Places::Spaced(step) => (rows.is_turned, rows.shown.first, step.get()),
+                super::Places::Spaced(step) => {
+                    (rows.is_turned, rows.shown.first, rows.shown.span, step.get())
+                }
                 super::Places::Listed(..) => panic!("these columns need no table"),
             };
             Ok::<_, crate::Error>(gather.as_rows().map(describe))
         };
         let example = [take(0, &[7, 2, 7]), slice(":,10::2")];
-        assert_eq!(found("CSR", &example)?, Some((false, 10, 2)));
-        assert_eq!(found("bsr:2x3", &example)?, Some((false, 10, 2)));
-        assert_eq!(found("COO", &example)?, Some((false, 10, 2)));
-        assert_eq!(found("CSC", &[slice("1:,::-1")])?, Some((true, 1, 1)));
+        assert_eq!(found("CSR", &example)?, Some((false, 10, 9, 2)));
+        assert_eq!(found("bsr:2x3", &example)?, Some((false, 10, 9, 2)));
+        assert_eq!(found("COO", &example)?, Some((false, 10, 9, 2)));
+        assert_eq!(found("CSC", &[slice("1:,::-1")])?, Some((true, 1, 8, 1)));
         assert_eq!(found("CSC", &example)?, None);
         assert_eq!(found("CSR", &[ViewOp::Reshape(vec![20, 9])])?, None);
         Ok(())

@@ -166,8 +166,8 @@ fn ordered_bits<E: Entry>(pieces: &[&[E]], keys: &Keys) -> u32 {
     let ordered = |&width: &u32| {
         let low = digit(keys.offset_bits..keys.offset_bits + width);
         let joins = |pair: &[&[E]]| pair[0].last().map(low) <= pair[1].first().map(low);
-        let rises = |piece: &&[E]| piece.iter().map(low).is_sorted().then_some(()).ok_or(());
-        width == 0 || pieces.windows(2).all(joins) && parallel::try_for_each(pieces, rises).is_ok()
+        let rises = |piece: &&[E]| piece.iter().map(low).is_sorted();
+        width == 0 || pieces.windows(2).all(joins) && parallel::all(pieces, rises)
     };
     widths.iter().copied().find(ordered).unwrap_or(0)
 }

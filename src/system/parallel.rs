@@ -67,6 +67,14 @@ fn try_map_all<T: Send, R: Send, E: Send>(
     outcomes.into_iter().flatten().collect()
 }
 
+/// Whether `holds` is true of all the parts. No part is begun after it was false of one.
+pub(crate) fn all<T: Send>(
+    parts: impl IntoIterator<Item = T>,
+    holds: impl Fn(T) -> bool + Sync,
+) -> bool {
+    try_for_each(parts, |part| holds(part).then_some(()).ok_or(())).is_ok()
+}
+
 pub(crate) fn for_each<T: Send>(parts: impl IntoIterator<Item = T>, work: impl Fn(T) + Sync) {
     map(parts, work);
 }

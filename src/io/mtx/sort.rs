@@ -36,7 +36,7 @@ pub(super) fn without_duplicates(header: &Header, body: &Body) -> Result<Option<
         (memory::zeroed::<u32>(len as u64, WHAT)?, memory::zeroed::<u32>(len as u64, WHAT)?);
     let mut moved = memory::zeroed::<u64>(len as u64, WHAT)?;
     let parts = rows.chunks_mut(piece).zip(columns.chunks_mut(piece)).zip(moved.chunks_mut(piece));
-    let differ = parallel::map(parts.enumerate(), |(k, ((rows, columns), moved))| {
+    let differ = parallel::all(parts.enumerate(), |(k, ((rows, columns), moved))| {
         let own = &sorted[k * piece..];
         for ((row, column), [key, _]) in rows.iter_mut().zip(columns).zip(own) {
             (*row, *column) = ((key >> shift) as u32, (key & ((1 << shift) - 1)) as u32);
@@ -45,5 +45,5 @@ pub(super) fn without_duplicates(header: &Header, body: &Body) -> Result<Option<
         moved.iter_mut().zip(own).take(values.len()).for_each(|(place, entry)| *place = entry[1]);
         own.windows(2).take(piece).all(|pair| pair[0][0] != pair[1][0])
     });
-    Ok((!differ.contains(&false)).then(|| [rows.into(), columns.into(), moved.into()]))
+    Ok(differ.then(|| [rows.into(), columns.into(), moved.into()]))
 }
