@@ -5,7 +5,7 @@
 
 use std::{
     path::{Path, PathBuf},
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use binsparse::{
@@ -18,6 +18,8 @@ use binsparse::{
 const BANDWIDTH: f64 = 2.97e9;
 /// A launch and its wait cost 0.1 ms, so this many are queued and waited for together.
 const QUEUED: u32 = 20;
+/// Under Vulkan a GPU lowers its clock while the host prepares a job, and takes a while to raise it.
+const WARM_UP: Duration = Duration::from_millis(150);
 
 struct Bench {
     gpu: Gpu,
@@ -40,8 +42,12 @@ fn queued_ms(
     target: &mut GpuTensor,
     enqueue: impl Fn(&mut GpuTensor) -> Result<()> + Sync,
 ) -> Result<[f64; 2]> {
-    let all =
-        median_ms(|| (0..QUEUED).try_for_each(|_| enqueue(target)).and_then(|()| target.wait()))?;
+    let mut batch = || (0..QUEUED).try_for_each(|_| enqueue(target)).and_then(|()| target.wait());
+    let start = Instant::now();
+    while start.elapsed() < WARM_UP {
+        batch()?;
+    }
+    let all = median_ms(batch)?;
     let (client, mut least) = (target.gpu().client().clone(), f64::INFINITY);
     for _ in 0..5 {
         let (queued, time) =
