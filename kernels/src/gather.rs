@@ -69,35 +69,57 @@ pub fn gather(
     #[comptime] width: usize,
 ) {
     let size = comptime!(width as u32 * 32 / bits);
-    let cube_chunks = comptime!(rows.chunks * CUBE_UNITS);
     let margin = rows.margin.get();
-    let mut chunk = margin / size + CUBE_POS as u32 * cube_chunks + UNIT_POS_X;
-    let mut end = (chunk + cube_chunks).min((margin + rows.count).div_ceil(size));
-    let mut step = CUBE_UNITS.runtime();
     #[comptime]
     match &rows.boxes {
         ComptimeOption::Some(boxes) => {
-            let (first, has_box) = boxes.first_chunk(rows.chunks);
-            if !has_box {
-                terminate!();
+            let (first, mut left) = boxes.share();
+            if left == boxes.shape.height {
+                let done = write_box(&values, &second, &lists, boxes, margin, first, output);
+                left = select(done, 0u32, left);
             }
-            step = boxes.row_chunks;
-            chunk = margin / size + first;
-            end = chunk + rows.chunks * step;
+            for row in 0..left {
+                let chunk = (margin + first + row * boxes.columns).div_ceil(size);
+                write_chunk(&values, &second, &lists, &rows, &fill, output, chunk, bits, width);
+            }
         }
-        ComptimeOption::None => {}
-    }
-    let done = take_short_way(&values, &second, &lists, &rows, chunk, end, output);
-    chunk = select(done, end, chunk);
-    while chunk < end {
-        write_chunk(&values, &second, &lists, &rows, &fill, output, chunk, bits, width);
-        chunk += step;
+        ComptimeOption::None => {
+            let cube_chunks = comptime!(rows.chunks * CUBE_UNITS);
+            let mut chunk = margin / size + CUBE_POS as u32 * cube_chunks + UNIT_POS_X;
+            let end = (chunk + cube_chunks).min((margin + rows.count).div_ceil(size));
+            let done = write_aligned(&values, &second, &lists, &rows, chunk, end, output);
+            chunk = select(done, end, chunk);
+            while chunk < end {
+                write_chunk(&values, &second, &lists, &rows, &fill, output, chunk, bits, width);
+                chunk += CUBE_UNITS;
+            }
+        }
     }
 }
 
-/// Whether the unit's chunks, from `first` on, could be written a short way.
+/// Whether the unit's box, from element `first` on, could be written the short way.
 #[cube]
-fn take_short_way(
+fn write_box(
+    values: &Source,
+    second: &Second,
+    lists: &Lists,
+    boxes: &Boxes,
+    margin: u32,
+    first: u32,
+    output: &mut Output,
+) -> bool {
+    match second {
+        Second::Formula(operands) => {
+            boxes.dequantize(values, operands, lists, margin, first, output)
+        }
+        Second::Nothing => false.runtime(),
+        Second::Mirror(_mirror, _triangle) => false.runtime(),
+    }
+}
+
+/// The same for the unit's chunks of whole rows, from chunk `first` on.
+#[cube]
+fn write_aligned(
     values: &Source,
     second: &Second,
     lists: &Lists,
@@ -113,15 +135,6 @@ fn take_short_way(
             if comptime!(rows.aligned) {
                 done =
                     dequantize_aligned(values, operands, lists, margin, first, end, output, chunks);
-            }
-            #[comptime]
-            match &rows.boxes {
-                ComptimeOption::Some(boxes) => {
-                    let before = margin / comptime!(128 / operands.decoder.formula.values.bits);
-                    done =
-                        boxes.dequantize(values, operands, lists, before, first - before, output);
-                }
-                ComptimeOption::None => {}
             }
             done
         }

@@ -19,6 +19,7 @@ pub mod gather;
 pub mod index;
 pub mod number;
 pub mod output;
+pub mod overlay;
 mod ptx;
 pub mod quantize;
 pub mod rows;

@@ -11,6 +11,15 @@ pub const FAULT_NOT_FINITE: u32 = 1;
 /// A dequantized value is out of its type's range.
 pub const FAULT_VALUE_RANGE: u32 = 2;
 
+/// Writes its arguments to the output, from word `first` on. It is for one unit.
+#[cube(launch_unchecked)]
+pub fn write_words(output: &mut [u32], first: u32, words: Sequence<u32>) {
+    #[unroll]
+    for index in 0..words.len() {
+        output[first as usize + index] = words[index];
+    }
+}
+
 /// The output, as *chunks*: of four words where everything is aligned, and of one otherwise.
 #[derive(CubeLaunch, CubeType)]
 pub enum Output {

@@ -1,22 +1,32 @@
 //! Takes one member out of records of bytes, such as the codes of GGUF's blocks, as a plain array.
 //!
-//! A table says at which bit of a record each element starts. With records of 3 bytes and the starts
-//! `[8, 16, 12, 20]`, element 6 is the third of the second record: the bits from `24 + 12` on. An
-//! element may have a second field with its higher bits, whose starts follow those of the first.
+//! The digits of an element's place in its record say at which bit it starts. With records of 3 bytes,
+//! a start of 8, and the digits `(2, 8)` and `(2, 4)`, the elements start at the bits 8, 16, 12 and 20.
+//! Element 6 is then the third of the second record: the bits from `24 + 12` on. An element may have a
+//! second field with its higher bits.
 
 use cubecl::prelude::*;
 
 use crate::{
     fields::{element, funnel, ones},
-    number::Divisor,
+    index::{KernelDigit, sums},
+    number::{Divisor, Number},
 };
+
+/// Where one field of each element lies in a record.
+#[derive(CubeLaunch, CubeType)]
+pub struct KernelField {
+    pub(crate) start: Number,
+    /// From an element's place to its bits after `start`, which are the second sum.
+    pub(crate) steps: Sequence<KernelDigit>,
+    #[cube(comptime)]
+    pub(crate) bits: u32,
+}
 
 /// How fields become an element of the output.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Assembly {
-    /// The widths of the low field and of the high one, which may be 0.
-    pub fields: (u32, u32),
-    /// What is added to them.
+    /// What is added to the fields.
     pub bias: u32,
     /// The width at which that sum wraps around.
     pub bits: u32,
@@ -30,7 +40,7 @@ pub struct Assembly {
 #[cube(launch_unchecked)]
 pub fn unpack(
     records: &[u32],
-    starts: &[u32],
+    fields: Sequence<KernelField>,
     per_record: Divisor,
     record_bytes: u32,
     skipped: u32,
@@ -47,12 +57,15 @@ pub fn unpack(
         for index in 0..per_word {
             let (record, place) = per_record.div_mod(skipped + first + index);
             let byte = record * record_bytes;
-            let mut bits =
-                bits_at(records, byte, starts[place as usize], comptime!(assembly.fields.0));
-            if comptime!(assembly.fields.1 > 0) {
-                let start = starts[(per_record.get() + place) as usize];
-                bits |= bits_at(records, byte, start, comptime!(assembly.fields.1))
-                    << comptime!(assembly.fields.0);
+            // The last field has the highest bits.
+            let mut bits = 0u32;
+            #[unroll]
+            for higher in 0..fields.len() {
+                let field = &fields[comptime!(fields.len() - 1 - higher)];
+                let (_, step) = sums(&field.steps, place);
+                let width = comptime!(field.bits);
+                bits = (bits << comptime!(width % 32))
+                    | bits_at(records, byte, field.start.get() + step, width);
             }
             bits = (bits + comptime!(assembly.bias)) << unused;
             if comptime!(assembly.signed) {

@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     DType, Operand,
-    layout::{Layout, Step, bytes, whole},
+    layout::{Layout, Step, bytes},
 };
 
 /// Positions in an input are `u32`s. The margin is for kernels that look a tile past their last
@@ -102,12 +102,11 @@ impl DeviceArray {
 
     /// The same elements in a shape that a kernel can take.
     pub fn at_least_1d(&self) -> Self {
-        let shape = self.layout.shape();
-        self.then(&if shape.is_empty() {
-            Step::Reshape(vec![1])
+        if self.layout.shape().is_empty() {
+            self.then(&Step::Reshape(vec![1]))
         } else {
-            Step::Slice(whole(&shape))
-        })
+            self.clone()
+        }
     }
 }
 

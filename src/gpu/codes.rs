@@ -6,6 +6,8 @@
 //! one. GPTQ has eight codes of a row in each word and its words across the rows, so there whole words
 //! are turned.
 
+use binsparse_kernels::across::BoxShape;
+
 use super::{
     Gpu,
     choice::Kernel,
@@ -15,7 +17,7 @@ use super::{
 };
 use crate::{
     DType,
-    layout::{Layout, Step, count, whole},
+    layout::{Digit, Layout, Step, count, whole},
 };
 
 impl Inputs {
@@ -30,16 +32,20 @@ impl Inputs {
         }
     }
 
-    /// If the output is a transposed matrix that can be dequantized in boxes of whole chunks: the words
-    /// of codes down a column that share their operands. It starts at element `start` of its buffer.
-    pub fn words_down(&self, start: u64) -> Option<u32> {
+    /// The boxes in which the output can be dequantized, if it is a transposed matrix. It starts at
+    /// element `start` of its buffer.
+    pub fn boxes(&self, start: u64) -> Option<BoxShape> {
         let (Some(formula), [codes]) = (&self.formula, &self.layers[..]) else { return None };
-        let (size, per_word) = (128 / self.dtype.bits() as u64, u64::from(32 / codes.bits));
+        let (size, per_word) = (128 / self.dtype.bits() as u32, u64::from(32 / codes.bits));
         let (&[_, columns], None) = (&codes.layout.shape()[..], &codes.keys) else { return None };
-        let turned = codes.layout.clone().then(&Step::Permute(vec![1, 0]));
-        let fits = [columns, start].iter().all(|edge| edge.is_multiple_of(size))
+        let turned = || codes.layout.clone().then(&Step::Permute(vec![1, 0]));
+        let fits = start.is_multiple_of(size.into())
             && codes.data.size_in_used().is_multiple_of(16)
-            && has_aligned_runs(&turned, 4 * per_word);
+            && !lies_along_rows(&codes.layout, 1)
+            && has_aligned_runs(&turned(), 4 * per_word);
+        if !fits {
+            return None;
+        }
         let layouts = || formula.operands.operands().map(|(_, operand)| &operand.input.layout);
         let is_shared = |words: &u32| {
             let rows = u64::from(*words) * per_word;
@@ -47,7 +53,11 @@ impl Inputs {
                 layout.grain()[0].is_multiple_of(rows) && layout.lists().next().is_none()
             })
         };
-        [4, 2, 1].into_iter().find(is_shared).filter(|_| fits)
+        let (height, excess) = (4 * per_word as u32, columns as u32 % size);
+        let shared_words = [4, 2, 1].into_iter().find(is_shared)?;
+        let shape = BoxShape { size, height, excess, shared_words };
+        // Each box must start its rows at the same places in a chunk as the first one does.
+        ((height * excess).is_multiple_of(size) && columns >= shape.width().into()).then_some(shape)
     }
 
     /// Whether each `size` elements of the output, which starts at element `start` of its buffer, are
@@ -67,6 +77,15 @@ impl Inputs {
     }
 }
 
+/// Whether rows move through the stored elements one by one, for more than `len` of them. This rules
+/// out a transpose in a fraction of the time that looking for one takes.
+fn lies_along_rows(layout: &Layout, len: u64) -> bool {
+    let moves = |digit: &Digit| digit.stride != 0 && digit.extent > 1;
+    let row = layout.single_stage().and_then(|stage| stage.axes.last());
+    let inner = row.and_then(|row| row.digits.iter().copied().rfind(moves));
+    inner.is_some_and(|digit| digit.stride.abs() == 1 && digit.extent > len)
+}
+
 /// Whether each `len` elements of a dense layout's rows lie together, from a multiple of `len` on.
 fn has_aligned_runs(layout: &Layout, len: u64) -> bool {
     let Some(stage) = layout.single_stage() else { return false };
@@ -82,6 +101,9 @@ fn has_aligned_runs(layout: &Layout, len: u64) -> bool {
 impl Input {
     /// If the elements are transposed, copies one of each `block` to a row-major buffer and reads that.
     fn turn(&mut self, gpu: &Gpu, dtype: DType, block: &[u64]) {
+        if lies_along_rows(&self.layout, 1) {
+            return;
+        }
         let layout = self.layout.sampled(block);
         let grid = layout.shape();
         if self.copy_across(gpu, Self { layout, ..self.clone() }, dtype) {
@@ -93,7 +115,10 @@ impl Input {
     /// The same, where each word has elements of one row.
     fn turn_words(&mut self, gpu: &Gpu) {
         let (shape, per_word) = (self.layout.shape(), u64::from(32 / self.bits));
-        if per_word == 1 || !has_aligned_runs(&self.layout, per_word) {
+        if per_word == 1
+            || lies_along_rows(&self.layout, per_word)
+            || !has_aligned_runs(&self.layout, per_word)
+        {
             return;
         }
         let mut word = vec![1; shape.len()];

@@ -1,5 +1,7 @@
 //! Moving a dense tensor's elements: on the device, and back to the host.
 
+use cubecl::server::Handle;
+
 use super::{
     GpuTensor, Shard,
     array::{DeviceArray, padded},
@@ -120,7 +122,7 @@ impl GpuTensor {
             target.run(&outputs[index], &launches);
             target.shards[index].formula = formula.filter(|_| !dequantizes);
         }
-        self.gpu.start()
+        self.gpu.start(outputs.iter().map(Handle::size_in_used).sum())
     }
 
     fn check_dequantizes(&self, dtype: DType) -> Result<()> {

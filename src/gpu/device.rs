@@ -8,9 +8,11 @@ use std::{
     },
 };
 
-use cubecl::{client::Client, server::Handle};
+use binsparse_kernels::output::write_words;
+use cubecl::{CubeDim, client::Client, server::Handle};
 
 use super::{
+    arguments::{buffer, cubes},
     fault::{self, check_not_forked, explain, finish, guard},
     records::SentRecords,
     runtime::{Runtime, write_by_client},
@@ -124,6 +126,26 @@ impl Gpu {
         self.client.create_from_slice(bytemuck::cast_slice(numbers))
     }
 
+    /// The same for a few words that a load needs. Under CUDA a kernel writes them. A copy would wait
+    /// for as long as other tensors keep the link busy, and all later kernels with it.
+    pub(super) fn send_words(&self, words: &[u32]) -> Handle {
+        /// Each number of arguments is a kernel of its own, and tables have 4, 16 or 256 entries.
+        const AT_ONCE: usize = 64;
+        if !self.is_cuda() {
+            return self.send(words);
+        }
+        let handle = self.allocate(size_of_val(words) as u64);
+        for (part, first) in words.chunks(AT_ONCE).zip((0..).step_by(AT_ONCE)) {
+            let (one, output) = (CubeDim::new_1d(1), buffer(&handle, 1));
+            // SAFETY: the buffer has room for all the words.
+            unsafe {
+                let words = part.iter().copied().collect();
+                write_words::launch_unchecked(&self.client, cubes(1), one, output, first, words);
+            }
+        }
+        handle
+    }
+
     /// Makes several `calls` to the device for the price of one. Their results are ready
     /// when this returns, and not before. They must start no upload, whose threads use the device too.
     ///
@@ -143,16 +165,17 @@ impl Gpu {
         &self,
         all: [&JoinedSlices; N],
     ) -> Result<[Handle; N]> {
-        /// Up to 256 KiB, the client's own copy costs less than the wait for its queue that ours needs.
+        /// Up to 256 KiB, the client's own copy costs less than the wait for its queue that ours needs,
+        /// unless it must wait for other uploads of ours.
         const SMALL: usize = 1 << 18;
         check_not_forked()?;
         let handles = all.map(|slices| self.allocate(slices.len() as u64));
-        let (small, large): (Vec<_>, Vec<_>) =
-            handles.iter().cloned().zip(all).partition(|(_, slices)| slices.len() <= SMALL);
-        if !large.is_empty() {
-            self.runtime.write(&self.client, &large)?;
+        let transfers = Vec::from_iter(handles.iter().cloned().zip(all));
+        if self.runtime.is_uploading() || all.iter().any(|slices| slices.len() > SMALL) {
+            self.runtime.write(&self.client, &transfers)?;
+        } else {
+            transfers.iter().try_for_each(|(to, from)| write_by_client(&self.client, to, from))?;
         }
-        small.iter().try_for_each(|(to, slices)| write_by_client(&self.client, to, slices))?;
         Ok(handles)
     }
 
@@ -166,12 +189,15 @@ impl Gpu {
     }
 
     /// Starts the queued work, which the client would hold back until much more has joined it. Each
-    /// start costs as much as a small launch. So only the first and the fourth job after a wait are
-    /// started: by then the device is busy, and the client's own batches keep it so.
-    pub(super) fn start(&self) -> Result<()> {
-        match self.queued.fetch_add(1, Relaxed) {
-            0 | 3 => guard(&self.client, || self.client.flush().map_err(explain)),
-            _ => Ok(()),
+    /// start costs as much as a small launch. So of small jobs only the first and the fourth after a wait
+    /// are started: by then the device is busy, and the client's own batches keep it so. Under CUDA a
+    /// start also costs the device nothing, so every job that writes many `bytes` gets one.
+    pub(super) fn start(&self, bytes: u64) -> Result<()> {
+        const LARGE: u64 = 32 << 20;
+        match matches!(self.queued.fetch_add(1, Relaxed), 0 | 3) || bytes >= LARGE && self.is_cuda()
+        {
+            true => guard(&self.client, || self.client.flush().map_err(explain)),
+            false => Ok(()),
         }
     }
 

@@ -61,7 +61,8 @@ impl FormulaInput {
             entries.extend(table);
             entries.resize(end, 0.0);
         }
-        input.tables = (!entries.is_empty()).then(|| gpu.send(&entries));
+        input.tables =
+            (!entries.is_empty()).then(|| gpu.send_words(bytemuck::cast_slice(&entries)));
         input
     }
 

@@ -11,12 +11,15 @@
 //! | `arguments` | Turns that choice into the kernel's arguments |
 //! | `tensor` | Holds the result |
 //!
-//! `rows` takes minibatches from what was uploaded. `runtime` starts wgpu or CUDA, and has each one's way to allocate and upload.
+//! `bands` overlaps the uploads and the kernels of one large load. `rows` takes minibatches from what was
+//! uploaded. `runtime` starts wgpu or CUDA, and has each one's way to allocate and upload.
 
 #[cfg(feature = "cubecl")]
 mod arguments;
 #[cfg(feature = "cubecl")]
 mod array;
+#[cfg(feature = "cubecl")]
+mod bands;
 // Without a device, a kernel is still chosen and printed, but nothing reads its details.
 #[cfg_attr(not(feature = "cubecl"), expect(dead_code, unused_imports))]
 pub(crate) mod choice;

@@ -5,13 +5,13 @@ use std::{
     sync::{Arc, Mutex, PoisonError},
 };
 
-use binsparse_kernels::unpack::{Assembly, unpack};
+use binsparse_kernels::unpack::{Assembly, KernelFieldLaunch, unpack};
 use cubecl::server::Handle;
 
 use super::{
     Gpu,
-    arguments::{GIVEN, buffer, cube, units},
-    choice::LAUNCH_LIMIT,
+    arguments::{Fixed, buffer, cube, units},
+    choice::{LAUNCH_LIMIT, TileDigit},
 };
 use crate::{
     Result,
@@ -46,31 +46,35 @@ impl Gpu {
         let (first, count) = (slice.start * 8 / lane, slice.bits / lane);
         let bytes = array.bytes_of(first..first + count);
         let fits = bytes.end - bytes.start <= self.limit.min(LAUNCH_LIMIT) && count <= LAUNCH_LIMIT;
-        if !fits || count == 0 || array.fields.len() > 2 {
+        if !fits || count == 0 {
             return Ok(None);
         }
         let records = self.send_records(&array.records, bytes)?;
-        let starts = array.fields.iter().flat_map(|field| &field.starts);
-        let starts = Vec::from_iter(starts.map(|&start| start as u32));
-        let starts = self.send(&starts);
+        let fixed = Fixed::within_tiles(slice.bits.into());
+        // A record can be a whole row, whose numbers differ from tensor to tensor.
+        let fixed = fixed.if_small(array.per_record());
+        let fields = array.fields.iter().map(|field| {
+            let steps = field.steps.iter().rev().filter(|&&(extent, _)| extent > 1);
+            let digits = steps.map(|&(extent, bits)| TileDigit { extent, adds: [0, bits] });
+            let steps = fixed.digits(&Vec::from_iter(digits));
+            KernelFieldLaunch::new(fixed.number(field.starts[0]), steps, field.bits)
+        });
         let assembly = Assembly {
-            fields: (array.fields[0].bits, array.fields.get(1).map_or(0, |high| high.bits)),
             bias: array.bias as u32,
             bits: array.declared.bits() as u32,
             signed: array.declared.is_signed_integer(),
             lane: lane as u32,
         };
         let output = self.allocate(slices.len() as u64);
-        // SAFETY: reads of the records are clamped, the table has a start for each place, and the
-        // output has a word for every element.
+        // SAFETY: reads of the records are clamped, and the output has a word for every element.
         unsafe {
             unpack::launch_unchecked(
                 &self.client,
                 units(slice.bits.div_ceil(32)),
                 cube(),
                 buffer(&records, 1),
-                buffer(&starts, 1),
-                GIVEN.divisor(array.per_record()),
+                fields.collect(),
+                fixed.divisor(array.per_record()),
                 array.record_bytes as u32,
                 (first % array.per_record()) as u32,
                 count as u32,

@@ -5,6 +5,8 @@
 
 use std::{ops::Range, sync::OnceLock};
 
+use cubecl::server::Handle;
+
 use super::{
     Gpu, GpuTensor, Shard,
     array::{DeviceArray, padded},
@@ -97,8 +99,7 @@ impl Gpu {
             dtype,
             gather.layout.positions_in_bounds(),
         );
-        let view = GpuTensor::single(self, values, None);
-        view.wait().map(|()| Some(view))
+        Ok(Some(GpuTensor::single(self, values, None)))
     }
 
     /// Uploads a tensor's elements, and makes its operands dense on their grids.
@@ -259,15 +260,20 @@ impl Resident {
 
     /// Makes the tensor dense in new buffers.
     pub fn materialize(&self) -> Result<GpuTensor> {
-        self.gpu.reserve_dense(&self.shape, self.dtype)?;
         self.gpu.together(|| {
-            let mut dense = GpuTensor::allocate(&self.gpu, self.dtype, &self.shape, &self.regions)?;
-            dense.faults = self.faultless.get().cloned().flatten();
-            self.enqueue_into(&mut dense)?;
+            let mut dense = self.enqueue()?;
             let faults = dense.faults.clone();
             dense.faults.take_if(|_| self.faultless.get().is_some());
             dense.finished().inspect(|_| _ = self.faultless.set(faults))
         })
+    }
+
+    /// The same, but only queues the work.
+    pub(super) fn enqueue(&self) -> Result<GpuTensor> {
+        self.gpu.reserve_dense(&self.shape, self.dtype)?;
+        let mut dense = GpuTensor::allocate(&self.gpu, self.dtype, &self.shape, &self.regions)?;
+        dense.faults = self.faultless.get().cloned().flatten();
+        self.enqueue_into(&mut dense).map(|()| dense)
     }
 
     /// Makes the tensor dense in the buffers of `target`: an earlier result, or the caller's own from
@@ -309,6 +315,6 @@ impl Resident {
                 }
             }
         }
-        self.gpu.start()
+        self.gpu.start(outputs.iter().map(Handle::size_in_used).sum())
     }
 }

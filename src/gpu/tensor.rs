@@ -218,7 +218,7 @@ impl GpuTensor {
     }
 
     pub(super) fn faults(&mut self) -> Handle {
-        let fresh = || Faults { word: self.gpu.send(&[0_u32]), reported: Arc::default() };
+        let fresh = || Faults { word: self.gpu.send_words(&[0]), reported: Arc::default() };
         self.faults.get_or_insert_with(fresh).word.clone()
     }
 
@@ -228,7 +228,7 @@ impl GpuTensor {
     }
 
     /// The tensor once its work has ended without a fault, which no later call need look for again.
-    pub(super) fn finished(self) -> Result<Self> {
+    pub(crate) fn finished(self) -> Result<Self> {
         self.wait().map(|()| Self { faults: None, ..self })
     }
 

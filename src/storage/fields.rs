@@ -84,7 +84,7 @@ impl FieldArray {
         (dtype, bias): (DType, i32),
         len: u64,
     ) -> Self {
-        let fields = fields.iter().map(|field| Placed::new(field.bits, field.starts())).collect();
+        let fields = fields.iter().map(Placed::new).collect();
         Self { records, record_bytes, fields, declared: dtype, bias, dtype, len }
     }
 

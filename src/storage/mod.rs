@@ -162,6 +162,12 @@ impl Storage {
         self.tail > 0
     }
 
+    /// Whether it is sparse, with pointers that lead straight to any part of its first dimension.
+    #[cfg(feature = "cubecl")]
+    pub fn has_pointers_to_rows(&self) -> bool {
+        self.is_sparse() && matches!(self.levels.first(), Some(StoredLevel::Dense { .. }))
+    }
+
     /// The operands of the formula, if there is one.
     pub fn operands(&self) -> impl Iterator<Item = &StoredOperand> {
         self.formula.iter().flat_map(Formula::operands).map(|(_, operand)| operand)

@@ -3,11 +3,16 @@
 //! GGUF keeps the first 16 codes of a block in the low halves of 16 bytes. Those are one *run*: a
 //! vector of bytes, one shift and one mask give them all. The high halves are a second run.
 
+use super::fields::Field;
+
 /// Where the elements of one field lie in a record.
 pub(crate) struct Placed {
     pub bits: u32,
     /// The first bit of each element.
     pub starts: Vec<u64>,
+    /// The loops that give those, as in a [`Field`].
+    #[cfg_attr(not(feature = "cubecl"), expect(dead_code))]
+    pub steps: Vec<(u64, i64)>,
     runs: Runs,
 }
 
@@ -25,7 +30,8 @@ enum Runs {
 }
 
 impl Placed {
-    pub fn new(bits: u32, starts: Vec<u64>) -> Self {
+    pub fn new(field: &Field) -> Self {
+        let (bits, starts) = (field.bits, field.starts());
         let all_runs = |len: usize, step: u64, spare: u64| {
             let is_run =
                 |run: &[u64]| run[0] % 8 <= spare && run.is_sorted_by(|a, b| *b == a + step);
@@ -40,7 +46,7 @@ impl Placed {
             },
             None => Runs::None,
         };
-        Self { bits, starts, runs }
+        Self { bits, starts, steps: field.steps.into(), runs }
     }
 
     /// Puts the field of `records`, each of this `size`, into their `elements` from bit `lowest` on.

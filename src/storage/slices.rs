@@ -76,6 +76,12 @@ impl JoinedSlices {
         self.slices.first().filter(|_| self.slices.len() == 1).map(|(_, slice)| slice)
     }
 
+    /// Whether any of them must be decoded as it is read.
+    #[cfg(feature = "cuda")]
+    pub fn is_compressed(&self) -> bool {
+        self.slices.iter().any(|(_, slice)| !slice.array.chunking().codecs.is_empty())
+    }
+
     /// The length in bytes.
     pub fn len(&self) -> usize {
         self.bits.div_ceil(8) as usize
@@ -101,9 +107,7 @@ impl JoinedSlices {
     pub fn read_all_into(&self, out: &mut [u8]) -> Result<()> {
         /// One huge page, so that no two threads fault on the same one.
         const PART: usize = 2 << 20;
-        if out.len() <= PART {
-            return self.read_into(0, out);
-        }
+
         parallel::try_for_each(out.chunks_mut(PART).enumerate(), |(k, part)| {
             checkpoint().and_then(|()| self.read_into(k * PART, part))
         })

@@ -4,7 +4,7 @@
 //! anywhere in the library can ask whether to stop, and no call has to pass a token along.
 
 use std::{
-    cell::OnceCell,
+    cell::RefCell,
     ops::ControlFlow,
     sync::{
         Arc,
@@ -42,7 +42,7 @@ struct State {
 }
 
 thread_local! {
-    static WATCHED: OnceCell<Arc<State>> = const { OnceCell::new() };
+    static WATCHED: RefCell<Option<Arc<State>>> = const { RefCell::new(None) };
 }
 
 /// Runs calls of this library so that they report their progress and can be stopped.
@@ -80,7 +80,7 @@ impl Watcher {
     pub fn new() -> Result<Self> {
         let state = Arc::<State>::default();
         let shared = state.clone();
-        let introduce = move |_| WATCHED.with(|watched| drop(watched.set(shared.clone())));
+        let introduce = move |_| WATCHED.set(Some(shared.clone()));
         let mut ending = Joined::default();
         let spawn = |worker: rayon::ThreadBuilder| {
             thread::Builder::new().spawn(|| worker.run()).map(|thread| ending.0.push(thread))
@@ -129,16 +129,28 @@ impl Watcher {
 /// Fails if the work was cancelled. Every loop that can take a second comes through here.
 pub(crate) fn checkpoint() -> Result<()> {
     let cancelled = |state: &Arc<State>| state.cancelled.load(Relaxed);
-    match WATCHED.with(|watched| watched.get().is_some_and(cancelled)) {
+    match WATCHED.with_borrow(|watched| watched.as_ref().is_some_and(cancelled)) {
         true => Err(Error::Cancelled),
         false => Ok(()),
     }
 }
 
+/// The same `work`, which this thread's watcher can cancel on whichever thread it runs.
+#[cfg(feature = "cuda")]
+pub(crate) fn watched<T, R>(work: impl Fn(T) -> R) -> impl Fn(T) -> R {
+    let state = WATCHED.with_borrow(Clone::clone);
+    move |input| {
+        let own = WATCHED.replace(state.clone());
+        let outcome = work(input);
+        WATCHED.set(own);
+        outcome
+    }
+}
+
 /// Tells the watcher, if there is one, how far the work has come.
 pub(crate) fn report(done: u64, total: u64) {
-    WATCHED.with(|watched| {
-        if let Some(state) = watched.get() {
+    WATCHED.with_borrow(|watched| {
+        if let Some(state) = watched {
             let [before, size, whole] = state.part.each_ref().map(|number| number.load(Relaxed));
             let share = (u128::from(done) * u128::from(size) / u128::from(total.max(1))) as u64;
             state.done.store(if whole > 0 { before.saturating_add(share) } else { done }, Relaxed);
@@ -149,8 +161,8 @@ pub(crate) fn report(done: u64, total: u64) {
 
 /// Takes later reports to be of one `part` of the `whole` work, so that one bar shows all of it.
 pub(crate) fn begin_part(part: std::ops::Range<u64>, whole: u64) {
-    WATCHED.with(|watched| {
-        let places = watched.get().into_iter().flat_map(|state| &state.part);
+    WATCHED.with_borrow(|watched| {
+        let places = watched.iter().flat_map(|state| &state.part);
         places
             .zip([part.start, part.end - part.start, whole])
             .for_each(|(to, n)| to.store(n, Relaxed));

@@ -4,6 +4,8 @@
 mod compressed;
 #[cfg(feature = "gguf")]
 mod gguf;
+#[cfg(feature = "cubecl")]
+mod gpu;
 mod listing;
 mod save;
 
@@ -238,23 +240,6 @@ impl Tensors {
                 Err(Diagnostic::error("container-descriptor", "the file holds no tensor").into())
             }
         }
-    }
-
-    /// Makes every tensor dense on the GPU, in order. Several are under way at once, so that one is
-    /// read while another's kernels run.
-    #[cfg(feature = "cubecl")]
-    pub fn to_gpu(&self, gpu: &crate::Gpu) -> Result<Vec<crate::GpuTensor>> {
-        use rayon::prelude::*;
-        /// Enough to keep the link busy. Each holds its packed bytes on the device beside its result.
-        const AT_ONCE: usize = 8;
-        let load = |slot: &Slot| {
-            let tensor = slot.open()?;
-            tensor
-                .to_gpu(gpu)
-                .and_then(|dense| dense.contiguous())
-                .map_err(|error| slot.blame(error))
-        };
-        self.slots.par_iter().with_min_len(self.len().div_ceil(AT_ONCE).max(1)).map(load).collect()
     }
 }
 

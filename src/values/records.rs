@@ -116,8 +116,7 @@ impl Record<'_> {
         use crate::{format::bits, storage::placed::Placed};
         /// The records whose elements stay in the nearest cache.
         const STRIP: usize = 64;
-        let fields =
-            Vec::from_iter(member.fields.iter().map(|it| Placed::new(it.bits, it.starts())));
+        let fields = Vec::from_iter(member.fields.iter().map(Placed::new));
         let (each, lane) = (member.len() as usize, member.dtype.lane().bits());
         let size = self.bytes as usize;
         if lane <= 8 && fields.iter().all(Placed::has_long_runs) {

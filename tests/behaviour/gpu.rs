@@ -207,3 +207,37 @@ fn a_fault_follows_the_bad_data_until_it_is_overwritten() -> Result<()> {
     resident(2.0)?.enqueue_into(&mut target)?;
     target.wait()
 }
+
+/// A CSR matrix whose row `i` has so many `entries`, `apart` columns from each other from column `i` on.
+fn diagonals(shape: [u64; 2], entries: u64, apart: u64) -> Result<Tensor> {
+    let row = |i: u64| (i..shape[1]).step_by(apart as usize).take(entries as usize);
+    let (mut pointers, mut indices) = (vec![0], Vec::new());
+    for i in 0..shape[0] {
+        indices.extend(row(i).map(|column| column as u32));
+        pointers.push(indices.len() as u32);
+    }
+    let values = Vec::from_iter((0..indices.len()).map(|k| (1 + k % 1000) as f32));
+    Tensor::from_csr(shape, pointers, indices, values)
+}
+
+#[test]
+fn large_matrices_with_few_entries_at_full_tile_size() -> Result<()> {
+    // Next to none, a band, and as many again that lie apart.
+    for (entries, apart) in [(1, 1), (20, 1), (20, 100)] {
+        let matrix = diagonals([4099, 4107], entries, apart)?;
+        assert_holds(&matrix.to_gpu(&gpu())?, &matrix);
+    }
+    let by_columns = diagonals([1611, 1501], 15, 97)?.permute([1, 0])?;
+    assert_holds(&by_columns.to_gpu(&gpu())?, &by_columns);
+    Ok(())
+}
+
+/// Under CUDA these come in bands of rows.
+#[test]
+fn a_matrix_with_much_stored_at_full_tile_size() -> Result<()> {
+    let matrix = diagonals([2101, 6001], 2100, 1)?;
+    for view in [matrix.astype(DType::F16)?, matrix.flip([0])?, matrix.slice([3.., 5..])?, matrix] {
+        assert_holds(&view.to_gpu(&gpu())?, &view);
+    }
+    Ok(())
+}

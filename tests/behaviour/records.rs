@@ -96,6 +96,28 @@ fn a_record_that_cannot_be_right_says_why() {
     cases.iter().for_each(|(message, part)| assert!(message.contains(part), "{message}"));
 }
 
+/// Checks the `views` of 40 x 512 random values against the CPU's.
+fn assert_same_on_every_device(
+    (record, dtype): (&Record, DType),
+    views: impl Fn(Tensor) -> Result<Vec<Tensor>>,
+) -> Result<()> {
+    let devices = devices();
+    // Without a mask, some scales are infinite, NaN or subnormal.
+    for mask in [0x37, 0xff] {
+        let mut bytes = vec![0; 40 * 512 / record.elements as usize * record.bytes as usize];
+        fastrand::Rng::with_seed(3).fill(&mut bytes);
+        bytes.iter_mut().for_each(|byte| *byte &= mask);
+        for view in views(Tensor::from_records(bytes, [40, 512], record)?.astype(dtype)?)? {
+            let value = |(bits, _)| canonical(oracle::value(dtype, bits));
+            let on = |device| view.to_dense(device).ok().map(|all| oracle::cells(&all).mapv(value));
+            let results = Vec::from_iter(devices.iter().map(on));
+            assert!(results.iter().all(|result| *result == results[0]), "{record:?} {dtype}");
+            assert!(results[0].is_some() || mask == 0xff);
+        }
+    }
+    Ok(())
+}
+
 /// Matrices whose sides are whole chunks take shorter ways on a GPU, also when they are transposed.
 #[test]
 fn whole_chunks_have_the_same_values_on_every_device() -> Result<()> {
@@ -107,26 +129,27 @@ fn whole_chunks_have_the_same_values_on_every_device() -> Result<()> {
         (&Record::Q2_K, DType::F32),
         (&Record::IQ4_XS, DType::F32),
     ];
-    let devices = devices();
-    // Without a mask, some scales are infinite, NaN or subnormal.
-    for ((record, dtype), mask) in
-        packings.into_iter().flat_map(|case| [(case, 0x37), (case, 0xff)])
-    {
-        let mut bytes = vec![0; 40 * 512 / record.elements as usize * record.bytes as usize];
-        fastrand::Rng::with_seed(3).fill(&mut bytes);
-        bytes.iter_mut().for_each(|byte| *byte &= mask);
-        let matrix = Tensor::from_records(bytes, [40, 512], record)?.astype(dtype)?;
+    let views = |matrix: Tensor| {
         // In rows of 160, neighbours down a column share a scale only now and then.
         let ragged = matrix.reshape([128, 160])?.permute([1, 0])?;
-        let turned =
-            [matrix.permute([1, 0])?, matrix.slice([8.., 256..])?.permute([1, 0])?, ragged];
-        for view in turned.into_iter().chain([matrix]) {
-            let value = |(bits, _)| canonical(oracle::value(dtype, bits));
-            let on = |device| view.to_dense(device).ok().map(|all| oracle::cells(&all).mapv(value));
-            let results = Vec::from_iter(devices.iter().map(on));
-            assert!(results.iter().all(|result| *result == results[0]), "{record:?} {dtype}");
-            assert!(results[0].is_some() || mask == 0xff);
-        }
+        let corner = matrix.slice([8.., 256..])?.permute([1, 0])?;
+        Ok(vec![matrix.permute([1, 0])?, corner, ragged, matrix])
+    };
+    packings.into_iter().try_for_each(|packing| assert_same_on_every_device(packing, views))
+}
+
+#[test]
+fn transposed_rows_that_end_inside_a_chunk() -> Result<()> {
+    let cases = [
+        (&Record::Q4_0, DType::BF16, &[37, 21, 13][..]),
+        (&Record::Q8_0, DType::F16, &[39]),
+        (&Record::Q4_K, DType::F32, &[38]),
+        (&Record::TQ2_0, DType::F32, &[19]),
+    ];
+    for (record, dtype, lengths) in cases {
+        assert_same_on_every_device((record, dtype), |matrix| {
+            lengths.iter().map(|&rows| matrix.slice([..rows])?.permute([1, 0])).collect()
+        })?;
     }
     Ok(())
 }

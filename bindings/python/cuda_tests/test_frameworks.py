@@ -268,3 +268,16 @@ def test_all_of_a_model_equals_the_cpus(name):
     bsp.save(name, model | {"steps": np.arange(3)}, packing=packing)
     found, expected = (bsp.open_all(name).to_torch(on, "bfloat16") for on in ("cuda", "cpu"))
     assert all(torch.equal(found[key].cpu(), values) for key, values in expected.items())
+
+
+def test_large_layers_arrive_whole_and_one_that_overflows_is_named():
+    random = np.random.default_rng(0)
+    weights = [random.normal(size=(2048 + 32 * k, 4096)).astype("f4") for k in range(9)]
+    weights[7][5, 6] = 1e5
+    model = {f"{k}.weight": bsp.from_array(x).quantize("q8_0") for k, x in enumerate(weights)}
+    bsp.save("model.gguf", model | {"norm": weights[0][0]})
+    model = bsp.open_all("model.gguf")
+    found, expected = (model.to_torch(on, "bfloat16") for on in ("cuda", "cpu"))
+    assert all(torch.equal(found[key].cpu(), values) for key, values in expected.items())
+    with pytest.raises(bsp.RequestError, match=r'"7.weight".*float16'):
+        model.to_torch("cuda", "float16")

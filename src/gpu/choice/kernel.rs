@@ -32,6 +32,8 @@ const CHUNK_BITS: u64 = 128;
 const VERY_SPARSE: u128 = 50;
 /// Small tiles have this fraction of the shared memory. More of their cubes then run at once.
 const SMALL_TILES: u64 = 4;
+/// Wide tiles have rows this many times as long as usual.
+const WIDE_TILES: u64 = 4;
 /// Each key range costs 64 bits of table and a load, so it must serve this many bits of the output.
 const BITS_PER_RANGE: u64 = 256;
 /// So few key ranges in a tile are always cheap enough.
@@ -70,6 +72,8 @@ pub(crate) struct Job {
     pub pitch: Option<u64>,
     /// The words of shared memory that a tile may have.
     pub tile_words: u64,
+    /// Whether the kernel runs as CUDA, whose costs differ from those of a shader.
+    pub is_cuda: bool,
     /// Whether a tile has only one coordinate of the first axis.
     pub by_rows: bool,
 }
@@ -189,15 +193,18 @@ impl Gather {
 
 impl Job {
     pub fn kernel(&self) -> Kernel {
+        if self.tests_triangle || self.scaled && !self.sparse {
+            return Kernel::Gather;
+        }
         // A single layer may take whichever shape has the longest rows. Two must keep the same one.
         let layers = match &self.layers[..] {
             [only] => vec![only.clone().coalesced(self.pitch.is_some())],
             layers => layers.to_vec(),
         };
         let stages: Option<Vec<&Stage>> = layers.iter().map(Layout::single_stage).collect();
-        let Some(stages) = stages.filter(|_| !self.tests_triangle) else { return Kernel::Gather };
+        let Some(stages) = stages else { return Kernel::Gather };
         if !self.sparse {
-            if self.scaled || self.has_long_runs(stages[0]) {
+            if self.has_long_runs(stages[0]) {
                 return Kernel::Gather;
             }
             if let Some(transpose) = self.transpose(stages[0]) {
@@ -225,11 +232,24 @@ impl Job {
             .stored
             .is_some_and(|stored| u128::from(stored) * VERY_SPARSE <= count(stages[0].shape()));
         let direct = (few && self.bits == 32 && !self.scaled)
-            .then(|| self.scatter_in(self.tile_words, stages, None, BITS_PER_RANGE));
+            .then(|| self.scatter_in((self.tile_words, 1), stages, None, BITS_PER_RANGE));
         match direct.flatten().filter(|tiles| self.keeps_lines_whole(tiles)) {
             Some(tiles) => Some(Scatter { overwrites: true, ..tiles }),
-            None => self.scatter(stages, None).filter(|_| self.sparse || self.bits == 32),
+            None => {
+                let tiles =
+                    self.scatter(stages, None).filter(|_| self.sparse || self.bits == 32)?;
+                Some(self.wider_than(&tiles, stages).unwrap_or(tiles))
+            }
         }
+    }
+
+    /// Under CUDA, a memory line that two cubes share costs about twice its time. If `tiles` have many,
+    /// these have a quarter as many.
+    fn wider_than(&self, tiles: &Scatter, stages: &[&Stage]) -> Option<Scatter> {
+        (self.is_cuda && self.sparse && !self.keeps_lines_whole(tiles))
+            .then(|| self.scatter_in((self.tile_words, WIDE_TILES), stages, None, BITS_PER_RANGE))
+            .flatten()
+            .filter(|wide| self.keeps_lines_whole(wide))
     }
 
     fn has_long_runs(&self, stage: &Stage) -> bool {
@@ -248,9 +268,9 @@ impl Job {
     /// ranges or cut many memory lines.
     pub fn scatter(&self, stages: &[&Stage], boundary: Option<u64>) -> Option<Scatter> {
         let small = self
-            .scatter_in(self.tile_words / SMALL_TILES, stages, boundary, 2 * BITS_PER_RANGE)
+            .scatter_in((self.tile_words / SMALL_TILES, 1), stages, boundary, 2 * BITS_PER_RANGE)
             .filter(|tiles| self.keeps_lines_whole(tiles));
-        small.or_else(|| self.scatter_in(self.tile_words, stages, boundary, BITS_PER_RANGE))
+        small.or_else(|| self.scatter_in((self.tile_words, 1), stages, boundary, BITS_PER_RANGE))
     }
 
     /// Whether few memory lines are shared between tiles: rows are long, or start and end on lines.
@@ -260,17 +280,18 @@ impl Job {
         rows[0].side * self.bits > 2 * LINE_BITS || alignment(&rows, 0, self.bits) >= LINE_BITS
     }
 
-    /// Tiles of `words`, if they suit the stages and each key range serves `range_bits` of the output.
+    /// Tiles of `words`, so many `times` as wide as usual, if they suit the stages and each key range
+    /// serves `range_bits` of the output.
     fn scatter_in(
         &self,
-        words: u64,
+        (words, times): (u64, u64),
         stages: &[&Stage],
         boundary: Option<u64>,
         range_bits: u64,
     ) -> Option<Scatter> {
         let capacity = words * 32 / self.bits;
         // A square tile suits either stored order, but a row is at least a memory line.
-        let row = (1 << (capacity.ilog2() / 2)).max(LINE_BITS / self.bits);
+        let row = times * (1 << (capacity.ilog2() / 2)).max(LINE_BITS / self.bits);
         let thin = usize::from(self.by_rows);
         let inner = |stage: &&Stage| Stage { axes: stage.axes[thin..].into(), ..(*stage).clone() };
         let inner = Vec::from_iter(stages.iter().map(inner));

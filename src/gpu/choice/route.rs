@@ -106,6 +106,7 @@ impl Gather {
             bits: self.dtype().bits().min(32) as u64,
             pitch: None,
             tile_words: TILE_WORDS,
+            is_cuda: false,
             by_rows: false,
         }
     }

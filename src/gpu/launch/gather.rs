@@ -2,7 +2,7 @@
 
 use binsparse_kernels::{
     CUBE_UNITS,
-    across::{BoxesLaunch, LANES},
+    across::{BoxShape, BoxesLaunch, EDGE_CHUNKS, LANES},
     gather::{RowsLaunch, SecondArgs, gather},
     index::ListsLaunch,
 };
@@ -13,7 +13,7 @@ use crate::{
     Gpu,
     gpu::{
         arguments::{self, GIVEN, buffer, cube, cubes, fill_words},
-        input::bind,
+        input::{Input, bind},
         upload::Inputs,
     },
     layout::{Layout, Program, count},
@@ -34,8 +34,8 @@ pub(super) struct Programs {
     lists: Option<Handle>,
     /// Whether chunks of four words can take the kernel's short way for whole rows.
     aligned: bool,
-    /// The same for a transposed matrix. See [`Inputs::words_down`].
-    words_down: Option<u32>,
+    /// The same for a transposed matrix.
+    boxes: Option<BoxShape>,
 }
 
 impl Programs {
@@ -55,7 +55,7 @@ impl Programs {
             operands,
             lists: None,
             aligned,
-            words_down: inputs.words_down(placement.start),
+            boxes: inputs.boxes(placement.start),
         };
         let programs = all.layers.iter_mut().chain(&mut all.triangle).chain(&mut all.operands);
         let lists = Program::join_lists(programs);
@@ -72,14 +72,14 @@ impl Launch {
         faults: Option<&Handle>,
     ) {
         let Self { inputs, fixed, .. } = self;
-        let Programs { rows, layers, triangle, operands, lists, aligned, words_down } = programs;
+        let Programs { rows, layers, triangle, operands, lists, aligned, boxes } = programs;
         let (output, margin) = bind(output, self.placement.start, self.bits);
         let width = widest_chunk(&output);
-        let words_down = words_down.filter(|_| width == VECTOR_WORDS);
-        let aligned = *aligned && width == VECTOR_WORDS && words_down.is_none();
+        let boxes = boxes.filter(|_| width == VECTOR_WORDS);
+        let aligned = *aligned && width == VECTOR_WORDS && boxes.is_none();
         let stands_still = |program: &Program| program.step.is_none_or(|(_, stride)| stride == 0);
         // A box is not cut into runs, so each of its columns may have operands of its own.
-        let shared = words_down.is_none() && (aligned || operands.iter().all(stands_still));
+        let shared = boxes.is_none() && (aligned || operands.iter().all(stands_still));
         let source = |layer: usize| fixed.source(&inputs.layers[layer], &layers[layer]);
         let second = match (triangle, inputs.formula.as_ref().zip(faults)) {
             (_, Some((formula, faults))) => SecondArgs::Formula(formula.for_gather(
@@ -95,24 +95,14 @@ impl Launch {
         let columns = count(inputs.layers[0].layout.shape()) as u64 / rows;
         let pitch = self.placement.pitch.filter(|_| *rows > 1);
         let total = pitch.map_or(columns, |pitch| rows * pitch);
-        let mut per_unit = if aligned { ALIGNED_CHUNKS_PER_UNIT } else { CHUNKS_PER_UNIT };
+        let per_unit = if aligned { ALIGNED_CHUNKS_PER_UNIT } else { CHUNKS_PER_UNIT };
         // After the margin, the window may start inside a chunk, and so touch one more.
         let chunks = (total * self.bits).div_ceil(32 * u64::from(width)) + 1;
         let mut cube_count = chunks.div_ceil((per_unit * CUBE_UNITS).into());
-        let boxes = words_down.map(|shared_words| {
-            let (codes, shape) = (&inputs.layers[0], inputs.layers[0].layout.shape());
-            per_unit = 32 * VECTOR_WORDS / codes.bits;
-            let (row_chunks, down) =
-                ((shape[1] * self.bits / 128) as u32, shape[0] as u32 / per_unit);
-            let row_cubes = row_chunks.div_ceil(LANES).into();
-            cube_count = row_cubes * u64::from(down.div_ceil(CUBE_UNITS / LANES));
-            BoxesLaunch::new(
-                buffer(&codes.data, 4),
-                row_chunks,
-                GIVEN.divisor(row_cubes),
-                down,
-                shared_words,
-            )
+        let boxes = boxes.map(|shape| {
+            let (boxes, cubes) = cut_into_boxes(&inputs.layers[0], shape);
+            cube_count = cubes;
+            boxes
         });
         let pitch = pitch.map(|pitch| GIVEN.divisor(pitch)).into();
         let (margin, total, columns) = (GIVEN.number(margin), total as u32, columns as u32);
@@ -137,4 +127,15 @@ impl Launch {
             );
         }
     }
+}
+
+/// The boxes of a transposed matrix of `codes`, and the cubes that write them.
+fn cut_into_boxes(codes: &Input, shape: BoxShape) -> (BoxesLaunch, u64) {
+    let [rows, columns] = [0, 1].map(|axis| codes.layout.shape()[axis] as u32);
+    let (along, down) = ((columns - shape.width()) / shape.size + 1, rows / shape.height);
+    let edges = if shape.excess > 0 { rows * EDGE_CHUNKS } else { 0 };
+    let (row_cubes, edge_cubes) = (along.div_ceil(LANES), edges.div_ceil(CUBE_UNITS));
+    let cubes = edge_cubes + row_cubes * down.div_ceil(CUBE_UNITS / LANES);
+    let (codes, row_cubes) = (buffer(&codes.data, 4), GIVEN.divisor(row_cubes.into()));
+    (BoxesLaunch::new(codes, columns, along, row_cubes, down, edge_cubes, shape), cubes.into())
 }

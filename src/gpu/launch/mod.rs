@@ -8,6 +8,7 @@
 //! of 16.
 
 mod gather;
+mod overlay;
 mod tiled;
 
 use std::sync::OnceLock;
@@ -50,6 +51,8 @@ pub(super) struct Launch {
     preparations: Vec<(Launch, Handle)>,
     pub placement: Placement,
     bits: u64,
+    /// Whether a plain fill and the entries over it are quicker than the scatter's tiles.
+    overlays: bool,
     pub fixed: Fixed,
     work: Work,
 }
@@ -75,6 +78,7 @@ impl Inputs {
             bits: self.dtype.bits().min(32) as u64,
             pitch: placement.pitch,
             tile_words: gpu.tile_words(),
+            is_cuda: gpu.is_cuda(),
             by_rows: false,
         }
     }
@@ -103,11 +107,12 @@ impl Launch {
     }
 
     pub fn new(gpu: &Gpu, mut inputs: Inputs, placement: Placement) -> Self {
-        if inputs.words_down(placement.start).is_none() {
+        if inputs.boxes(placement.start).is_none() {
             inputs.turn_codes(gpu);
         }
         let job = inputs.job(gpu, placement);
-        Self::of(gpu, job.kernel(), inputs, placement, job.bits)
+        let overlays = inputs.suit_overlay(gpu, placement);
+        Self { overlays, ..Self::of(gpu, job.kernel(), inputs, placement, job.bits) }
     }
 
     /// A launch of a chosen kernel, whose output has elements of `bits`.
@@ -122,7 +127,7 @@ impl Launch {
         // that even the small tensors of tests reach the kernels that have their numbers compiled in.
         let scale = (TILE_WORDS / gpu.tile_words().min(TILE_WORDS)).pow(4);
         let fixed = Fixed::within_tiles(count(shape) * u128::from(bits * scale));
-        Self { inputs, preparations: Vec::new(), placement, bits, fixed, work }
+        Self { inputs, preparations: Vec::new(), placement, bits, overlays: false, fixed, work }
     }
 
     /// The same launch, with others that write some of its inputs first.
@@ -144,6 +149,7 @@ impl Launch {
     pub fn run(&self, gpu: &Gpu, output: &Handle, faults: Option<&Handle>) {
         self.prepare(gpu, faults);
         match &self.work {
+            _ if self.overlays && widest_chunk(output) == VECTOR_WORDS => self.overlay(gpu, output),
             Work::Gather(programs) => self.gather(gpu, programs, output, faults),
             Work::Scatter(plan, _) => {
                 let (codec, passes) = self.placing(gpu, plan, faults);

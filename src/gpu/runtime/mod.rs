@@ -42,6 +42,15 @@ impl Runtime {
         }
     }
 
+    /// Whether an upload has CUDA's link, which then serves no copy of the client's until it is idle.
+    pub fn is_uploading(&self) -> bool {
+        match self {
+            #[cfg(feature = "cuda")]
+            Self::Cuda(context, _) => context.is_uploading(),
+            _ => false,
+        }
+    }
+
     pub fn allocate(&self, client: &Client, bytes: u64) -> Handle {
         match self {
             #[cfg(feature = "cuda")]
@@ -74,6 +83,14 @@ pub(super) fn write_by_client(client: &Client, to: &Handle, slices: &JoinedSlice
 }
 
 impl Gpu {
+    /// Whether the work of all threads goes to one stream, and their uploads through one line.
+    pub(crate) fn has_one_stream(&self) -> bool {
+        match self.runtime {
+            #[cfg(feature = "cuda")]
+            Runtime::Cuda(_, pool) => pool.is_some(),
+            _ => false,
+        }
+    }
     /// The best GPU that is built and present: the first CUDA device, or else wgpu's default adapter.
     pub fn new() -> Result<Self> {
         let starts: &[fn() -> Result<Self>] = &[

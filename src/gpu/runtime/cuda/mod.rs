@@ -62,11 +62,11 @@ pub(in crate::gpu) struct Context {
     index: usize,
     raw: sys::CUcontext,
     pub takes_ptx: bool,
-    /// Those that no upload is using.
-    uploaders: Mutex<Vec<staging::Uploader>>,
+    link: staging::Link,
 }
 
-// SAFETY: the driver lets any thread use a context.
+// SAFETY: the driver lets any thread use a context, a stream or an event, and only the thread that has
+// taken a slot of the link writes to it.
 unsafe impl Send for Context {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for Context {}
@@ -87,26 +87,29 @@ impl Context {
         let major = unsafe { driver::device::get_attribute(device, major) }.map_err(failure)?;
         // CubeCL's LLVM backend has no inline assembly. Ampere has the capability 8.
         let takes_ptx = major >= 8 && CudaCompiler::default().lang_tag() == "cuda";
-        let context = Self { index, raw, takes_ptx, uploaders: Mutex::default() };
-        context.prepare_uploaders()?;
+        let context = Self { index, raw, takes_ptx, link: enter(raw, staging::Link::new)? };
         Ok(retained.entry(index).or_insert(Box::leak(Box::new(context))))
     }
 
-    /// Makes `calls` in this context. The thread then gets its own back, since other libraries take
-    /// that for their current device.
     fn enter<T>(&self, calls: impl FnOnce() -> Result<T>) -> Result<T> {
-        // SAFETY: the context is never released.
-        unsafe { sys::cuCtxPushCurrent_v2(self.raw) }.result().map_err(failure)?;
-        let outcome = calls();
-        // SAFETY: this undoes the push.
-        let popped = unsafe { sys::cuCtxPopCurrent_v2(&mut std::ptr::null_mut()) }.result();
-        outcome.and_then(|value| popped.map(|()| value).map_err(failure))
+        enter(self.raw, calls)
     }
 
     /// Waits for all work on the device, that of other libraries too.
     fn synchronize(&self) -> Result<()> {
         self.enter(|| driver::ctx::synchronize().map_err(failure))
     }
+}
+
+/// Makes `calls` in a context. The thread then gets its own back, since other libraries take that for
+/// their current device.
+fn enter<T>(context: sys::CUcontext, calls: impl FnOnce() -> Result<T>) -> Result<T> {
+    // SAFETY: a context is never released.
+    unsafe { sys::cuCtxPushCurrent_v2(context) }.result().map_err(failure)?;
+    let outcome = calls();
+    // SAFETY: this undoes the push.
+    let popped = unsafe { sys::cuCtxPopCurrent_v2(&mut std::ptr::null_mut()) }.result();
+    outcome.and_then(|value| popped.map(|()| value).map_err(failure))
 }
 
 /// The address of a buffer, and what keeps it there.

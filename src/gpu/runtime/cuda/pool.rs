@@ -56,6 +56,9 @@ impl Pool {
             client.set_stream(StreamId { value: u64::MAX });
             client.allocation_mode(MemoryAllocationMode::Persistent);
         }
+        // CubeCL's own small copies go through a page of pinned memory, which takes some milliseconds to
+        // get and holds up all uploads meanwhile. Bytes that are never dropped keep that page for good.
+        std::mem::forget(guard(&client, || Ok(client.read_one(client.empty(4)))));
         Self { context, client, requested: AtomicU64::new(0), returned: Mutex::default() }
     }
 

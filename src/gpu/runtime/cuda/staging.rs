@@ -1,12 +1,20 @@
 //! Uploads through pinned memory, which many threads fill at once.
 //!
-//! Each thread has a few slots and a stream. It reads a part of the data straight into one slot, while
-//! the device still copies from the others. So the file is read, its indices are checked and the link is
-//! busy all at the same time, and the slots stay in the processor's cache.
+//! An upload is cut into parts. A thread reads a part straight into a *slot* of pinned memory and queues
+//! its copy, while the device still copies from other slots. So the file is read, its indices are
+//! checked and the link is busy all at the same time.
+//!
+//! The parts of all uploads wait in one line. Of six tensors that are loaded at once, the first thus
+//! arrives after a sixth of the time, and its kernels run while the others are still on their way.
 
 use std::{
+    collections::VecDeque,
     ops::Range,
-    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+    sync::{
+        Mutex, MutexGuard,
+        atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
+        mpsc::channel,
+    },
 };
 
 use cubecl::client::Client;
@@ -14,37 +22,53 @@ use cudarc::driver::{
     DriverError, result as driver,
     sys::{CUevent, CUevent_flags, CUstream},
 };
+use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use super::{Context, address, failure, lock};
 use crate::{
-    Result,
+    Error, Result,
     gpu::{
         fault::{finish, guard, together},
         runtime::Transfer,
     },
     storage::JoinedSlices,
-    system::{parallel, watch::checkpoint},
+    system::watch::{checkpoint, watched},
 };
 
-/// Each copy costs the link a few microseconds, so parts of a quarter of this reach only half its
-/// speed. Larger parts gain no more than the link idles while the first of them are read.
-const SLOT_BYTES: usize = 1 << 20;
-/// With fewer, a thread often waits for its copies, which queue behind those of all the others.
-const SLOTS: usize = 3;
+/// Each copy costs the link a few microseconds, so parts of a quarter of this lose a tenth of its speed.
+const SLOT_BYTES: usize = 2 << 20;
+/// One is filled while the other waits for its copy.
+const SLOTS_PER_THREAD: usize = 2;
 /// Below this, the calls to the driver take longer than the copy.
 const LEAST_PART: usize = 256 << 10;
-/// The threads of one upload. Half as many fill the link, unless they inflate what they read.
-const MOST_THREADS: usize = 32;
+/// So many threads fill the link, also if they check indices as they read.
+const MOST_READERS: usize = 16;
+/// The same for threads that inflate what they read, each of which holds a slot meanwhile.
+const MOST_INFLATERS: usize = 32;
 
-/// One thread's way to the device. It is never freed.
-pub(super) struct Uploader {
+/// The way from the host to one device. It is never freed.
+pub(super) struct Link {
+    /// They do nothing else. A thread of the caller's pool could take on a whole other tensor while it
+    /// waits, and hold up its own. They leave three cores in eight to the threads that queue kernels,
+    /// which would otherwise wait milliseconds for their turn.
+    readers: ThreadPool,
+    /// For compressed data, which needs all the cores that it can get.
+    inflaters: ThreadPool,
+    /// Held while an upload's parts join the line, so that they stay together.
+    joining: Mutex<()>,
+    /// The parts in the line, and the uploads that are under way.
+    waiting: AtomicUsize,
+    uploads: AtomicUsize,
     stream: CUstream,
-    /// Each slot's memory, and an event after the last copy from it.
-    slots: Vec<(*mut u8, CUevent)>,
+    /// Those that no thread is filling, with the oldest copy first.
+    slots: Mutex<VecDeque<Slot>>,
 }
 
-// SAFETY: the driver lets any thread use a stream or an event, and the slots are the uploader's own.
-unsafe impl Send for Uploader {}
+struct Slot {
+    memory: *mut u8,
+    /// Recorded after the last copy from it.
+    copied: CUevent,
+}
 
 /// At most a slot of the bytes of `slices`, and their address on the device.
 struct Part<'a> {
@@ -53,91 +77,189 @@ struct Part<'a> {
     address: u64,
 }
 
-impl Uploader {
-    fn new() -> Result<Self, DriverError> {
-        // SAFETY: the memory is zeroed before it is lent as bytes.
-        let memory = unsafe {
-            let memory = driver::malloc_host(SLOTS * SLOT_BYTES, 0)?.cast::<u8>();
-            memory.write_bytes(0, SLOTS * SLOT_BYTES);
-            memory
-        };
-        let slot = |k: usize| {
-            let event = driver::event::create(CUevent_flags::CU_EVENT_DISABLE_TIMING)?;
-            Ok((memory.wrapping_add(k * SLOT_BYTES), event))
-        };
-        Ok(Self {
-            stream: driver::stream::create(driver::stream::StreamKind::NonBlocking)?,
-            slots: (0..SLOTS).map(slot).collect::<Result<_, _>>()?,
-        })
+/// Cuts uploads into parts of a slot, unless that would leave `threads` without a part. An idle link
+/// waits for the first parts to be read, so those then start small and grow.
+fn cut<'a>(uploads: &[(&'a JoinedSlices, u64)], threads: usize, is_idle: bool) -> Vec<Part<'a>> {
+    let share = uploads.iter().map(|(slices, _)| slices.len()).sum::<usize>() / threads;
+    let mut parts = Vec::new();
+    for &(slices, address) in uploads {
+        let mut first = 0;
+        while first < slices.len() {
+            let grown = SLOT_BYTES * (1 + parts.len()) / (2 * threads);
+            let size = if is_idle { share.min(grown) } else { share };
+            let end = first + size.clamp(1, SLOT_BYTES).next_multiple_of(LEAST_PART);
+            let bytes = first..end.min(slices.len());
+            parts.push(Part { slices, address: address + first as u64, bytes });
+            first = end;
+        }
     }
+    parts
+}
 
-    fn send(&mut self, Part { slices, bytes, address }: &Part) -> Result<()> {
-        checkpoint()?;
-        self.slots.rotate_left(1);
-        let (memory, copied) = self.slots[0];
-        // SAFETY: once its last copy has ended, nothing else reads the slot. The part lies within
-        // its buffer, which the caller keeps until the stream has ended.
+fn new_event() -> Result<CUevent, DriverError> {
+    driver::event::create(CUevent_flags::CU_EVENT_DISABLE_TIMING)
+}
+
+/// So many slots, in one allocation.
+fn new_slots(count: usize) -> Result<VecDeque<Slot>, DriverError> {
+    // SAFETY: the memory is zeroed before it is lent as bytes.
+    let memory = unsafe {
+        let memory = driver::malloc_host(count * SLOT_BYTES, 0)?.cast::<u8>();
+        memory.write_bytes(0, count * SLOT_BYTES);
+        memory
+    };
+    let slot = |k| Ok(Slot { memory: memory.wrapping_add(k * SLOT_BYTES), copied: new_event()? });
+    (0..count).map(slot).collect()
+}
+
+/// Moves `bytes` from this core's own cache to the one that all share. It is for a thread's last part:
+/// once the core has gone to sleep, the device reads its cache at a tenth of the link's speed.
+#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
+fn leave_core(bytes: &[u8]) {
+    #[cfg(target_arch = "x86_64")]
+    for line in bytes.chunks(64) {
+        // SAFETY: the instruction is a hint, which processors that lack it skip.
         unsafe {
-            driver::event::synchronize(copied).map_err(failure)?;
-            let slot = std::slice::from_raw_parts_mut(memory, bytes.len());
-            slices.read_into(bytes.start, slot)?;
-            driver::memcpy_htod_async(*address, slot, self.stream).map_err(failure)?;
-            driver::event::record(copied, self.stream).map_err(failure)
+            std::arch::asm!("cldemote [{}]", in(reg) line.as_ptr(), options(nostack, readonly));
         }
     }
 }
 
-fn threads() -> usize {
-    rayon::current_num_threads().min(MOST_THREADS)
-}
+impl Link {
+    /// For the current context. Pinning memory is slow, so it is done as the device starts.
+    pub fn new() -> Result<Self> {
+        let cores = rayon::current_num_threads();
+        let start = |threads| {
+            let pool = ThreadPoolBuilder::new().num_threads(threads).build();
+            pool.map_err(|error| Error::too_large(format!("cannot start threads: {error}")))
+        };
+        let (readers, inflaters) =
+            (MOST_READERS.min(cores - cores * 3 / 8), MOST_INFLATERS.min(cores));
+        Ok(Self {
+            readers: start(readers)?,
+            inflaters: start(inflaters)?,
+            joining: Mutex::default(),
+            waiting: AtomicUsize::new(0),
+            uploads: AtomicUsize::new(0),
+            stream: driver::stream::create(driver::stream::StreamKind::NonBlocking)
+                .map_err(failure)?,
+            slots: new_slots(readers * SLOTS_PER_THREAD).map_err(failure)?.into(),
+        })
+    }
 
-/// The bytes of each part of an upload: a slot, unless that would leave threads without a part.
-fn part_size(all: usize) -> usize {
-    (all / threads()).next_multiple_of(LEAST_PART).clamp(LEAST_PART, SLOT_BYTES)
+    /// Reads a part, and queues its copy.
+    fn send(&self, Part { slices, bytes, address }: &Part) -> Result<()> {
+        checkpoint()?;
+        let slot = {
+            let mut slots = lock(&self.slots);
+            // A thread that inflates in parallel may begin another part while it holds a slot.
+            if slots.is_empty() {
+                *slots = new_slots(1).map_err(failure)?;
+            }
+            slots.pop_front().expect("there is a slot")
+        };
+        // SAFETY: once its last copy has ended, nothing else reads the slot. The part lies within
+        // its buffer, which the caller keeps until the copy has ended.
+        let fill = || unsafe {
+            driver::event::synchronize(slot.copied).map_err(failure)?;
+            let memory = std::slice::from_raw_parts_mut(slot.memory, bytes.len());
+            slices.read_into(bytes.start, memory)?;
+            if self.waiting.load(Relaxed) < rayon::current_num_threads() {
+                leave_core(memory);
+            }
+            driver::memcpy_htod_async(*address, memory, self.stream).map_err(failure)?;
+            driver::event::record(slot.copied, self.stream).map_err(failure)
+        };
+        let sent = fill();
+        lock(&self.slots).push_back(slot);
+        sent
+    }
+
+    /// Waits for the copies that are queued by now, though other uploads go on.
+    fn wait(&self) -> Result<(), DriverError> {
+        let event = new_event()?;
+        // SAFETY: the event is this call's own.
+        unsafe {
+            let ended = driver::event::record(event, self.stream)
+                .and_then(|()| driver::event::synchronize(event));
+            ended.and(driver::event::destroy(event))
+        }
+    }
 }
 
 impl Context {
-    /// Pinning memory is slow, so it is done as the device starts.
-    pub(super) fn prepare_uploaders(&self) -> Result<()> {
-        let new = |_| Uploader::new().map_err(failure);
-        *lock(&self.uploaders) = self.enter(|| (0..threads()).map(new).collect())?;
-        Ok(())
+    pub(in crate::gpu) fn is_uploading(&self) -> bool {
+        self.link.uploads.load(Relaxed) > 0
     }
 
     /// Fills the buffers, and returns when the device has all the bytes.
     pub(in crate::gpu) fn write(&self, client: &Client, transfers: &[Transfer]) -> Result<()> {
-        let (mut parts, mut held) = (Vec::new(), Vec::new());
+        let (mut uploads, mut held) = (Vec::new(), Vec::new());
         let earlier_work = together(client, || {
-            for (handle, _) in transfers {
+            for &(ref handle, slices) in transfers {
                 let (start, hold) = address(client, handle)?;
-                held.push((start, hold));
+                uploads.push((slices, start));
+                held.push(hold);
             }
             Ok(client.sync())
         })?;
-        let size = part_size(transfers.iter().map(|(_, slices)| slices.len()).sum());
-        for ((_, slices), (start, _)) in transfers.iter().zip(&held) {
-            for first in (0..slices.len()).step_by(size) {
-                let bytes = first..slices.len().min(first + size);
-                parts.push(Part { slices, address: start + first as u64, bytes });
-            }
-        }
         // Queued launches may still use this memory under its last owner.
         finish(client, || earlier_work)?;
-        let next = AtomicUsize::new(0);
-        let work = |_| {
-            let idle = lock(&self.uploaders).pop();
-            self.enter(|| {
-                let mut uploader = idle.map_or_else(Uploader::new, Ok).map_err(failure)?;
-                let sent = std::iter::from_fn(|| parts.get(next.fetch_add(1, Relaxed)))
-                    .try_for_each(|part| uploader.send(part));
-                // After an error this stops the other threads. Otherwise no part is left anyway.
-                next.fetch_max(parts.len(), Relaxed);
-                // SAFETY: the stream is the uploader's own.
-                let ended = unsafe { driver::stream::synchronize(uploader.stream) };
-                lock(&self.uploaders).push(uploader);
-                sent.and(ended.map_err(failure))
-            })
+        let turn = lock(&self.link.joining);
+        let is_idle = self.link.uploads.fetch_add(1, Relaxed) == 0;
+        let queued = guard(client, || self.queue_copies(&uploads, is_idle, turn));
+        let arrived = guard(client, || self.enter(|| self.link.wait().map_err(failure)));
+        self.link.uploads.fetch_sub(1, Relaxed);
+        queued.and(arrived)
+    }
+
+    /// Has the readers send the bytes of `uploads` to their addresses. After a failure they skip the rest.
+    fn queue_copies(
+        &self,
+        uploads: &[(&JoinedSlices, u64)],
+        is_idle: bool,
+        turn: MutexGuard<()>,
+    ) -> Result<()> {
+        let (has_failed, (report, errors)) = (&AtomicBool::new(false), channel());
+        let send = &watched(|part| self.enter(|| self.link.send(&part)));
+        let inflates = uploads.iter().any(|(slices, _)| slices.is_compressed());
+        let threads = if inflates { &self.link.inflaters } else { &self.link.readers };
+        threads.in_place_scope(|scope| {
+            let parts = cut(uploads, threads.current_num_threads(), is_idle);
+            self.link.waiting.fetch_add(parts.len(), Relaxed);
+            for (report, part) in std::iter::repeat_n(report, parts.len()).zip(parts) {
+                scope.spawn(move |_| {
+                    self.link.waiting.fetch_sub(1, Relaxed);
+                    if !has_failed.load(Relaxed)
+                        && let Err(error) = send(part)
+                    {
+                        has_failed.store(true, Relaxed);
+                        _ = report.send(error);
+                    }
+                });
+            }
+            drop(turn);
+            // The channel closes with the last part. Waiting there, this thread takes on no other work.
+            errors.recv().map_or(Ok(()), Err)
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::storage::ArraySlice;
+
+    #[test]
+    fn parts_cover_an_upload_and_grow_on_an_idle_link() -> Result<()> {
+        let slices = JoinedSlices::new(vec![ArraySlice::of(vec![0_u8; 7 << 20], 8 * (7 << 20))])?;
+        let kibibytes = |is_idle| {
+            let parts = cut(&[(&slices, 4096)], 2, is_idle);
+            assert!(parts.iter().all(|part| part.address == 4096 + part.bytes.start as u64));
+            Vec::from_iter(parts.iter().map(|part| part.bytes.len() >> 10))
         };
-        guard(client, || parallel::try_for_each(0..threads().min(parts.len()), work))
+        assert_eq!(kibibytes(true), [512, 1024, 1536, 2048, 2048]);
+        assert_eq!(kibibytes(false), [2048, 2048, 2048, 1024]);
+        Ok(())
     }
 }
