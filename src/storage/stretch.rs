@@ -67,6 +67,20 @@ impl Storage {
     }
 }
 
+/// Reads 64-bit numbers from position `start` on, and says whether all fit in 32 bits.
+fn read_narrowed(array: &dyn Array, start: u64, narrow: &mut [u32]) -> Result<bool> {
+    const AT_ONCE: usize = 1 << 14;
+    let (mut wide, mut all_bits) = (vec![0_u64; AT_ONCE.min(narrow.len())], 0);
+    for (part, start) in narrow.chunks_mut(AT_ONCE).zip((start..).step_by(AT_ONCE)) {
+        let wide = &mut wide[..part.len()];
+        array.read_into(start, bytemuck::cast_slice_mut(wide))?;
+        for (narrow, &number) in part.iter_mut().zip(&*wide) {
+            (*narrow, all_bits) = (number as u32, all_bits | number);
+        }
+    }
+    Ok(all_bits >> 32 == 0)
+}
+
 impl Keys {
     /// Each fibre that has any of `len` positions from `start` on: its first key, and its part of those.
     fn fibres(&self, start: u64, len: usize) -> impl Iterator<Item = (u32, Range<usize>)> {
@@ -77,7 +91,7 @@ impl Keys {
         fibres.map(move |fibre| (fibre as u32 * size, own(starts[fibre])..own(starts[fibre + 1])))
     }
 
-    /// [`make`](Self::make) for one array of 32-bit indices, which are read straight into `keys` and
+    /// [`make`](Self::make) for one array of 32-bit or 64-bit indices, which are read into `keys` and
     /// checked there. Says whether they are such indices, and right.
     fn make_in_place(&self, start: u64, keys: &mut [[u8; 4]]) -> Result<bool> {
         let ([indices], Ok(keys)) =
@@ -85,10 +99,12 @@ impl Keys {
         else {
             return Ok(false);
         };
-        if indices.array.dtype().bits() != 32 || self.extents[0] > 1 << 31 {
-            return Ok(false);
+        match indices.array.dtype().bits() {
+            _ if self.extents[0] > 1 << 31 => return Ok(false),
+            32 => indices.array.read_into(start, bytemuck::cast_slice_mut(keys))?,
+            64 if read_narrowed(&*indices.array, start, keys)? => {}
+            _ => return Ok(false),
         }
-        indices.array.read_into(start, bytemuck::cast_slice_mut(keys))?;
         let goes_on = self.starts.binary_search(&start).is_err();
         if goes_on && indices.read(start - 1..start)?.widen(0)[0] >= keys[0].into() {
             return Ok(false);
@@ -140,6 +156,19 @@ impl Array for Keys {
 #[cfg(test)]
 mod tests {
     use crate::Tensor;
+
+    #[test]
+    fn an_index_of_64_bits_is_not_taken_for_its_low_half() -> crate::Result<()> {
+        let keys = |last: i64| {
+            let matrix =
+                Tensor::from_csr([2, 4], vec![0_i64, 1, 3], vec![3, 0, last], vec![1_u8; 3])?;
+            let rows = matrix.stored().storage.stretch(&[0..2, 0..4])?;
+            Ok::<_, crate::Error>(rows.expect("whole rows lie together").keys.read()?.to_vec())
+        };
+        assert_eq!(keys(2)?, bytemuck::cast_slice::<u32, u8>(&[3, 4, 6]));
+        assert!(keys((1 << 32) + 2).is_err() && keys(2 - (1 << 32)).is_err());
+        Ok(())
+    }
 
     #[test]
     fn the_example() -> crate::Result<()> {

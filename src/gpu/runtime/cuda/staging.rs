@@ -4,8 +4,8 @@
 //! its copy, while the device still copies from other slots. So the file is read, its indices are
 //! checked and the link is busy all at the same time.
 //!
-//! The parts of all uploads wait in one line. Of six tensors that are loaded at once, the first thus
-//! arrives after a sixth of the time, and its kernels run while the others are still on their way.
+//! The parts of all uploads wait in one line. Of eight tensors that are loaded at once, the first thus
+//! arrives after an eighth of the time, and its kernels run while the others are still on their way.
 
 use std::{
     collections::VecDeque,
@@ -222,6 +222,11 @@ impl Context {
     ) -> Result<()> {
         let (has_failed, (report, errors)) = (&AtomicBool::new(false), channel());
         let send = &watched(|part| self.enter(|| self.link.send(&part)));
+        // A layer's scales would wait behind whole layers, and keep its codes from joining the line.
+        if !is_idle && uploads.iter().map(|(slices, _)| slices.len()).sum::<usize>() <= SLOT_BYTES {
+            drop(turn);
+            return cut(uploads, 1, false).into_iter().try_for_each(send);
+        }
         let inflates = uploads.iter().any(|(slices, _)| slices.is_compressed());
         let threads = if inflates { &self.link.inflaters } else { &self.link.readers };
         threads.in_place_scope(|scope| {
