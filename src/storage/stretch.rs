@@ -155,18 +155,19 @@ impl Array for Keys {
 
 #[cfg(test)]
 mod tests {
-    use crate::Tensor;
+    use super::read_narrowed;
+    use crate::{DType, Tensor, format::array::MemoryArray};
 
     #[test]
     fn an_index_of_64_bits_is_not_taken_for_its_low_half() -> crate::Result<()> {
-        let keys = |last: i64| {
-            let matrix =
-                Tensor::from_csr([2, 4], vec![0_i64, 1, 3], vec![3, 0, last], vec![1_u8; 3])?;
-            let rows = matrix.stored().storage.stretch(&[0..2, 0..4])?;
-            Ok::<_, crate::Error>(rows.expect("whole rows lie together").keys.read()?.to_vec())
+        let narrowed = |last: i64| {
+            let wide = Vec::from_iter((0..20_000).chain([last]));
+            let mut narrow = vec![0; 20_000];
+            let fits = read_narrowed(&*MemoryArray::shared(DType::I64, wide), 1, &mut narrow)?;
+            Ok::<_, crate::Error>(fits.then_some(narrow))
         };
-        assert_eq!(keys(2)?, bytemuck::cast_slice::<u32, u8>(&[3, 4, 6]));
-        assert!(keys((1 << 32) + 2).is_err() && keys(2 - (1 << 32)).is_err());
+        assert_eq!(narrowed(7)?, Some(Vec::from_iter((1..20_000).chain([7]))));
+        assert_eq!([narrowed((1 << 32) + 7)?, narrowed(7 - (1 << 32))?], [None, None]);
         Ok(())
     }
 

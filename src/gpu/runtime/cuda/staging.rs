@@ -41,10 +41,10 @@ const SLOT_BYTES: usize = 2 << 20;
 const SLOTS_PER_THREAD: usize = 2;
 /// Below this, the calls to the driver take longer than the copy.
 const LEAST_PART: usize = 256 << 10;
-/// So many threads fill the link, also if they check indices as they read.
+/// So many threads fill the link if they only read.
 const MOST_READERS: usize = 16;
-/// The same for threads that inflate what they read, each of which holds a slot meanwhile.
-const MOST_INFLATERS: usize = 32;
+/// The same for threads that check or inflate what they read.
+const MOST_DECODERS: usize = 32;
 
 /// The way from the host to one device. It is never freed.
 pub(super) struct Link {
@@ -52,8 +52,9 @@ pub(super) struct Link {
     /// waits, and hold up its own. They leave three cores in eight to the threads that queue kernels,
     /// which would otherwise wait milliseconds for their turn.
     readers: ThreadPool,
-    /// For compressed data, which needs all the cores that it can get.
-    inflaters: ThreadPool,
+    /// For keys and for compressed data, which cost more to read and come with few kernels. They leave
+    /// only one core in eight.
+    decoders: ThreadPool,
     /// Held while an upload's parts join the line, so that they stay together.
     joining: Mutex<()>,
     /// The parts in the line, and the uploads that are under way.
@@ -133,17 +134,16 @@ impl Link {
             let pool = ThreadPoolBuilder::new().num_threads(threads).build();
             pool.map_err(|error| Error::too_large(format!("cannot start threads: {error}")))
         };
-        let (readers, inflaters) =
-            (MOST_READERS.min(cores - cores * 3 / 8), MOST_INFLATERS.min(cores));
+        let decoders = MOST_DECODERS.min(cores - cores / 8);
         Ok(Self {
-            readers: start(readers)?,
-            inflaters: start(inflaters)?,
+            readers: start(MOST_READERS.min(cores - cores * 3 / 8))?,
+            decoders: start(decoders)?,
             joining: Mutex::default(),
             waiting: AtomicUsize::new(0),
             uploads: AtomicUsize::new(0),
             stream: driver::stream::create(driver::stream::StreamKind::NonBlocking)
                 .map_err(failure)?,
-            slots: new_slots(readers * SLOTS_PER_THREAD).map_err(failure)?.into(),
+            slots: new_slots(decoders * SLOTS_PER_THREAD).map_err(failure)?.into(),
         })
     }
 
@@ -227,8 +227,9 @@ impl Context {
             drop(turn);
             return cut(uploads, 1, false).into_iter().try_for_each(send);
         }
-        let inflates = uploads.iter().any(|(slices, _)| slices.is_compressed());
-        let threads = if inflates { &self.link.inflaters } else { &self.link.readers };
+        // Only keys go together with other bytes.
+        let only_reads = matches!(uploads, [(slices, _)] if !slices.is_compressed());
+        let threads = if only_reads { &self.link.readers } else { &self.link.decoders };
         threads.in_place_scope(|scope| {
             let parts = cut(uploads, threads.current_num_threads(), is_idle);
             self.link.waiting.fetch_add(parts.len(), Relaxed);
