@@ -1,5 +1,6 @@
 //! A stand-in for `libcuda.so.1`, whose device memory is the host's and whose kernels do nothing.
-//! With it NVRTC compiles every kernel on a machine without a GPU. `test_stand_in.py` builds it.
+//! Only the word of faults is cleared. With it NVRTC compiles every kernel on a machine without a GPU.
+//! `test_stand_in.py` builds it.
 //!
 //! `DEVICES` and `MEMORY` say how many devices there are, and their bytes. After as many launches as
 //! `LAUNCHES` allows, the device is lost. Tests read the counters.
@@ -9,7 +10,7 @@
 use std::{
     collections::BTreeMap,
     env,
-    ffi::c_char,
+    ffi::{CStr, c_char},
     sync::{
         Mutex,
         atomic::{AtomicUsize, Ordering::Relaxed},
@@ -20,6 +21,8 @@ const OUT_OF_MEMORY: i32 = 2;
 const NO_DEVICE: i32 = 100;
 const INVALID_IMAGE: i32 = 200;
 const ILLEGAL_ADDRESS: i32 = 700;
+/// The handle of the kernel that clears the word of faults, which the host reads back.
+const WRITE_WORDS: usize = 16;
 
 #[unsafe(no_mangle)]
 static ALLOCATED: AtomicUsize = AtomicUsize::new(0);
@@ -67,8 +70,12 @@ calls! {
     cuCtxSetCurrent | cuCtxPushCurrent_v2 | cuCtxPopCurrent_v2 | cuFuncSetAttribute
     | cuEventRecord | cuEventSynchronize | cuEventDestroy_v2 | cuStreamWaitEvent
     | cuStreamSynchronize | cuStreamDestroy_v2: () { 0 }
-    cuDevicePrimaryCtxRetain | cuStreamCreate | cuEventCreate | cuModuleGetFunction:
+    cuDevicePrimaryCtxRetain | cuStreamCreate | cuEventCreate:
     (handle: &mut usize) { set(handle, 8) }
+    cuModuleGetFunction: (handle: &mut usize, _module: usize, name: *const c_char) {
+        let writes_words = CStr::from_ptr(name).to_bytes().starts_with(b"write_words");
+        set(handle, if writes_words { WRITE_WORDS } else { 8 })
+    }
     cuInit: () { if setting("DEVICES", 2) == 0 { NO_DEVICE } else { 0 } }
     // NVRTC asks for the driver's private functions, and does without if their table is empty.
     cuGetExportTable: (table: &mut &[usize; 16]) { set(table, &[0; 16]) }
@@ -122,7 +129,13 @@ calls! {
         MODULES.fetch_add(1, Relaxed);
         if image == b"\x7fELF" { set(module, 8) } else { INVALID_IMAGE }
     }
-    cuLaunchKernel: () {
+    cuLaunchKernel: (
+        kernel: usize, _gx: u32, _gy: u32, _gz: u32, _bx: u32, _by: u32, _bz: u32, _shared: u32,
+        _stream: usize, arguments: &&*mut u32
+    ) {
+        if kernel == WRITE_WORDS {
+            arguments.write(0);
+        }
         LAUNCHED.fetch_add(1, Relaxed);
         0
     }

@@ -95,6 +95,8 @@ def test_every_kind_of_kernel_compiles(driver):
             tensor.quantize(scheme).to_device()
             codes = dense.quantize(scheme).to_device()
             codes.T.contiguous(), codes.dequantize("bfloat16"), codes.T.dequantize("float16")
+        codes[:2045].T.dequantize("float16")
+        bsp.from_array(scipy.sparse.eye_array(4096, dtype=np.float32, format="csr")).to_device()
         assert counter("MODULES") > 100
         """,
     )

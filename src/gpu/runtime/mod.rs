@@ -91,6 +91,7 @@ impl Gpu {
             _ => false,
         }
     }
+
     /// The best GPU that is built and present: the first CUDA device, or else wgpu's default adapter.
     pub fn new() -> Result<Self> {
         let starts: &[fn() -> Result<Self>] = &[
