@@ -45,6 +45,8 @@ def into_fresh_memory(load: Callable[[], object]) -> float:
         models.clear()
         bsp.empty_cache()
         torch.cuda.empty_cache()
+        # The driver goes on working on freed memory, and copies to the device are slower meanwhile.
+        time.sleep(0.2)
 
     return timed(lambda: models.append(load()), prepare=free)
 

@@ -18,7 +18,7 @@ use binsparse::{
 const BANDWIDTH: f64 = 2.97e9;
 /// A launch and its wait cost 0.1 ms, so this many are queued and waited for together.
 const QUEUED: u32 = 20;
-/// Under Vulkan a GPU lowers its clock while the host prepares a job, and takes a while to raise it.
+/// Under Vulkan the first jobs after a pause are slower, by up to two thirds.
 const WARM_UP: Duration = Duration::from_millis(150);
 
 struct Bench {

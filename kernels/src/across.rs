@@ -16,7 +16,7 @@ use cubecl::prelude::*;
 
 use crate::{
     CUBE_UNITS,
-    fields::{element, ones},
+    fields::{ones, pick},
     formula::NOTHING_NOTED,
     index::Lists,
     number::Divisor,
@@ -165,13 +165,6 @@ impl Boxes {
     }
 }
 
-/// One of four words. Taking it by its index would move them from registers to memory.
-#[cube]
-fn pick(words: Vector<u32, Const<4>>, index: u32) -> u32 {
-    let low = select(index == 0, words.extract(0usize), words.extract(1usize));
-    select(index < 2, low, select(index == 2, words.extract(2usize), words.extract(3usize)))
-}
-
 /// Decodes the operands of `width` neighbouring elements, from element `first` on.
 #[cube]
 fn load_operands(
@@ -188,9 +181,8 @@ fn load_operands(
         #[unroll]
         for part in 1..parts {
             let operand = &operands.operands[comptime!(part - 1)];
-            let place = operand.source.find(lists, 0u32, first + comptime!(column as u32)).position;
             numbers[comptime!(column * parts + part)] =
-                element(&operand.source.data, place, comptime!(operand.source.bits));
+                operand.source.dense_element(lists, first + comptime!(column as u32));
         }
         operands.decoder.decode_operands(numbers, least, comptime!(column * parts), false);
     }

@@ -53,9 +53,8 @@ pub(crate) fn dequantize_aligned(
         #[unroll]
         for index in 0..comptime!(parts - 1) {
             let operand = &operands.operands[index];
-            let place = operand.source.find(lists, 0u32, column).position;
             loaded[comptime!(start + code_words + index)] =
-                element(&operand.source.data, place, comptime!(operand.source.bits));
+                operand.source.dense_element(lists, column);
         }
     }
 

@@ -36,6 +36,14 @@ pub fn field(words: &Array<u32>, #[comptime] index: u32, #[comptime] bits: u32) 
         & comptime!(ones(bits))
 }
 
+/// One of four words. Taking it by its index would move them from registers to memory.
+#[cube]
+pub fn pick(words: Vector<u32, Const<4>>, index: u32) -> u32 {
+    let odd = index % 2 == 1;
+    let low = select(odd, words.extract(1usize), words.extract(0usize));
+    select(index < 2, low, select(odd, words.extract(3usize), words.extract(2usize)))
+}
+
 /// The word that starts `shift` bits into `low`.
 #[cube]
 pub fn funnel(low: u32, high: u32, shift: u32) -> u32 {

@@ -18,7 +18,7 @@ use crate::{
     CUBE_UNITS,
     across::Boxes,
     aligned::dequantize_aligned,
-    fields::mask_between,
+    fields::{mask_between, pick},
     index::{KernelProgram, Lists},
     number::{Divisor, Number},
     output::Output,
@@ -218,14 +218,13 @@ fn write_chunk(
 /// Word `index` of a buffer that holds only the fill.
 #[cube]
 pub(crate) fn fill_word(fill: &Sequence<Number>, index: u32) -> u32 {
-    let odd = index % 2 == 1;
-    let mut words = Array::<u32>::new(4usize);
+    let mut words = Vector::<u32, Const<4>>::empty();
     #[unroll]
     for word in 0..4usize {
         let number = &fill[word];
-        words[word] = number.get();
+        words.insert(word, number.get());
     }
-    select(index % 4 < 2, select(odd, words[1], words[0]), select(odd, words[3], words[2]))
+    pick(words, index % 4)
 }
 
 /// Reads `size` elements, of which those from `skipped` on start at (`row`, `column`), and at most

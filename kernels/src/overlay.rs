@@ -6,11 +6,18 @@
 
 use cubecl::prelude::*;
 
+use crate::output::Output;
+
 /// Writes `word` to so many `chunks` of the output, from chunk `first` on.
 #[cube(launch_unchecked)]
-pub fn fill(output: &mut [Vector<u32, Const<4>>], word: u32, first: u32, chunks: u32) {
+pub fn fill(output: &mut Output, word: u32, first: u32, chunks: u32) {
     if (ABSOLUTE_POS as u32) < chunks {
-        output[first as usize + ABSOLUTE_POS] = Vector::new(word);
+        let mut words = Array::<u32>::new(4usize);
+        #[unroll]
+        for index in 0..4usize {
+            words[index] = word;
+        }
+        output.store(first + ABSOLUTE_POS as u32, &words);
     }
 }
 

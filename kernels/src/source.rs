@@ -61,6 +61,11 @@ pub(crate) struct Found {
 
 #[cube]
 impl Source {
+    /// What a dense source has for this element of the launch.
+    pub(crate) fn dense_element(&self, lists: &Lists, index: u32) -> u32 {
+        element(&self.data, self.find(lists, 0u32, index).position, comptime!(self.bits))
+    }
+
     /// Looks up the output element at (`row`, `column`).
     pub(crate) fn find(&self, lists: &Lists, row: u32, column: u32) -> Found {
         let (key, offset, run) = self.layout.run(lists, row, column);

@@ -121,6 +121,10 @@ impl Error {
         Self::TooLarge(message.into().into())
     }
 
+    pub(crate) fn no_thread(cause: impl std::fmt::Display) -> Self {
+        Self::too_large(format!("cannot start a thread: {cause}"))
+    }
+
     /// A [`Device`](Self::Device) with this message.
     pub fn device(message: impl Into<String>) -> Self {
         Self::Device(message.into().into())

@@ -7,7 +7,7 @@
 use super::{Gpu, GpuTensor, array::DeviceArray};
 use crate::{
     Formula, Result,
-    layout::{Region, bytes, extents, whole},
+    layout::{Region, bands, bytes, count, extents, whole},
     plan::Gather,
     system::parallel,
 };
@@ -27,13 +27,6 @@ impl Gather {
         if !is_plain || !storage.has_pointers_to_rows() {
             return None;
         }
-        let rows = *shape.first()?;
-        let height = rows.div_ceil(BANDS).next_multiple_of(ROWS_APART);
-        let band = |first: u64| {
-            let mut region = whole(&shape);
-            region[0] = first..rows.min(first + height);
-            region
-        };
         let stored_rows = |region: &Region| extents(&self.layout.window(region).bounds())[0];
         let all = stored_rows(&whole(&shape));
         let size = bytes(&[storage.stored_elements()], storage.dtype) * u128::from(all)
@@ -41,7 +34,9 @@ impl Gather {
         if size < LEAST_STORED_BYTES.into() {
             return None;
         }
-        let bands = Vec::from_iter((0..rows).step_by(height as usize).map(band));
+        let height = shape.first()?.div_ceil(BANDS).next_multiple_of(ROWS_APART);
+        let most = u64::try_from(count(&shape[1..]) * u128::from(height)).ok()?;
+        let bands = Vec::from_iter(bands(&shape, most, &[ROWS_APART]));
         // Two bands may share the row of blocks between them.
         let are_apart = bands.iter().map(stored_rows).sum::<u64>() < all + bands.len() as u64;
         (are_apart && all >= BANDS).then_some(bands)

@@ -180,7 +180,16 @@ impl Gpu {
     }
 
     pub(super) fn download(&self, handle: &Handle) -> Result<cubecl::bytes::Bytes> {
-        Ok(finish(&self.client, || self.client.read_async(vec![handle.clone()]))?.remove(0))
+        self.start_download(handle)?()
+    }
+
+    /// Queues the copy behind the queued work, and gives the wait for it.
+    pub(super) fn start_download(
+        &self,
+        handle: &Handle,
+    ) -> Result<impl FnOnce() -> Result<cubecl::bytes::Bytes>> {
+        let copy = guard(&self.client, || Ok(self.client.read_async(vec![handle.clone()])))?;
+        Ok(|| Ok(finish(&self.client, || copy)?.remove(0)))
     }
 
     /// Fails if the buffer could not be allocated, or belongs to another device.
@@ -189,13 +198,16 @@ impl Gpu {
     }
 
     /// Starts the queued work, which the client would hold back until much more has joined it. Each
-    /// start costs as much as a small launch. So of small jobs only the first and the fourth after a wait
-    /// are started: by then the device is busy, and the client's own batches keep it so. Under CUDA a
+    /// start costs as much as a small launch. So after a wait only the first, the fourth and the tenth
+    /// job are started: by then the device is busy, and the client's own batches keep it so. Under CUDA a
     /// start also costs the device nothing, so every job that writes many `bytes` gets one.
     pub(super) fn start(&self, bytes: u64) -> Result<()> {
-        const LARGE: u64 = 32 << 20;
-        match matches!(self.queued.fetch_add(1, Relaxed), 0 | 3) || bytes >= LARGE && self.is_cuda()
-        {
+        const LARGE: u64 = 16 << 20;
+        let is_due = match self.queued.fetch_add(1, Relaxed) {
+            0 | 3 => true,
+            earlier => bytes >= LARGE && (earlier == 9 || self.is_cuda()),
+        };
+        match is_due {
             true => guard(&self.client, || self.client.flush().map_err(explain)),
             false => Ok(()),
         }

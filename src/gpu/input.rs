@@ -3,7 +3,11 @@
 use cubecl::server::Handle;
 
 use super::Gpu;
-use crate::{DType, gpu::choice::LAUNCH_LIMIT, layout::Layout};
+use crate::{
+    DType,
+    gpu::choice::LAUNCH_LIMIT,
+    layout::{Layout, whole},
+};
 
 /// A kernel's view of a buffer must start at a multiple of 256 bytes, or more on some devices.
 const ALIGNMENT_BITS: u64 = 8 * 512;
@@ -24,6 +28,15 @@ pub(super) struct BlockKeys {
     pub handle: Handle,
     pub count: u32,
     pub block_size: u32,
+}
+
+impl Input {
+    /// The keys, if each is the row-major position in `shape` of one element of so many `words`.
+    pub fn positions(&self, shape: &[u64], words: u64) -> Option<&BlockKeys> {
+        let in_order = || Layout::identity(shape).addressed(&whole(shape), shape.len(), words);
+        let keys = self.keys.as_ref();
+        keys.filter(|keys| u64::from(keys.block_size) == words && self.layout == in_order())
+    }
 }
 
 /// The part of a buffer that a kernel gets if it is to start at element `first`, and the *margin*:

@@ -20,7 +20,7 @@ use super::{
 };
 use crate::{
     DType, Error, Integer, Result, ViewOp,
-    layout::{IndexList, Layout, Step, count, whole},
+    layout::{IndexList, Step, count},
 };
 
 /// The rows of one launch. Their list then stays within what a launch can bind.
@@ -77,11 +77,8 @@ impl RowWindow {
         let (Inputs { layers, formula, fill, dtype, .. }, rows) =
             (&self.inputs, self.rows.end - self.rows.start);
         let [input] = &layers[..] else { return None };
-        let shape = [rows, columns];
-        let in_order = Layout::identity(&shape).addressed(&whole(&shape), 2, dtype.words());
         let only_casts = formula.as_ref().is_none_or(|it| it.operands.operands().count() == 0);
-        let is_plain = only_casts && *fill == 0 && input.layout == in_order;
-        input.keys.as_ref().filter(|keys| is_plain && u64::from(keys.block_size) == dtype.words())
+        input.positions(&[rows, columns], dtype.words()).filter(|_| only_casts && *fill == 0)
     }
 
     fn bounds(&self, gpu: &Gpu, keys: &BlockKeys, columns: u64) -> Result<&[[u32; 2]]> {

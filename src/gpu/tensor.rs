@@ -238,9 +238,11 @@ impl GpuTensor {
             self.shards.iter().flat_map(|shard| &shard.formula).flat_map(Formula::operands);
         let arrays =
             self.shards.iter().map(|shard| &shard.values).chain(operands.map(|(_, array)| array));
+        // Queued before the wait, the word's copy needs no wait of its own.
+        let word = self.faults.as_ref().map(|faults| self.gpu.start_download(&faults.word));
         self.gpu.wait(arrays.map(|array| &array.handle))?;
-        let Some(faults) = &self.faults else { return Ok(()) };
-        let found = u32::from(self.gpu.download(&faults.word)?[0]);
+        let Some((faults, word)) = self.faults.as_ref().zip(word) else { return Ok(()) };
+        let found = u32::from(word?()?[0]);
         faults.reported.store(found != 0, Relaxed);
         match found {
             0 => Ok(()),

@@ -92,8 +92,7 @@ fn abandon_if_cancelled(
     checkpoint()?;
     let (finished, outcome) = channel();
     let worker = thread::Builder::new().spawn(move || drop(finished.send(decode())));
-    let worker =
-        worker.map_err(|error| Error::too_large(format!("cannot start a thread: {error}")))?;
+    let worker = worker.map_err(Error::no_thread)?;
     loop {
         match outcome.recv_timeout(Duration::from_millis(50)) {
             Ok(chunk) => return chunk,

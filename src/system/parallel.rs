@@ -9,6 +9,8 @@
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use super::watch::Watch;
+
 /// Does both, side by side if a thread is idle.
 pub(crate) fn join<A: Send, B: Send>(
     first: impl FnOnce() -> A + Send,
@@ -22,7 +24,8 @@ pub(crate) fn join<A: Send, B: Send>(
 }
 
 fn both(first: &mut (dyn FnMut() + Send), second: &mut (dyn FnMut() + Send)) {
-    rayon::join(first, second);
+    let watch = Watch::current();
+    rayon::join(first, || watch.over(second));
 }
 
 /// What `work` gives for each of the `parts`, in their order.

@@ -87,9 +87,7 @@ impl Watcher {
         };
         let threads =
             ThreadPoolBuilder::new().start_handler(introduce).spawn_handler(spawn).build();
-        let threads =
-            threads.map_err(|error| Error::too_large(format!("cannot start threads: {error}")))?;
-        Ok(Self { threads, state, _ending: ending })
+        Ok(Self { threads: threads.map_err(Error::no_thread)?, state, _ending: ending })
     }
 
     /// Does `work`, and meanwhile calls `tick` on this thread 20 times a second.
@@ -135,13 +133,18 @@ pub(crate) fn checkpoint() -> Result<()> {
     }
 }
 
-/// The same `work`, which this thread's watcher can cancel on whichever thread it runs.
-#[cfg(feature = "cuda")]
-pub(crate) fn watched<T, R>(work: impl Fn(T) -> R) -> impl Fn(T) -> R {
-    let state = WATCHED.with_borrow(Clone::clone);
-    move |input| {
-        let own = WATCHED.replace(state.clone());
-        let outcome = work(input);
+/// The watcher of some work, to go with a part of it to a thread that also serves other work.
+pub(crate) struct Watch(Option<Arc<State>>);
+
+impl Watch {
+    pub fn current() -> Self {
+        Self(WATCHED.with_borrow(Clone::clone))
+    }
+
+    /// Does `work`, which this watcher can cancel and no other.
+    pub fn over<T>(&self, work: impl FnOnce() -> T) -> T {
+        let own = WATCHED.replace(self.0.clone());
+        let outcome = work();
         WATCHED.set(own);
         outcome
     }
@@ -180,5 +183,17 @@ mod tests {
         let state = Arc::downgrade(&watcher.state);
         drop(watcher);
         assert_eq!(state.strong_count(), 0);
+    }
+
+    #[test]
+    fn a_stolen_part_is_not_cancelled_with_the_work_that_its_thread_had() {
+        let cancelled = Arc::new(State { cancelled: true.into(), ..State::default() });
+        let introduce = move |_| WATCHED.set(Some(cancelled.clone()));
+        let pool = ThreadPoolBuilder::new().num_threads(2).start_handler(introduce).build();
+        // Both parts must be under way at once, so the second is the other thread's.
+        let both = std::sync::Barrier::new(2);
+        let part = || (both.wait(), checkpoint().is_ok()).1;
+        let work = || Watch(None).over(|| crate::system::parallel::join(part, part));
+        assert_eq!(pool.unwrap().install(work), (true, true));
     }
 }

@@ -31,7 +31,7 @@ pub(crate) use quantizer::Quantizer;
 
 use crate::{
     DType, Descriptor, Diagnostics, Error, Plan, Result, Scheme, Symmetry, ViewOp,
-    layout::{Layout, Step, view_methods},
+    layout::{Layout, Step, count, view_methods},
     plan::Gather,
     storage::{Contents, Storage, gather_faults},
 };
@@ -120,6 +120,28 @@ impl Tensor {
             Origin::Stored(stored) => stored,
             Origin::Quantized(quantized) => quantized.input.stored(),
         }
+    }
+
+    fn is_in_memory(&self) -> bool {
+        matches!(&*self.origin, Origin::Stored(stored)
+            if stored.contents.arrays.values().all(|array| array.in_memory().is_some()))
+    }
+
+    /// Whether making it dense or storing it anew takes a fraction of a second at worst. A program
+    /// can then do without a [`Watcher`](crate::Watcher), whose threads take 0.05 ms to wake.
+    pub fn is_quick(&self) -> bool {
+        const MOST_SHOWN: u128 = 1 << 25;
+        /// A view may have to search all the stored elements, or inflate them.
+        const MOST_IN_MEMORY: u128 = 1 << 27;
+        const MOST_IN_A_FILE: u128 = 1 << 21;
+        let most = if self.is_in_memory() { MOST_IN_MEMORY } else { MOST_IN_A_FILE };
+        let has_few = match &*self.origin {
+            Origin::Stored(Stored { contents, .. }) => {
+                contents.arrays.values().map(|array| u128::from(array.len())).sum::<u128>() <= most
+            }
+            Origin::Quantized(pending) => pending.input.is_quick(),
+        };
+        has_few && count(&self.shape) <= MOST_SHOWN
     }
 
     /// The descriptor of the stored tensor, before any operation.

@@ -6,7 +6,7 @@ use numpy::{
 };
 use pyo3::prelude::*;
 
-use crate::{errors::raise, runtime::run};
+use crate::{errors::raise, runtime::run_for};
 
 /// The name of the NumPy type that holds elements of `dtype`.
 pub fn numpy_name(dtype: DType) -> &'static str {
@@ -30,12 +30,12 @@ pub fn dense<'py>(
         out: Option<Bound<'py, PyAny>>,
     ) -> PyResult<Bound<'py, PyAny>> {
         let Some(out) = out else {
-            let values = run(py, || tensor.to_ndarray::<T>())?;
+            let values = run_for(py, tensor, || tensor.to_ndarray::<T>())?;
             return Ok(PyArray::from_owned_array(py, values).into_any());
         };
         let mut borrowed = out.cast::<PyArray1<T>>()?.try_readwrite()?;
         let elements = borrowed.as_slice_mut()?;
-        run(py, || tensor.read_into(elements)).map(|()| out)
+        run_for(py, tensor, || tensor.read_into(elements)).map(|()| out)
     }
     let typed = match tensor.dtype().numpy() {
         DType::Bool => of::<bool>,

@@ -25,7 +25,7 @@ use device::{DeviceHandle, ResidentHandle};
 use errors::raise;
 use options::{OpenKeywords, SaveKeywords};
 use quantizing::{Block, Meter, scheme};
-use runtime::run;
+use runtime::{run, run_for};
 
 /// A tensor of the core.
 #[pyclass(frozen, module = "binsparse_rs._core")]
@@ -173,7 +173,7 @@ impl Handle {
             let format = format.map(options::format).transpose()?;
             self.0.encode(&EncodeOptions::from(format).with_both_triangles(true))
         };
-        let encoded = run(py, encode)?;
+        let encoded = run_for(py, &self.0, encode)?;
         let is_new = !std::ptr::eq(encoded.descriptor(), self.0.descriptor());
         Ok((Self(encoded), is_new))
     }
@@ -188,7 +188,7 @@ impl Handle {
 
     /// The elements' bytes, in a new array.
     fn dense_bytes<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyArray1<u8>>> {
-        arrays::lend(py, run(py, || self.0.to_dense(&Device::Cpu))?.values, true)
+        arrays::lend(py, run_for(py, &self.0, || self.0.to_dense(&Device::Cpu))?.values, true)
     }
 
     fn to_device(&self, py: Python<'_>, index: usize) -> PyResult<DeviceHandle> {

@@ -1,12 +1,13 @@
 //! Runs the core without the GIL, so that other threads run and Ctrl-C stops it.
 
 use std::{
+    mem::forget,
     ops::ControlFlow,
     process,
     sync::{Mutex, MutexGuard},
 };
 
-use binsparse::Watcher;
+use binsparse::{Tensor, Watcher};
 use pyo3::{exceptions::PyOSError, intern, prelude::*, sync::PyOnceLock};
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
@@ -19,16 +20,20 @@ struct Threads {
     watcher: Option<Watcher>,
     /// Shared by the calls of all other threads.
     pool: Option<&'static ThreadPool>,
+    /// Whether the main thread is one of a pool's own, once that has been tried. A thread can join only
+    /// one pool for life, so in a forked child it may be too late.
+    main_has_helpers: Option<bool>,
 }
 
 fn threads(_gil: Python<'_>) -> MutexGuard<'static, Threads> {
     // Locked only under the GIL, which whoever forks holds too.
-    static THREADS: Mutex<Threads> = Mutex::new(Threads { process: 0, watcher: None, pool: None });
+    static THREADS: Mutex<Threads> =
+        Mutex::new(Threads { process: 0, watcher: None, pool: None, main_has_helpers: None });
     let mut threads = THREADS.lock().expect("nothing panics under this lock");
     if threads.process != process::id() {
         // A forked child has none of its parent's threads, so it must not even tell them to end.
-        std::mem::forget(threads.watcher.take());
-        (threads.process, threads.pool) = (process::id(), None);
+        forget(threads.watcher.take());
+        (threads.process, threads.pool, threads.main_has_helpers) = (process::id(), None, None);
     }
     threads
 }
@@ -55,6 +60,20 @@ pub fn run<T: Send>(
     });
     threads(py).watcher = Some(watcher);
     interruption.map_or_else(|| outcome.map_err(raise), Err)
+}
+
+/// [`run`] for a result of `tensor`. If that is quick, the main thread starts on it at once, and others
+/// join in as they wake. Signals wait until it ends.
+pub fn run_for<T: Send>(
+    py: Python<'_>,
+    tensor: &Tensor,
+    work: impl FnOnce() -> binsparse::Result<T> + Send,
+) -> PyResult<T> {
+    let join_a_pool = || ThreadPoolBuilder::new().use_current_thread().build().map(forget).is_ok();
+    let stays = tensor.is_quick()
+        && is_main_thread(py)?
+        && *threads(py).main_has_helpers.get_or_insert_with(join_a_pool);
+    if stays { py.detach(work).map_err(raise) } else { run(py, work) }
 }
 
 fn is_main_thread(py: Python<'_>) -> PyResult<bool> {

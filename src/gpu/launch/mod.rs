@@ -51,8 +51,7 @@ pub(super) struct Launch {
     preparations: Vec<(Launch, Handle)>,
     pub placement: Placement,
     bits: u64,
-    /// Whether a plain fill and the entries over it are quicker than the scatter's tiles.
-    overlays: bool,
+
     pub fixed: Fixed,
     work: Work,
 }
@@ -62,6 +61,8 @@ enum Work {
     /// With each sparse layer's table of the blocks in every key range, which the first run finds.
     Scatter(Scatter, OnceLock<Vec<Option<Handle>>>),
     Transpose(Transpose),
+    /// A plain fill, and the entries over it.
+    Overlay,
 }
 
 impl Inputs {
@@ -111,23 +112,29 @@ impl Launch {
             inputs.turn_codes(gpu);
         }
         let job = inputs.job(gpu, placement);
-        let overlays = inputs.suit_overlay(gpu, placement);
-        Self { overlays, ..Self::of(gpu, job.kernel(), inputs, placement, job.bits) }
+        match inputs.suit_overlay(gpu, placement) {
+            true => Self::doing(gpu, Work::Overlay, inputs, placement, job.bits),
+            false => Self::of(gpu, job.kernel(), inputs, placement, job.bits),
+        }
     }
 
     /// A launch of a chosen kernel, whose output has elements of `bits`.
     pub fn of(gpu: &Gpu, kernel: Kernel, inputs: Inputs, placement: Placement, bits: u64) -> Self {
-        let shape = inputs.layers[0].layout.shape();
         let work = match kernel {
             Kernel::Gather => Work::Gather(Programs::new(gpu, &inputs, placement, bits)),
             Kernel::Scatter(plan) => Work::Scatter(plan, OnceLock::new()),
             Kernel::Transpose(plan) => Work::Transpose(plan),
         };
+        Self::doing(gpu, work, inputs, placement, bits)
+    }
+
+    fn doing(gpu: &Gpu, work: Work, inputs: Inputs, placement: Placement, bits: u64) -> Self {
+        let shape = inputs.layers[0].layout.shape();
         // A low buffer limit shrinks the tiles. What counts as a large launch shrinks far faster, so
         // that even the small tensors of tests reach the kernels that have their numbers compiled in.
         let scale = (TILE_WORDS / gpu.tile_words().min(TILE_WORDS)).pow(4);
         let fixed = Fixed::within_tiles(count(shape) * u128::from(bits * scale));
-        Self { inputs, preparations: Vec::new(), placement, bits, overlays: false, fixed, work }
+        Self { inputs, preparations: Vec::new(), placement, bits, fixed, work }
     }
 
     /// The same launch, with others that write some of its inputs first.
@@ -149,7 +156,7 @@ impl Launch {
     pub fn run(&self, gpu: &Gpu, output: &Handle, faults: Option<&Handle>) {
         self.prepare(gpu, faults);
         match &self.work {
-            _ if self.overlays && widest_chunk(output) == VECTOR_WORDS => self.overlay(gpu, output),
+            Work::Overlay => self.overlay(gpu, output),
             Work::Gather(programs) => self.gather(gpu, programs, output, faults),
             Work::Scatter(plan, _) => {
                 let (codec, passes) = self.placing(gpu, plan, faults);

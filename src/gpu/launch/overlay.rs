@@ -3,15 +3,15 @@
 use binsparse_kernels::overlay::{fill, overlay};
 use cubecl::server::Handle;
 
-use super::{Launch, Placement, VECTOR_WORDS};
+use super::{Launch, Placement, VECTOR_WORDS, widest_chunk};
 use crate::{
     Gpu,
     gpu::{
-        arguments::{buffer, cube, units},
+        arguments::{self, buffer, cube, units},
         input::{BlockKeys, bind},
         upload::Inputs,
     },
-    layout::{Layout, count, whole},
+    layout::count,
 };
 
 /// A smaller result stays in the cache, where a second launch costs more than it saves.
@@ -27,14 +27,14 @@ impl Inputs {
     /// Whether the keys are the positions of 32-bit elements in a large output, and touch little of it.
     pub fn suit_overlay(&self, gpu: &Gpu, placement: Placement) -> bool {
         let ([input], None) = (&self.layers[..], &self.formula) else { return false };
-        let (Some(keys), shape) = (&input.keys, input.layout.shape()) else { return false };
+        let shape = input.layout.shape();
+        let Some(keys) = input.positions(&shape, 1) else { return false };
         let (elements, stored) = (count(&shape) as u64, u64::from(keys.count));
         let most = elements / ELEMENTS_PER_SECTOR;
         self.dtype.bits() == 32
             && elements >= LEAST_ELEMENTS
             && placement.start.is_multiple_of(VECTOR_WORDS.into())
             && stored <= most * u64::from(SECTOR)
-            && input.layout == Layout::identity(&shape).addressed(&whole(&shape), shape.len(), 1)
             && (stored <= most || stored * sectors_in_sample(gpu, keys) <= most * u64::from(SAMPLE))
     }
 }
@@ -51,21 +51,21 @@ fn sectors_in_sample(gpu: &Gpu, keys: &BlockKeys) -> u64 {
 }
 
 impl Launch {
-    /// The output must be whole vectors.
     pub(super) fn overlay(&self, gpu: &Gpu, output: &Handle) {
         let input = &self.inputs.layers[0];
         let keys = input.keys.as_ref().expect("only sparse inputs suit");
         let (output, margin) = bind(output, self.placement.start, self.bits);
-        let chunks = (count(input.layout.shape()) as u32).div_ceil(VECTOR_WORDS);
+        let width = widest_chunk(&output);
+        let chunks = (count(input.layout.shape()) as u32).div_ceil(width);
         // SAFETY: the window lies in the output, and checked keys lie in the window.
         unsafe {
             fill::launch_unchecked(
                 gpu.client(),
                 units(chunks.into()),
                 cube(),
-                buffer(&output, VECTOR_WORDS),
+                arguments::output(&output, width),
                 self.inputs.fill as u32,
-                margin as u32 / VECTOR_WORDS,
+                margin as u32 / width,
                 chunks,
             );
             overlay::launch_unchecked(

@@ -17,7 +17,7 @@ use std::{
 
 use epoch::Epoch;
 
-use super::{Origin, Tensor};
+use super::Tensor;
 use crate::{
     DType, Descriptor, Detail, EncodeOptions, Error, Format, Result, Watcher,
     format::array::Chunking,
@@ -165,7 +165,7 @@ impl Reader {
         let row_bytes = bytes.div_ceil(rows.max(self.stored_rows()).max(1)).max(1);
         match buffer / row_bytes {
             // Across the stored order, as in CSC, each buffer would be a search through all entries.
-            in_buffer if in_buffer >= rows || self.is_in_memory() => [1, u64::MAX],
+            in_buffer if in_buffer >= rows || self.tensor.is_in_memory() => [1, u64::MAX],
             in_buffer => [(chunk / row_bytes).max(1), in_buffer],
         }
     }
@@ -178,18 +178,12 @@ impl Reader {
         if runs_along { stored.storage.shape[0] } else { 0 }
     }
 
-    fn is_in_memory(&self) -> bool {
-        let mut arrays = self.tensor.stored().contents.arrays.values();
-        matches!(*self.tensor.origin, Origin::Stored(_))
-            && arrays.all(|array| array.in_memory().is_some())
-    }
-
     /// Whether any rows are quick to take from the tensor as it is.
     fn is_at_hand(&self) -> bool {
         let stored = self.tensor.stored();
         // The mirror of a symmetric matrix has a part of each row in every stored one.
         let has_rows = self.stored_rows() > 0 && stored.storage.structure.is_none();
-        self.is_in_memory() && (!stored.storage.is_sparse() || has_rows)
+        self.tensor.is_in_memory() && (!stored.storage.is_sparse() || has_rows)
     }
 
     fn load(&self, rows: &[u64]) -> Result<Tensor> {
@@ -244,8 +238,7 @@ impl Batches {
             let read = move || {
                 reader.run(&sender, alive).or_else(|error| sender.send(Err(error)).map_err(drop))
             };
-            let refusal = |error| Error::too_large(format!("cannot start a thread: {error}"));
-            thread::Builder::new().spawn(read).map_err(refusal)?;
+            thread::Builder::new().spawn(read).map_err(Error::no_thread)?;
         }
         // The old buffer goes before the reader is let on to the one after the next.
         self.current.take_if(|current| current.batches.len() == 0);

@@ -32,7 +32,7 @@ use crate::{
         runtime::Transfer,
     },
     storage::JoinedSlices,
-    system::watch::{checkpoint, watched},
+    system::watch::{Watch, checkpoint},
 };
 
 /// Each copy costs the link a few microseconds, so parts of a quarter of this lose a tenth of its speed.
@@ -131,8 +131,7 @@ impl Link {
     pub fn new() -> Result<Self> {
         let cores = rayon::current_num_threads();
         let start = |threads| {
-            let pool = ThreadPoolBuilder::new().num_threads(threads).build();
-            pool.map_err(|error| Error::too_large(format!("cannot start threads: {error}")))
+            ThreadPoolBuilder::new().num_threads(threads).build().map_err(Error::no_thread)
         };
         let decoders = MOST_DECODERS.min(cores - cores / 8);
         Ok(Self {
@@ -221,7 +220,8 @@ impl Context {
         turn: MutexGuard<()>,
     ) -> Result<()> {
         let (has_failed, (report, errors)) = (&AtomicBool::new(false), channel());
-        let send = &watched(|part| self.enter(|| self.link.send(&part)));
+        let watch = Watch::current();
+        let send = &|part| watch.over(|| self.enter(|| self.link.send(&part)));
         // A layer's scales would wait behind whole layers, and keep its codes from joining the line.
         if !is_idle && uploads.iter().map(|(slices, _)| slices.len()).sum::<usize>() <= SLOT_BYTES {
             drop(turn);
