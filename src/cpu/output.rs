@@ -27,6 +27,8 @@ pub(crate) struct SharedOutput<'a> {
     /// The bytes of one atomic store: the largest power of two, up to 8, that divides the address
     /// of every element.
     unit: usize,
+    /// Whether it may have bytes that were never written, which must not be lent as bytes.
+    is_new: bool,
     borrow: PhantomData<&'a mut [u8]>,
 }
 
@@ -35,12 +37,12 @@ unsafe impl Sync for SharedOutput<'_> {}
 
 impl<'a> SharedOutput<'a> {
     pub fn new(bytes: &'a mut [u8], bits: usize) -> Self {
-        Self::at(bytes.as_mut_ptr(), bytes.len(), bits)
+        Self { is_new: false, ..Self::at(bytes.as_mut_ptr(), bytes.len(), bits) }
     }
 
     fn at(start: *mut u8, len: usize, bits: usize) -> Self {
         let unit = gcd(gcd(bits.div_ceil(8), start.addr()), size_of::<AtomicU64>());
-        Self { start, len, bits, unit, borrow: PhantomData }
+        Self { start, len, bits, unit, is_new: true, borrow: PhantomData }
     }
 
     /// A new array of `len` elements of `T`, for elements of `bits`. It is not cleared first, which for
@@ -111,6 +113,17 @@ impl<'a> SharedOutput<'a> {
     ) -> &mut [MaybeUninit<[u8; N]>] {
         // SAFETY: as for `put`.
         unsafe { std::slice::from_raw_parts_mut(self.place(first * N, len * N).cast(), len) }
+    }
+
+    /// [`part`](Self::part), for a caller who overwrites it. Only memory that is new is cleared.
+    ///
+    /// # Safety
+    ///
+    /// Nothing else may use them meanwhile.
+    #[expect(clippy::mut_from_ref, reason = "threads share the output, and each has its own part")]
+    pub unsafe fn any_part(&self, first: usize, len: usize) -> &mut [u8] {
+        // SAFETY: as for `put`.
+        unsafe { if self.is_new { self.zeroed_part(first, len) } else { self.part(first, len) } }
     }
 
     /// [`part`](Self::part), set to zeros.

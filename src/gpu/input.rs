@@ -10,7 +10,7 @@ use crate::{
 };
 
 /// A kernel's view of a buffer must start at a multiple of 256 bytes, or more on some devices.
-const ALIGNMENT_BITS: u64 = 8 * 512;
+pub(super) const ALIGNMENT_BITS: u64 = 8 * 512;
 
 /// Elements of at most 32 bits, and the layout from the output to a key and an offset among them.
 #[derive(Clone)]

@@ -14,7 +14,7 @@ use super::{
     arguments::{buffer, cube, cubes, output, tile_count},
     array::{DeviceArray, padded},
     choice::{Kernel, LAUNCH_LIMIT, Scatter, TileDigit, TileSource},
-    input::BlockKeys,
+    input::{ALIGNMENT_BITS, BlockKeys},
     launch::{Launch, Placement, range_table, table_bytes},
     upload::Inputs,
 };
@@ -240,9 +240,20 @@ fn write_rows(mut dense: GpuTensor, windows: &[RowWindow], rows: &[u64]) -> Resu
 
     if windows.iter().all(|window| window.tiles.is_some()) {
         for (rows, first) in rows.chunks(at_once).zip((0..).step_by(at_once)) {
+            // One copy takes the pairs of all windows, each from where a kernel's buffer can start.
+            let (mut all, mut shares) = (Vec::<Pair>::new(), Vec::new());
             for (window, pairs) in deal(windows, rows) {
                 let tiles = windows[window].tiles.as_ref().expect("all have tiles");
-                tiles.run_rows(&gpu, pairs, at_row(first), &buffer, faults.as_ref());
+                let start = all.len().next_multiple_of(ALIGNMENT_BITS as usize / 64);
+                all.resize(start, [0; 2]);
+                all.extend(pairs.iter().map(|&[row, place]| [tiles.first_row() + row, place]));
+                shares.push((tiles, start as u64, pairs.len() as u64));
+            }
+            let list = gpu.send(&all);
+            for (tiles, start, pairs) in shares {
+                let own = list.clone().offset_start(8 * start);
+                let own = own.offset_end(8 * (all.len() as u64 - start - pairs));
+                tiles.run_rows(&gpu, (&own, pairs), at_row(first), &buffer, faults.as_ref());
             }
         }
         return Ok(dense);

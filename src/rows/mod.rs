@@ -30,7 +30,7 @@ use crate::{
     layout::{Layout, Step},
     plan::Gather,
     storage::{Compressed, Span},
-    system::watch::checkpoint,
+    system::{parallel, watch::checkpoint},
 };
 use piece::Piece;
 use shown::{Places, Shown};
@@ -257,24 +257,26 @@ impl Band<'_> {
                 },
             );
         }
-        self.for_each_stored_row(groups, |Row { positions, place, .. }, span, spare| {
-            let columns = span.fibre(positions, spare)?;
-            let values = &span.values[span.place(positions.start) * size..];
-            visit((*place).into(), columns, &values[..columns.len() * size])
+        self.for_each_span(groups, |positions, rows, spare| {
+            let span = self.of.source.read(positions, true)?;
+            fetched_ahead(&span, rows).try_for_each(|Row { positions, place, .. }| {
+                let columns = span.fibre(positions, spare)?;
+                let values = &span.values[span.place(positions.start) * size..];
+                visit((*place).into(), columns, &values[..columns.len() * size])
+            })
         })
     }
 
-    /// The same for rows that are as they are stored, and so need no piece. Each comes with the span
-    /// that has it, and with spare memory for its indices.
-    fn for_each_stored_row(
+    /// For rows that are as they are stored, and so need no piece. Visits those that share a read, with
+    /// their positions and with spare memory for a row's indices.
+    fn for_each_span(
         &self,
         groups: Vec<&[Row]>,
-        visit: impl Fn(&Row, &Span, &mut Vec<u32>) -> Result<()> + Sync + Send,
+        visit: impl Fn(Range<u64>, &[Row], &mut Vec<u32>) -> Result<()> + Sync,
     ) -> Result<()> {
-        let outcome = groups.into_par_iter().try_for_each_init(Vec::new, |spare, rows| {
-            self.of.for_each_span(rows, true, |span, rows| {
-                rows.iter().try_for_each(|row| visit(row, span, spare))
-            })
+        let outcome = parallel::try_for_each(groups, |rows| {
+            let spare = &mut Vec::new();
+            self.of.spans(rows).try_for_each(|(positions, rows)| visit(positions, rows, spare))
         });
         outcome.map_err(|error| self.of.in_full(error))
     }
@@ -299,6 +301,14 @@ impl Band<'_> {
         let outcome = groups.try_for_each_init(|| (Piece::default(), spare()), one);
         outcome.map_err(|error| self.of.in_full(error))
     }
+}
+
+/// The `rows` of a span. As each is given, the next is on its way to the cache.
+fn fetched_ahead<'r>(span: &Span, rows: &'r [Row]) -> impl Iterator<Item = &'r Row> {
+    let mut later = rows.iter().skip(1);
+    rows.iter().inspect(move |_| {
+        later.next().into_iter().for_each(|next| span.prefetch(&next.positions));
+    })
 }
 
 #[cfg(test)]

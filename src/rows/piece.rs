@@ -33,16 +33,14 @@ impl Rows<'_> {
             && self.shape()[1] == self.gather.storage.shape[1] * self.source.block[1]
     }
 
-    /// Reads `rows`, with one read for those that are near each other, and visits each such group.
-    pub(super) fn for_each_span(
+    /// Groups `rows` that are near enough for one read, each group with the positions that it spans.
+    pub(super) fn spans<'r>(
         &self,
-        mut rows: &[Row],
-        with_values: bool,
-        mut visit: impl FnMut(&Span, &[Row]) -> Result<()>,
-    ) -> Result<()> {
+        mut rows: &'r [Row],
+    ) -> impl Iterator<Item = (Range<u64>, &'r [Row])> {
         let source = self.source;
-        while let Some(first) = rows.first() {
-            let (mut span, mut len) = (first.positions.clone(), 1);
+        std::iter::from_fn(move || {
+            let (mut span, mut len) = (rows.first()?.positions.clone(), 1);
             if source.is_in_memory() {
                 (span, len) = (0..source.len(), rows.len());
             }
@@ -50,10 +48,8 @@ impl Rows<'_> {
             {
                 (span.end, len) = (span.end.max(next.positions.end), len + 1);
             }
-            visit(&source.read(span, with_values)?, &rows[..len])?;
-            rows = &rows[len..];
-        }
-        Ok(())
+            Some((span, rows.split_off(..len)?))
+        })
     }
 }
 
@@ -79,10 +75,13 @@ impl Piece {
         grow(&mut self.columns, most)?;
         grow(&mut self.values, (most * self.size).div_ceil(8))?;
 
-        of.for_each_span(rows, with_values, |span, near| match with_values {
-            true => bits::with_bytes!(dtype.bits(), N => self.append::<N>(of, span, near)),
-            false => self.append::<0>(of, span, near),
-        })?;
+        for (positions, near) in of.spans(rows) {
+            let span = &of.source.read(positions, with_values)?;
+            match with_values {
+                true => bits::with_bytes!(dtype.bits(), N => self.append::<N>(of, span, near)),
+                false => self.append::<0>(of, span, near),
+            }?;
+        }
         if with_values && dtype == DType::Bool {
             // In a file, any byte but 0 is true.
             let len = self.columns().len();

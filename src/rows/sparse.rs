@@ -1,6 +1,6 @@
 //! Rows that stay compressed. They are counted first, so that each is written straight to its place.
 
-use super::Band;
+use super::{Band, PIECE_ENTRIES, READ_COST, Row, fetched_ahead};
 use crate::{
     Buffer, DType, Result,
     cpu::SharedOutput,
@@ -8,6 +8,10 @@ use crate::{
     storage::changed_meanwhile,
     system::{memory, parallel},
 };
+
+/// Rows that are read straight to their place come in groups of up to so many entries. Whole chunks of
+/// a compressed file are then inflated there.
+const RUN_ENTRIES: u64 = 1 << 19;
 
 /// The arrays of CSR, CSC or BSR.
 pub(crate) struct Fibres {
@@ -112,16 +116,8 @@ impl Band<'_> {
             .for_each(|(row, length)| by_place[row.place as usize] = length);
 
         let write = |pointers: &[u64], indices: &SharedOutput, values: &SharedOutput| {
-            if band.of.are_as_stored() && band.of.source.index_type().bits() == 32 {
-                return band.for_each_stored_row(groups, |row, span, _| {
-                    let (start, len) =
-                        (pointers[row.place as usize] as usize, band.of.length(row) as usize);
-                    bits::with_bytes!(dtype.bits(), N => {
-                        // SAFETY: the pointers give each row a part of its own.
-                        let rooms = unsafe { (indices.room(start, len), values.room(start, len)) };
-                        span.copy_fibre::<N>(&row.positions, rooms.0, rooms.1)
-                    })
-                });
+            if band.of.are_as_stored() {
+                return band.copy_as_stored(groups, pointers, indices, values);
             }
             band.for_each_row(groups, |place, columns, bytes| {
                 let [start, end] = [place, place + 1].map(|k| pointers[k as usize] as usize);
@@ -145,5 +141,55 @@ impl Band<'_> {
         };
         // SAFETY: each row is written, with the length that was counted.
         unsafe { Fibres::build(by_place, (1, dtype), write) }
+    }
+
+    /// Writes rows that are as they are stored, each where the `pointers` say.
+    fn copy_as_stored<'r>(
+        &'r self,
+        mut groups: Vec<&'r [Row]>,
+        pointers: &[u64],
+        indices: &SharedOutput,
+        values: &SharedOutput,
+    ) -> Result<()> {
+        let (source, start) = (self.of.source, |row: &Row| pointers[row.place as usize] as usize);
+        let goes_on = |[row, next]: &[Row; 2]| {
+            (row.positions.end, row.place + 1) == (next.positions.start, next.place)
+        };
+        // Only long runs are worth it, and every thread should still have several groups.
+        let jumps = self.rows.array_windows().filter(|pair| !goes_on(pair)).count() as u64;
+        let share =
+            self.stored_entries() / (1 + jumps).max(8 * rayon::current_num_threads() as u64);
+        if !source.is_in_memory() && share > PIECE_ENTRIES {
+            groups = self.groups(RUN_ENTRIES.min(4 * share), 1, READ_COST);
+        }
+        self.for_each_span(groups, |positions, rows, spare| {
+            let is_run = !source.is_in_memory() && rows.array_windows().all(goes_on);
+            let span = source.read(positions.clone(), !is_run)?;
+            if is_run {
+                // SAFETY: the pointers give these rows a part of their own.
+                let out = unsafe { values.any_part(start(&rows[0]), span.place(positions.end)) };
+                source.read_values_into(positions.start, out)?;
+            }
+            fetched_ahead(&span, rows).try_for_each(|row| {
+                let (start, len) = (start(row), self.of.length(row) as usize);
+                if !is_run && source.index_type().bits() == 32 {
+                    return bits::with_bytes!(values.bits, N => {
+                        // SAFETY: the pointers give each row a part of its own.
+                        let rooms = unsafe { (indices.room(start, len), values.room(start, len)) };
+                        span.copy_fibre::<N>(&row.positions, rooms.0, rooms.1)
+                    });
+                }
+                let (columns, size) = (span.fibre(&row.positions, spare)?, values.bits / 8);
+                // SAFETY: as above.
+                unsafe {
+                    indices.put(start, bytemuck::cast_slice(columns));
+                    if !is_run {
+                        let first = span.place(row.positions.start);
+                        values.put(start, &span.values[first * size..][..len * size]);
+                    }
+                }
+                Ok(())
+            })
+        })
     }
 }

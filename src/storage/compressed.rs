@@ -9,7 +9,11 @@ use std::{mem::MaybeUninit, ops::Range};
 use rayon::prelude::*;
 
 use super::{ArraySlice, IndexArray, SparseLevel, Storage, StoredLevel};
-use crate::{Buffer, DType, Error, Result, format::bits, system::simd::vectorized};
+use crate::{
+    Buffer, DType, Error, Result,
+    format::bits,
+    system::simd::{prefetch, vectorized},
+};
 
 /// Reading through a gap of this many pointers or entries costs about as much as a second read.
 const GAP: u64 = 1024;
@@ -164,12 +168,26 @@ impl<'a> Compressed<'a> {
         };
         Ok(Span { source: self, first: positions.start, indices, values: values.read()? })
     }
+
+    /// Fills `out` with the values of single entries, from this `position` on.
+    pub fn read_values_into(self, position: u64, out: &mut [u8]) -> Result<()> {
+        let Storage { values, first, dtype, .. } = self.storage;
+        let parts = (dtype.bits() / values.dtype().bits()) as u64;
+        values.read_into((first + position) * parts, out)
+    }
 }
 
 impl Span<'_> {
     /// Where a position lies in the span.
     pub fn place(&self, position: u64) -> usize {
         (position - self.first) as usize
+    }
+
+    /// Starts to fetch a fibre of single entries, so that the wait for it overlaps work on another.
+    pub fn prefetch(&self, positions: &Range<u64>) {
+        let (place, source) = (self.place(positions.start), self.source);
+        prefetch(&self.indices[source.index_type().bytes(place)..]);
+        prefetch(self.values.get(source.storage.dtype.bytes(place)..).unwrap_or_default());
     }
 
     /// The checked indices of the whole fibre at `positions`. If they are stored in another type,
@@ -209,7 +227,7 @@ impl Span<'_> {
         let places = self.place(positions.start)..self.place(positions.end);
         let indices = &self.indices.as_chunks::<4>().0[places.clone()];
         let values = &self.values.as_chunks::<N>().0[places];
-        let Some(&last) = indices.last() else { return Ok(()) };
+        let Some(last) = indices.last() else { return Ok(()) };
         let (to_indices, to_values) =
             (&mut to_indices[..indices.len()], &mut to_values[..indices.len()]);
         (to_indices[0], to_values[0]) = (MaybeUninit::new(indices[0]), MaybeUninit::new(values[0]));
@@ -224,7 +242,7 @@ impl Span<'_> {
                 })
             },
         );
-        let is_right = rises && self.is_in_range(u32::from_ne_bytes(last));
+        let is_right = rises && self.is_in_range(u32::from_ne_bytes(*last));
         if is_right { Ok(()) } else { Err(self.source.fault(positions)) }
     }
 

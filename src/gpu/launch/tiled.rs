@@ -38,23 +38,27 @@ struct ScatterTarget<'a> {
 }
 
 impl Launch {
-    /// For a scatter whose tiles are one row high, queues only some rows. Each of the `pairs` is one
-    /// of them, and its row in a result at `placement`.
+    /// For a scatter whose tiles are one row high, the number that they give its first row.
+    pub fn first_row(&self) -> u32 {
+        let Work::Scatter(plan, _) = &self.work else { return 0 };
+        plan.axes.last().map_or(0, |rows| rows.offset as u32)
+    }
+
+    /// Queues only some rows of such a scatter. The `list` has so many `pairs`, each the number of a
+    /// row, and its row in a result at `placement`.
     pub fn run_rows(
         &self,
         gpu: &Gpu,
-        mut pairs: Vec<[u32; 2]>,
+        (list, pairs): (&Handle, u64),
         placement: Placement,
         output: &Handle,
         faults: Option<&Handle>,
     ) {
         let Work::Scatter(plan, _) = &self.work else { return };
         let (&rows, inner) = plan.axes.split_last().expect("rows are an axis");
-        pairs.iter_mut().for_each(|[row, _]| *row += rows.offset as u32);
-        let list = gpu.send(&pairs);
         let picks =
-            PicksLaunch::new(Some(buffer(&list, 2)).into(), GIVEN.divisor(tile_count(inner)));
-        let rows = TileAxis { tiles: pairs.len() as u64, offset: 0, extent: LAUNCH_LIMIT, ..rows };
+            PicksLaunch::new(Some(buffer(list, 2)).into(), GIVEN.divisor(tile_count(inner)));
+        let rows = TileAxis { tiles: pairs, offset: 0, extent: LAUNCH_LIMIT, ..rows };
         let target = ScatterTarget { axes: &[inner, &[rows]].concat(), placement, output, picks };
         self.scatter_to(gpu, self.placing(gpu, plan, faults), target);
     }
