@@ -61,11 +61,11 @@ impl Gpu {
         let mut dense = GpuTensor::single(self, DeviceArray::allocate(self, dtype, &shape), None);
         let faults = elements.kernels_convert().then(|| dense.faults());
         let (output, row) = (dense.shards[0].handle(), bytes(&shape[1..], dtype.lane()) as u64);
-        self.check(output)?;
         let load = |band: &Region| {
             let launches = self.launches(&elements.window(band), &extents(band))?;
             let output = output.clone().offset_start(band[0].start * row);
             self.together(|| {
+                self.check(&output)?;
                 launches.iter().for_each(|launch| launch.run(self, &output, faults.as_ref()));
                 Ok(())
             })

@@ -59,10 +59,10 @@ impl From<GpuTensor> for DeviceHandle {
 }
 
 impl DeviceHandle {
-    /// With the loan made already, while a call to the device is under way anyway. Codes are not lent.
-    pub fn for_lending(tensor: GpuTensor) -> Result<Self> {
+    /// If it is `for_lending`, the loan is made now, while CubeCL's thread is awake. Codes are not lent.
+    pub fn new(tensor: GpuTensor, for_lending: bool) -> Result<Self> {
         let handle = Self::from(tensor);
-        if !handle.tensor.is_quantized() {
+        if for_lending && !handle.tensor.is_quantized() {
             handle.lend()?;
         }
         Ok(handle)
@@ -242,7 +242,7 @@ impl ResidentHandle {
         let (resident, rows) = (&self.resident, rows.map(|rows| rows.as_array().to_vec()));
         let calls = || {
             let dense = rows.map_or_else(|| resident.materialize(), |rows| resident.take(rows))?;
-            if for_lending { DeviceHandle::for_lending(dense) } else { Ok(dense.into()) }
+            DeviceHandle::new(dense, for_lending)
         };
         py.detach(|| resident.gpu().together(calls)).map_err(raise)
     }
@@ -257,7 +257,7 @@ impl ResidentHandle {
         let calls = || {
             let csr = self.resident.take_sparse(rows)?;
             [csr.pointers, csr.indices, csr.values]
-                .map(DeviceHandle::for_lending)
+                .map(|array| DeviceHandle::new(array, true))
                 .into_iter()
                 .collect()
         };

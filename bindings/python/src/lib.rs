@@ -191,8 +191,8 @@ impl Handle {
         arrays::lend(py, run_for(py, &self.0, || self.0.to_dense(&Device::Cpu))?.values, true)
     }
 
-    fn to_device(&self, py: Python<'_>, index: usize) -> PyResult<DeviceHandle> {
-        run(py, || self.0.to_gpu(&Gpu::cuda(index)?)?.contiguous()).map(Into::into)
+    fn to_device(&self, py: Python<'_>, index: usize, for_lending: bool) -> PyResult<DeviceHandle> {
+        run(py, || DeviceHandle::new(self.0.to_gpu(&Gpu::cuda(index)?)?.contiguous()?, for_lending))
     }
 
     fn batches(&self, options: batches::Keywords) -> PyResult<batches::BatchesHandle> {

@@ -69,7 +69,7 @@ impl ManyHandle {
             let (gpu, floats) = (Gpu::cuda(index)?, floats.map(str::parse).transpose()?);
             let all =
                 self.0.map(&[""; 0], move |_, tensor| for_torch(tensor, floats))?.to_gpu(&gpu)?;
-            gpu.together(|| all.into_iter().map(DeviceHandle::for_lending).collect())
+            gpu.together(|| all.into_iter().map(|one| DeviceHandle::new(one, true)).collect())
         })
     }
 

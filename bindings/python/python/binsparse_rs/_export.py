@@ -1,6 +1,6 @@
 """From the core to the sparse arrays of SciPy and PyData/Sparse."""
 
-from copy import copy as shallow_copy
+
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
@@ -141,7 +141,10 @@ def to_scipy(handle: Handle, format: str | None, copy: bool) -> Any:
         )
     encoded.check_zero_fill("SciPy cannot hold the fill {}; use `to_sparse()`")
     indices, values = encoded.arrays(layout, copy)
-    array = shallow_copy(_without_arrays(layout, shape))
+    # `copy.copy` would take a tenth of a minibatch's time.
+    model = _without_arrays(layout, shape)
+    array = object.__new__(type(model))
+    vars(array).update(vars(model))
     array.data = values.reshape(-1, *layout.numbers) if layout.kind == "bsr" else values
     if layout.kind == "coo":
         array.coords = tuple(indices)

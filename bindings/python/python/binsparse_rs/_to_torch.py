@@ -15,10 +15,10 @@ from ._export import Encoded, Layout, dense_bits
 from ._types import NARROW_FLOATS
 
 
-def to_device(handle: _core.Handle, device: object) -> DeviceTensor:
+def to_device(handle: _core.Handle, device: object, for_lending: bool = False) -> DeviceTensor:
     """See `Tensor.to_device`."""
     index = index_of(device)
-    return DeviceTensor(on_device(index, lambda: handle.to_device(index)))
+    return DeviceTensor(on_device(index, lambda: handle.to_device(index, for_lending)))
 
 
 def to_torch(handle: _core.Handle, device: object, sparse: object) -> Any:
@@ -33,7 +33,7 @@ def to_torch(handle: _core.Handle, device: object, sparse: object) -> Any:
         format = str(sparse).removeprefix("torch.sparse_") if is_named else None
         return _sparse(Encoded(handle, format), device, may_choose=not is_named)
     if not is_cpu(device):
-        return to_device(handle, device).to_torch()
+        return to_device(handle, device, for_lending=True).to_torch()
     return _on_cpu(dense_bits(handle), handle.element_type)
 
 
@@ -64,7 +64,7 @@ def _moved(array: NDArray[Any], device: object, dtype: str | None = None) -> Any
     if is_cpu(device):
         return _on_cpu(array, dtype)
     handle = _core.from_dense(array.shape, flat(array, dtype), False)
-    return to_device(handle, device).to_torch()
+    return to_device(handle, device, for_lending=True).to_torch()
 
 
 def _sparse(encoded: Encoded, device: object, may_choose: bool) -> Any:
