@@ -60,7 +60,9 @@ pub(super) struct Link {
     /// The parts in the line, and the uploads that are under way.
     waiting: AtomicUsize,
     uploads: AtomicUsize,
-    stream: CUstream,
+    /// One thread at a time queues a copy. Calls that overlap would hold a lock of the driver's without
+    /// a break, and CubeCL would wait milliseconds for it at each launch and each allocation.
+    stream: Mutex<CUstream>,
     /// Those that no thread is filling, with the oldest copy first.
     slots: Mutex<VecDeque<Slot>>,
 }
@@ -141,7 +143,8 @@ impl Link {
             waiting: AtomicUsize::new(0),
             uploads: AtomicUsize::new(0),
             stream: driver::stream::create(driver::stream::StreamKind::NonBlocking)
-                .map_err(failure)?,
+                .map_err(failure)?
+                .into(),
             slots: new_slots(decoders * SLOTS_PER_THREAD).map_err(failure)?.into(),
         })
     }
@@ -166,8 +169,9 @@ impl Link {
             if self.waiting.load(Relaxed) < rayon::current_num_threads() {
                 leave_core(memory);
             }
-            driver::memcpy_htod_async(*address, memory, self.stream).map_err(failure)?;
-            driver::event::record(slot.copied, self.stream).map_err(failure)
+            let stream = lock(&self.stream);
+            driver::memcpy_htod_async(*address, memory, *stream).map_err(failure)?;
+            driver::event::record(slot.copied, *stream).map_err(failure)
         };
         let sent = fill();
         lock(&self.slots).push_back(slot);
@@ -179,8 +183,8 @@ impl Link {
         let event = new_event()?;
         // SAFETY: the event is this call's own.
         unsafe {
-            let ended = driver::event::record(event, self.stream)
-                .and_then(|()| driver::event::synchronize(event));
+            let recorded = driver::event::record(event, *lock(&self.stream));
+            let ended = recorded.and_then(|()| driver::event::synchronize(event));
             ended.and(driver::event::destroy(event))
         }
     }
