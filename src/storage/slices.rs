@@ -76,12 +76,6 @@ impl JoinedSlices {
         self.slices.first().filter(|_| self.slices.len() == 1).map(|(_, slice)| slice)
     }
 
-    /// Whether any of them must be decoded as it is read.
-    #[cfg(feature = "cuda")]
-    pub fn is_compressed(&self) -> bool {
-        self.slices.iter().any(|(_, slice)| !slice.array.chunking().codecs.is_empty())
-    }
-
     /// The length in bytes.
     pub fn len(&self) -> usize {
         self.bits.div_ceil(8) as usize

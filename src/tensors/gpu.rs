@@ -10,7 +10,7 @@ use super::{Slot, Tensors};
 use crate::{Gpu, GpuTensor, Result, system::parallel};
 
 /// Enough to keep the link busy. Each holds its packed bytes on the device beside its result.
-const AT_ONCE: usize = 8;
+const AT_ONCE: usize = 12;
 
 impl Tensors {
     /// Makes every tensor dense on the GPU, in order. Several are under way at once, so that one is

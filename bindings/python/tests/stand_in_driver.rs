@@ -68,7 +68,7 @@ fn set<T>(place: &mut T, value: T) -> i32 {
 
 calls! {
     cuCtxSetCurrent | cuCtxPushCurrent_v2 | cuCtxPopCurrent_v2 | cuFuncSetAttribute
-    | cuEventRecord | cuEventSynchronize | cuEventDestroy_v2 | cuStreamWaitEvent
+    | cuEventRecord | cuEventQuery | cuEventSynchronize | cuEventDestroy_v2 | cuStreamWaitEvent
     | cuStreamSynchronize | cuStreamDestroy_v2: () { 0 }
     cuDevicePrimaryCtxRetain | cuStreamCreate | cuEventCreate:
     (handle: &mut usize) { set(handle, 8) }

@@ -49,6 +49,8 @@ class Opening(NamedTuple):
 
     def under(self, descriptor: GivenDescriptor, arrays: Mapping[str, str] | None) -> "Opening":
         """The text is kept, so a pickle does not depend on the descriptor's file."""
+        if descriptor is None and not arrays:
+            return self
         text = None
         if isinstance(descriptor, Mapping):
             text = json.dumps(descriptor, default=operator.index)

@@ -4,8 +4,8 @@
 //! its copy, while the device still copies from other slots. So the file is read, its indices are
 //! checked and the link is busy all at the same time.
 //!
-//! The parts of all uploads wait in one line. Of eight tensors that are loaded at once, the first thus
-//! arrives after an eighth of the time, and its kernels run while the others are still on their way.
+//! The parts of all uploads wait in one line. Of ten tensors that are loaded at once, the first thus
+//! arrives after a tenth of the time, and its kernels run while the others are still on their way.
 
 use std::{
     collections::VecDeque,
@@ -15,12 +15,14 @@ use std::{
         atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
         mpsc::channel,
     },
+    thread,
+    time::Duration,
 };
 
 use cubecl::client::Client;
 use cudarc::driver::{
     DriverError, result as driver,
-    sys::{CUevent, CUevent_flags, CUstream},
+    sys::{CUevent, CUevent_flags, CUresult, CUstream},
 };
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
@@ -41,20 +43,16 @@ const SLOT_BYTES: usize = 2 << 20;
 const SLOTS_PER_THREAD: usize = 2;
 /// Below this, the calls to the driver take longer than the copy.
 const LEAST_PART: usize = 256 << 10;
-/// So many threads fill the link if they only read.
-const MOST_READERS: usize = 16;
-/// The same for threads that check or inflate what they read.
-const MOST_DECODERS: usize = 32;
+/// So many threads fill the link, even if they check or inflate what they read.
+const MOST_READERS: usize = 32;
+/// How long a thread sleeps before it asks again whether a copy has ended.
+const NAP: Duration = Duration::from_micros(30);
 
 /// The way from the host to one device. It is never freed.
 pub(super) struct Link {
     /// They do nothing else. A thread of the caller's pool could take on a whole other tensor while it
-    /// waits, and hold up its own. They leave three cores in eight to the threads that queue kernels,
-    /// which would otherwise wait milliseconds for their turn.
+    /// waits, and hold up its own. They leave one core in eight to the threads that queue kernels.
     readers: ThreadPool,
-    /// For keys and for compressed data, which cost more to read and come with few kernels. They leave
-    /// only one core in eight.
-    decoders: ThreadPool,
     /// Held while an upload's parts join the line, so that they stay together.
     joining: Mutex<()>,
     /// The parts in the line, and the uploads that are under way.
@@ -132,20 +130,17 @@ impl Link {
     /// For the current context. Pinning memory is slow, so it is done as the device starts.
     pub fn new() -> Result<Self> {
         let cores = rayon::current_num_threads();
-        let start = |threads| {
-            ThreadPoolBuilder::new().num_threads(threads).build().map_err(Error::no_thread)
-        };
-        let decoders = MOST_DECODERS.min(cores - cores / 8);
+        let threads = MOST_READERS.min(cores - cores / 8);
+        let readers = ThreadPoolBuilder::new().num_threads(threads).build();
         Ok(Self {
-            readers: start(MOST_READERS.min(cores - cores * 3 / 8))?,
-            decoders: start(decoders)?,
+            readers: readers.map_err(Error::no_thread)?,
             joining: Mutex::default(),
             waiting: AtomicUsize::new(0),
             uploads: AtomicUsize::new(0),
             stream: driver::stream::create(driver::stream::StreamKind::NonBlocking)
                 .map_err(failure)?
                 .into(),
-            slots: new_slots(decoders * SLOTS_PER_THREAD).map_err(failure)?.into(),
+            slots: new_slots(threads * SLOTS_PER_THREAD).map_err(failure)?.into(),
         })
     }
 
@@ -163,7 +158,7 @@ impl Link {
         // SAFETY: once its last copy has ended, nothing else reads the slot. The part lies within
         // its buffer, which the caller keeps until the copy has ended.
         let fill = || unsafe {
-            driver::event::synchronize(slot.copied).map_err(failure)?;
+            self.wait_for(slot.copied).map_err(failure)?;
             let memory = std::slice::from_raw_parts_mut(slot.memory, bytes.len());
             slices.read_into(bytes.start, memory)?;
             if self.waiting.load(Relaxed) < rayon::current_num_threads() {
@@ -175,7 +170,32 @@ impl Link {
         };
         let sent = fill();
         lock(&self.slots).push_back(slot);
+        if self.is_shared() {
+            thread::yield_now();
+        }
         sent
+    }
+
+    /// Whether several uploads are under way. Their threads then outnumber the cores, and one that is
+    /// woken on a busy core waits up to 4 ms for it. So no thread here keeps its core for long.
+    fn is_shared(&self) -> bool {
+        self.uploads.load(Relaxed) > 1
+    }
+
+    /// The driver's own wait spins, which is quickest for an upload that is alone.
+    ///
+    /// # Safety
+    ///
+    /// The event must exist.
+    unsafe fn wait_for(&self, event: CUevent) -> Result<(), DriverError> {
+        let pending = Err(DriverError(CUresult::CUDA_ERROR_NOT_READY));
+        // SAFETY: the caller vouches for the event.
+        unsafe {
+            while self.is_shared() && driver::event::query(event) == pending {
+                thread::sleep(NAP);
+            }
+            driver::event::synchronize(event)
+        }
     }
 
     /// Waits for the copies that are queued by now, though other uploads go on.
@@ -184,7 +204,7 @@ impl Link {
         // SAFETY: the event is this call's own.
         unsafe {
             let recorded = driver::event::record(event, *lock(&self.stream));
-            let ended = recorded.and_then(|()| driver::event::synchronize(event));
+            let ended = recorded.and_then(|()| self.wait_for(event));
             ended.and(driver::event::destroy(event))
         }
     }
@@ -231,9 +251,7 @@ impl Context {
             drop(turn);
             return cut(uploads, 1, false).into_iter().try_for_each(send);
         }
-        // Only keys go together with other bytes.
-        let only_reads = matches!(uploads, [(slices, _)] if !slices.is_compressed());
-        let threads = if only_reads { &self.link.readers } else { &self.link.decoders };
+        let threads = &self.link.readers;
         threads.in_place_scope(|scope| {
             let parts = cut(uploads, threads.current_num_threads(), is_idle);
             self.link.waiting.fetch_add(parts.len(), Relaxed);
