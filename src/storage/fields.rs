@@ -120,6 +120,16 @@ impl FieldArray {
     #[inline(always)]
     fn narrow_elements(&self, records: &[u8], wanted: Range<usize>, lane: usize, out: &mut [u8]) {
         let (size, each) = (self.record_bytes as usize, self.per_record() as usize);
+        // The codes of `Q8_0` and its like need only be copied.
+        if let [field] = &self.fields[..]
+            && let Some(first) = field.whole_bytes()
+            && (each, self.bias, wanted.start, wanted.len() % each) == (32, 0, 0, 0)
+        {
+            for (own, record) in out.as_chunks_mut::<32>().0.iter_mut().zip(records.chunks(size)) {
+                own.copy_from_slice(&record[first..][..32]);
+            }
+            return;
+        }
         // A strip must end where a byte of the output does.
         let all = records.len() / size;
         let together = if (each * lane).is_multiple_of(8) { STRIP.div_ceil(each) } else { all };

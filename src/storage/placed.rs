@@ -69,6 +69,12 @@ impl Placed {
         }
     }
 
+    /// The first byte of the elements, if they are whole bytes that follow each other.
+    pub fn whole_bytes(&self) -> Option<usize> {
+        let (first, follow) = (self.starts[0], self.starts.is_sorted_by(|a, b| *b == a + 8));
+        (self.bits == 8 && first.is_multiple_of(8) && follow).then_some(first as usize / 8)
+    }
+
     /// Whether [`put`](Self::put) can write the field.
     pub fn has_long_runs(&self) -> bool {
         matches!(self.runs, Runs::Bytes(16))

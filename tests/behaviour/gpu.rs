@@ -227,6 +227,12 @@ fn large_matrices_with_few_entries_at_full_tile_size() -> Result<()> {
         let matrix = diagonals([4099, 4107], entries, apart)?;
         assert_holds(&matrix.to_gpu(&gpu())?, &matrix);
     }
+    // A caller's buffer of this shape ends inside a vector.
+    let matrix = diagonals([4099, 4107], 1, 1)?;
+    let buffer = gpu().client().create_from_slice(&vec![0xAB; 4099 * 4107 * 4]);
+    let mut target = GpuTensor::from_handle(&gpu(), buffer, DType::F32, [4099, 4107])?;
+    matrix.upload(&gpu())?.materialize_into(&mut target)?;
+    assert_holds(&target, &matrix);
     let by_columns = diagonals([1611, 1501], 15, 97)?.permute([1, 0])?;
     assert_holds(&by_columns.to_gpu(&gpu())?, &by_columns);
     Ok(())

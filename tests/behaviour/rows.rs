@@ -2,10 +2,11 @@
 //! that is stored as DCSR takes the general one.
 
 use binsparse::{
-    DType, Descriptor, Device, Format, Part, Result, SaveOptions, Span, Tensor, ViewOp,
+    Codes, DType, Descriptor, Device, Format, Part, Result, SaveOptions, Scheme, Span, Tensor,
+    ViewOp,
 };
 use fastrand::Rng;
-use ndarray::Array2;
+use ndarray::{Array2, Axis};
 
 use crate::{
     convert::assert_sound,
@@ -168,5 +169,54 @@ fn any_byte_but_zero_is_true_in_a_row() -> Result<()> {
     let rows = Tensor::from_parts(descriptor, parts)?.take(0, [1, 0])?;
     assert_eq!(*rows.to_dense(&Device::Cpu)?.values, [1, 0, 0, 1]);
     assert_eq!(arrays(&rows.encode(&Format::Named("CSR").into())?)?[2], [1, 1]);
+    Ok(())
+}
+
+/// 1100 x 4099, with every seventh element stored but in each tenth row, and 3 as the fill.
+fn large_matrix() -> Result<(Tensor, Array2<f64>)> {
+    let is_stored = |i: usize, j: usize| !i.is_multiple_of(10) && (i + j).is_multiple_of(7);
+    let value = |(i, j)| if is_stored(i, j) { (10_000 * i + j) as f64 } else { 3.0 };
+    let dense = Array2::from_shape_fn([1100, 4099], value);
+    let (mut pointers, mut indices, mut values) = (vec![0_i32], Vec::new(), Vec::new());
+    for i in 0..dense.nrows() {
+        for j in (0..dense.ncols()).filter(|&j| is_stored(i, j)) {
+            indices.push(j as u16);
+            values.push(dense[[i, j]]);
+        }
+        pointers.push(indices.len() as i32);
+    }
+    let fill = Some(vec![3.0].into());
+    Ok((Tensor::from_gcxs([1100, 4099], &[0], pointers, indices, values, fill)?, dense))
+}
+
+#[test]
+fn rows_too_many_for_the_cache_overwrite_all_of_their_output() -> Result<()> {
+    let (matrix, dense) = large_matrix()?;
+    let mut out = vec![-1.0; dense.len()];
+    matrix.read_into(&mut out)?;
+    assert!(dense.iter().eq(&out));
+    matrix.flip([0, 1])?.read_into(&mut out)?;
+    assert!(dense.iter().eq(out.iter().rev()));
+    Ok(())
+}
+
+#[test]
+fn long_runs_of_rows_come_whole_from_a_compressed_file() -> Result<()> {
+    let ((matrix, dense), folder) = (large_matrix()?, tempfile::tempdir().unwrap());
+    let path = folder.path().join("m.zarr");
+    matrix.save(&path, &SaveOptions::new().with_compress(1))?;
+    let rows = Vec::from_iter((600..1100).chain([4, 4, 2]).chain(5..500));
+    let taken = binsparse::open(&path)?.take(0, rows.iter().copied())?;
+    let sparse = taken.encode(&Format::Named("CSR").into())?;
+    assert!(sparse.to_ndarray::<f64>()? == dense.select(Axis(0), &rows).into_dyn());
+    Ok(())
+}
+
+#[test]
+fn a_result_is_quick_if_little_is_stored_and_shown() -> Result<()> {
+    let (matrix, _) = large_matrix()?;
+    let repeated = matrix.expand([100, 1100, 4099])?;
+    assert!(matrix.is_quick() && repeated.slice([..1])?.is_quick() && !repeated.is_quick());
+    assert!(!repeated.quantize(Scheme::new(Codes::Q4S))?.slice([..1])?.is_quick());
     Ok(())
 }
