@@ -1,4 +1,7 @@
 //! Reading runs of stored elements for the gather kernel, as they are or through a formula.
+//!
+//! A layout turns an output element into a key and an offset. With the stored keys `[1, 4, 7]` and blocks
+//! of 16, key 4 and offset 3 are position 19, in the second block. No block has key 5, so that gets the fill.
 
 use cubecl::prelude::*;
 

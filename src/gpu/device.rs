@@ -198,9 +198,9 @@ impl Gpu {
     }
 
     /// Starts the queued work, which the client would hold back until much more has joined it. Each
-    /// start costs as much as a small launch. So after a wait only the first, the fourth and the tenth
-    /// job are started: by then the device is busy, and the client's own batches keep it so. Under CUDA a
-    /// start also costs the device nothing, so every job that writes many `bytes` gets one.
+    /// start costs as much as a small launch. So after a wait only the first and the fourth job are
+    /// started, and the tenth if it writes many `bytes`: by then the device is busy, and the client's own
+    /// batches keep it so. Under CUDA a start costs the device nothing, so every such job gets one.
     pub(super) fn start(&self, bytes: u64) -> Result<()> {
         const LARGE: u64 = 16 << 20;
         let is_due = match self.queued.fetch_add(1, Relaxed) {

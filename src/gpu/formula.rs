@@ -1,4 +1,8 @@
 //! The operands of a launch that dequantizes: uploaded, and described to the kernels.
+//!
+//! A kernel gets the formula as a list of parts that name each other by their places. `Q4_1` is
+//! `[codes, scales, offsets]`, where the codes have the scale 1 and the offset 2. All tables share one
+//! buffer: if codes of 4 bits have one, that of the scales starts at entry 16.
 
 use std::ops::Range;
 

@@ -105,9 +105,12 @@ impl RowWindow {
 
 /// The pairs of each window that has any, by the window's number.
 fn deal(windows: &[RowWindow], rows: &[u64]) -> Vec<(usize, Vec<Pair>)> {
-    let starts = Vec::from_iter(windows.iter().map(|window| window.rows.start));
-    let likely = 2 * rows.len() / windows.len().max(1);
-    let mut shares = Vec::from_iter(windows.iter().map(|_| Vec::with_capacity(likely)));
+    deal_by(&Vec::from_iter(windows.iter().map(|window| window.rows.start)), rows)
+}
+
+fn deal_by(starts: &[u64], rows: &[u64]) -> Vec<(usize, Vec<Pair>)> {
+    let likely = 2 * rows.len() / starts.len().max(1);
+    let mut shares = Vec::from_iter(starts.iter().map(|_| Vec::with_capacity(likely)));
     for (&row, place) in rows.iter().zip(0..) {
         let window = starts.partition_point(|&start| start <= row) - 1;
         shares[window].push([(row - starts[window]) as u32, place]);
@@ -281,5 +284,14 @@ impl Gpu {
             only @ [_] => GpuTensor::allocate(self, dtype, shape, only),
             _ => Err(Error::too_large("the rows do not fit in one buffer; take fewer at a time")),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_example() {
+        let shares = super::deal_by(&[0, 100, 200], &[130, 7, 101]);
+        assert_eq!(shares, [(0, vec![[7, 1]]), (1, vec![[30, 0], [1, 2]])]);
     }
 }

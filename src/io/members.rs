@@ -85,7 +85,9 @@ pub(crate) fn no_tensor(name: Option<&str>, tensors: &[String]) -> Error {
         // For "counts", "layers/counts" is likelier than "X", however many letters it adds.
         let ends_so =
             |other: &str| other.strip_suffix(name).is_some_and(|it| it.ends_with(['/', '.']));
-        short.min_by_key(|other| (!ends_so(other), strsim::osa_distance(name, other)))
+        let distance =
+            |other: &str| strsim::osa_distance(&name.to_lowercase(), &other.to_lowercase());
+        short.min_by_key(|other| (!ends_so(other), distance(other)))
     });
     let fault = match (tensors, nearest) {
         ([], _) => fault.help("no group has the attribute \"binsparse\""),

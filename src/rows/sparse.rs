@@ -2,7 +2,7 @@
 
 use super::{Band, PIECE_ENTRIES, READ_COST, Row, fetched_ahead};
 use crate::{
-    Buffer, DType, Result,
+    Buffer, DType, Error, Result,
     cpu::SharedOutput,
     format::bits,
     storage::changed_meanwhile,
@@ -165,30 +165,31 @@ impl Band<'_> {
         self.for_each_span(groups, |positions, rows, spare| {
             let is_run = !source.is_in_memory() && rows.array_windows().all(goes_on);
             let span = source.read(positions.clone(), !is_run)?;
+            // SAFETY: the pointers give each row a part of its own, here and below.
+            let mut put_indices = |row: &Row| unsafe {
+                let columns = span.fibre(&row.positions, spare)?;
+                indices.put(start(row), bytemuck::cast_slice(columns));
+                Ok::<_, Error>(())
+            };
             if is_run {
-                // SAFETY: the pointers give these rows a part of their own.
+                rows.iter().try_for_each(put_indices)?;
+                // SAFETY: as above.
                 let out = unsafe { values.any_part(start(&rows[0]), span.place(positions.end)) };
-                source.read_values_into(positions.start, out)?;
+                return source.read_values_into(positions.start, out);
             }
             fetched_ahead(&span, rows).try_for_each(|row| {
                 let (start, len) = (start(row), self.of.length(row) as usize);
-                if !is_run && source.index_type().bits() == 32 {
-                    return bits::with_bytes!(values.bits, N => {
-                        // SAFETY: the pointers give each row a part of its own.
-                        let rooms = unsafe { (indices.room(start, len), values.room(start, len)) };
-                        span.copy_fibre::<N>(&row.positions, rooms.0, rooms.1)
-                    });
+                if source.index_type().bits() != 32 {
+                    let own = &span.values[span.place(row.positions.start) * values.bits / 8..];
+                    // SAFETY: as above.
+                    unsafe { values.put(start, &own[..len * values.bits / 8]) };
+                    return put_indices(row);
                 }
-                let (columns, size) = (span.fibre(&row.positions, spare)?, values.bits / 8);
-                // SAFETY: as above.
-                unsafe {
-                    indices.put(start, bytemuck::cast_slice(columns));
-                    if !is_run {
-                        let first = span.place(row.positions.start);
-                        values.put(start, &span.values[first * size..][..len * size]);
-                    }
-                }
-                Ok(())
+                bits::with_bytes!(values.bits, N => {
+                    // SAFETY: as above.
+                    let rooms = unsafe { (indices.room(start, len), values.room(start, len)) };
+                    span.copy_fibre::<N>(&row.positions, rooms.0, rooms.1)
+                })
             })
         })
     }

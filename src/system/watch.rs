@@ -6,10 +6,11 @@
 use std::{
     cell::RefCell,
     ops::ControlFlow,
+    panic::{AssertUnwindSafe, catch_unwind, resume_unwind},
     sync::{
         Arc,
         atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
-        mpsc::{RecvTimeoutError, channel},
+        mpsc::channel,
     },
     thread::{self, JoinHandle},
     time::Duration,
@@ -104,23 +105,30 @@ impl Watcher {
         cancelled.store(false, Relaxed);
         total.store(0, Relaxed);
         let (finished, outcome) = channel();
-        self.threads.in_place_scope(|scope| {
-            scope.spawn(move |_| drop(finished.send(work())));
-            loop {
-                match outcome.recv_timeout(TICK) {
-                    // On its way up, a cancellation may have been taken for another fault.
-                    Ok(Err(_)) if cancelled.load(Relaxed) => return Err(Error::Cancelled),
-                    Ok(result) => return result,
-                    // The work has panicked, and the scope passes that on.
-                    Err(RecvTimeoutError::Disconnected) => return Err(Error::Cancelled),
-                    Err(RecvTimeoutError::Timeout) if cancelled.load(Relaxed) => {}
-                    Err(RecvTimeoutError::Timeout) => {
-                        let now = Progress { done: done.load(Relaxed), total: total.load(Relaxed) };
-                        cancelled.store(tick(now).is_break(), Relaxed);
-                    }
-                }
+        let job: Box<dyn FnOnce() + Send + '_> =
+            Box::new(move || drop(finished.send(catch_unwind(AssertUnwindSafe(work)))));
+        // A scope would wait as a worker of this thread's own pool, if it is in one. In a forked child
+        // that pool's locks may be held for ever.
+        // SAFETY: nothing below returns or unwinds before the job has sent its outcome, by which time
+        // it has dropped all that it borrows.
+        self.threads.spawn(unsafe {
+            std::mem::transmute::<Box<dyn FnOnce() + Send + '_>, Box<dyn FnOnce() + Send>>(job)
+        });
+        let mut ticked = Ok(ControlFlow::Continue(()));
+        let ended = loop {
+            if let Ok(ended) = outcome.recv_timeout(TICK) {
+                break ended;
+            } else if !cancelled.load(Relaxed) {
+                let now = Progress { done: done.load(Relaxed), total: total.load(Relaxed) };
+                ticked = catch_unwind(AssertUnwindSafe(|| tick(now)));
+                cancelled.store(!matches!(ticked, Ok(ControlFlow::Continue(()))), Relaxed);
             }
-        })
+        };
+        match ticked.and(ended).unwrap_or_else(|panic| resume_unwind(panic)) {
+            // On its way up, a cancellation may have been taken for another fault.
+            Err(_) if cancelled.load(Relaxed) => Err(Error::Cancelled),
+            result => result,
+        }
     }
 }
 
@@ -183,6 +191,22 @@ mod tests {
         let state = Arc::downgrade(&watcher.state);
         drop(watcher);
         assert_eq!(state.strong_count(), 0);
+    }
+
+    #[test]
+    fn a_panic_on_either_side_comes_only_after_the_work_has_ended() {
+        let (mut watcher, mut has_ended) = (Watcher::new().unwrap(), false);
+        let work = || {
+            while checkpoint().is_ok() {
+                thread::yield_now();
+            }
+            has_ended = true;
+            Ok(())
+        };
+        assert!(catch_unwind(AssertUnwindSafe(|| watcher.run(work, |_| panic!("tick")))).is_err());
+        assert!(has_ended);
+        let run = || watcher.run::<()>(|| panic!("work"), |_| ControlFlow::Continue(()));
+        assert!(catch_unwind(AssertUnwindSafe(run)).is_err());
     }
 
     #[test]

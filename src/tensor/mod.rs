@@ -127,21 +127,23 @@ impl Tensor {
             if stored.contents.arrays.values().all(|array| array.in_memory().is_some()))
     }
 
-    /// Whether making it dense or storing it anew takes a fraction of a second at worst. A program
+    /// Whether making it dense or storing it anew goes through only a few million elements. A program
     /// can then do without a [`Watcher`](crate::Watcher), whose threads take 0.05 ms to wake.
     pub fn is_quick(&self) -> bool {
-        const MOST_SHOWN: u128 = 1 << 25;
-        /// A view may have to search all the stored elements, or inflate them.
-        const MOST_IN_MEMORY: u128 = 1 << 27;
-        const MOST_IN_A_FILE: u128 = 1 << 21;
-        let most = if self.is_in_memory() { MOST_IN_MEMORY } else { MOST_IN_A_FILE };
-        let has_few = match &*self.origin {
-            Origin::Stored(Stored { contents, .. }) => {
-                contents.arrays.values().map(|array| u128::from(array.len())).sum::<u128>() <= most
-            }
+        const FEW: u128 = 1 << 22;
+        let reads_few = match &*self.origin {
             Origin::Quantized(pending) => pending.input.is_quick(),
+            Origin::Stored(Stored { contents, storage, .. }) => {
+                let takes_rows = contents.descriptor.format == Some("CSR")
+                    && storage.structure.is_none()
+                    && self.steps.iter().all(|step| matches!(step, Step::Take(0, _)));
+                // Any other view may have to search all the stored elements, or inflate them.
+                self.is_in_memory() && (takes_rows || !storage.is_sparse())
+                    || contents.arrays.values().map(|it| u128::from(it.len())).sum::<u128>() <= FEW
+            }
         };
-        has_few && count(&self.shape) <= MOST_SHOWN
+        // An empty matrix still has a pointer for each row.
+        reads_few && count(self.shape.iter().map(|&extent| extent.max(1))) <= FEW
     }
 
     /// The descriptor of the stored tensor, before any operation.

@@ -4,15 +4,23 @@
 //! describes that, so on a grid each code would need operands of its own. The view keeps a list
 //! instead. Columns `1..5` have the groups `[0, 2, 0, 1]`, which are renumbered in the order in which
 //! they first occur: `[0, 1, 0, 2]`, with the operands of the view's columns 0, 1 and 3.
+//!
+//! A view that cuts blocks into small parts has the same trouble. From column 1 on, groups of 128 leave
+//! blocks of 1, so a large tensor gets a list then too.
 
 use std::collections::HashMap;
 
+use num_integer::gcd;
+
 use super::{Origin, Tensor};
 use crate::{
-    Dense, Device, Result,
-    layout::{IndexList, Layout, Step, count},
+    Dense, Device, Operand, Result,
+    layout::{IndexList, Layout, Step, bytes, count, grid_shape},
     plan::Gather,
 };
+
+/// Other readers are likelier to know blocks than lists, so a list must save this much at least.
+const LEAST_SAVED_BYTES: u128 = 64 << 10;
 
 /// The groups along one axis of a view.
 pub(crate) struct Regrouped {
@@ -30,10 +38,40 @@ impl Tensor {
         is_stored && self.is_quantized() && self.descriptor().groups.is_some()
     }
 
-    /// The view's list of groups, if one of its axes runs along the stored list and nothing else.
+    /// The view's list of groups, if it is stored with one, or is much smaller with one.
     pub(crate) fn regrouped(&self) -> Option<Regrouped> {
-        let stored = Some(self.stored()).filter(|_| self.has_listed_groups())?;
-        let (dim, list) = stored.storage.operands().find_map(|operand| operand.listed.clone())?;
+        let (Origin::Stored(stored), true) = (&*self.origin, self.is_quantized()) else {
+            return None;
+        };
+        let (storage, shape) = (&stored.storage, self.shape());
+        if let Some((dim, list)) = storage.operands().find_map(|operand| operand.listed.clone()) {
+            return self.groups_along(dim, |place| list.indices()[place as usize]);
+        }
+        let formula = self.formula().ok()?.filter(|_| !storage.is_sparse())?;
+        // The bytes of all operands, on their grids or with so many elements along one axis.
+        let size = |listed: Option<&Regrouped>| -> u128 {
+            let one = |(_, operand): (_, &Operand)| {
+                let mut grid = grid_shape(shape, operand.block.as_deref()?);
+                listed.into_iter().for_each(|found| grid[found.axis] = found.firsts.len() as u64);
+                Some(bytes(&grid, operand.dtype))
+            };
+            formula.operands().filter_map(one).fold(0, u128::saturating_add)
+        };
+        let enough = LEAST_SAVED_BYTES.max(bytes(shape, self.element_type()) / 4);
+        let most = size(None).checked_sub(enough)?;
+        let by_blocks = |dim: usize| {
+            let groups = storage.operands().map(|operand| operand.group[dim]);
+            let side = groups.filter(|&side| side < storage.shape[dim]).reduce(gcd)?;
+            let found = self.groups_along(dim, |place| place / side)?;
+            Some((size(Some(&found)).saturating_add(size_of_val(&found.groups[..]) as u128), found))
+        };
+        let (size, best) = (0..storage.shape.len()).filter_map(by_blocks).min_by_key(|it| it.0)?;
+        (size <= most).then_some(best)
+    }
+
+    /// The groups of the axis that runs along stored dimension `dim` and nothing else, if one does.
+    /// `group_of` gives that of each stored coordinate.
+    fn groups_along(&self, dim: usize, group_of: impl Fn(u64) -> u64) -> Option<Regrouped> {
         let (descriptor, shape) = (self.descriptor(), self.shape());
         let viewed = |is_kept: &dyn Fn(usize) -> bool| {
             let extents = descriptor.storage_shape.iter().enumerate();
@@ -50,7 +88,7 @@ impl Tensor {
         }
         let (along, across) = (viewed(&|k| k == dim), viewed(&|k| k != dim));
         let [axis] = moving(&along)[..] else { return None };
-        if moving(&across).contains(&axis) || shape[axis] > list.len() {
+        if moving(&across).contains(&axis) || shape[axis] > descriptor.storage_shape[dim] {
             return None;
         }
         let len = shape[axis] as usize;
@@ -59,7 +97,7 @@ impl Tensor {
         let (mut numbers, mut firsts) = (HashMap::new(), Vec::new());
         let places = along.to_stored(coordinates, len).swap_remove(dim);
         let groups = places.into_iter().zip(0..).map(|(place, coordinate)| {
-            *numbers.entry(list.indices()[place as usize]).or_insert_with(|| {
+            *numbers.entry(group_of(place)).or_insert_with(|| {
                 firsts.push(coordinate);
                 firsts.len() as u32 - 1
             })

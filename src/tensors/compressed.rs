@@ -172,7 +172,10 @@ struct Layer<'a, 'b> {
     name: &'a str,
     writer: &'a mut Writer<'b>,
     shape: [u64; 2],
-    codes: Gather,
+    dtype: DType,
+    codes: Buffer,
+    /// Whether the codes are half of what their table has, so that each scale must be doubled.
+    is_halved: bool,
     formula: Formula<Gather>,
     /// The largest block in which no operand changes.
     grain: [u64; 2],
@@ -189,28 +192,56 @@ impl<'a, 'b> Layer<'a, 'b> {
         let grain = grains.fold(shape.to_vec(), |all, own| {
             crate::values::dequantize::common_group(&all, &own, &shape)
         });
-        let why = match () {
-            () if formula.get(Role::Offsets).is_some() => "it has offsets",
-            () if formula.table(Role::Codes).is_some() => "its codes go through a table",
-            () if formula.get(Role::Scales).is_none() => "it has no scales",
-            () if tensor.has_listed_groups() && grain[1] == 1 => "its columns are in act-order",
-            () => {
-                return Ok(Self {
-                    name,
-                    writer,
-                    shape,
-                    codes,
-                    formula,
-                    grain: [grain[0], grain[1]],
-                });
+        let refusal = match () {
+            () if formula.get(Role::Offsets).is_some() => Some("it has offsets"),
+            () if formula.get(Role::Scales).is_none() => Some("it has no scales"),
+            () if tensor.has_listed_groups() && grain[1] == 1 => {
+                Some("its columns are in act-order")
             }
+            () => None,
         };
-        Err(inexact(why))
+        refusal.map_or(Ok(()), |why| Err(inexact(why)))?;
+        let (dtype, codes, grain) = (codes.dtype(), cpu::to_buffer(&codes)?, [grain[0], grain[1]]);
+        Self { name, writer, shape, dtype, codes, is_halved: false, formula, grain }.without_table()
+    }
+
+    /// The library has no tables, so the codes become their entries, if some type of its holds those.
+    fn without_table(self) -> Result<Self> {
+        let Some(table) = self.formula.table(Role::Codes) else { return Ok(self) };
+        // GGUF has floats of 4 bits doubled, and their scales halved.
+        let may_be_floats = self.formula.operands().count() == 1
+            && self.formula.table(Role::Scales).is_some()
+            && self.doubled_scales()?.is_some();
+        let floats = may_be_floats.then_some((DType::F4E2M1, 0.5));
+        let integers = [DType::I2, DType::I4, DType::I8].map(|dtype| (dtype, 1.0));
+        let len = (self.shape[0] * self.shape[1]) as usize;
+        let recoded = |(dtype, factor): (DType, f32)| {
+            Some((dtype, entries((self.dtype, &self.codes, len), table, factor, dtype)?))
+        };
+        let found = floats.into_iter().chain(integers).find_map(recoded);
+        let (dtype, codes) = found
+            .ok_or_else(|| inexact("its codes go through a table, and not to small integers"))?;
+        Ok(Self { dtype, codes, is_halved: dtype == DType::F4E2M1, ..self })
+    }
+
+    /// Twice the entries of the scales' table, as those of MXFP4 or else of NVFP4, with their group.
+    fn doubled_scales(&self) -> Result<Option<(u64, Buffer)>> {
+        let table = self.formula.table(Role::Scales).unwrap_or_default();
+        for (size, dtype) in [(32, DType::F8E8M0), (16, DType::F8E4M3)] {
+            if self.row_groups().0[1].is_multiple_of(size)
+                && let Some((stored, scales)) = self.grid(Role::Scales, &[1, size])?
+                && let len = (self.shape[0] * self.shape[1] / size) as usize
+                && let Some(doubled) = entries((stored, &scales, len), table, 2.0, dtype)
+            {
+                return Ok(Some((size, doubled)));
+            }
+        }
+        Ok(None)
     }
 
     /// Writes the parts, and gives their scheme.
     fn write(self) -> Result<Value> {
-        match self.codes.dtype() {
+        match self.dtype {
             DType::F4E2M1 | DType::F8E4M3 if self.formula.get(Role::Zeros).is_some() => {
                 Err(inexact("its float codes have zeros"))
             }
@@ -258,7 +289,7 @@ impl<'a, 'b> Layer<'a, 'b> {
 
     /// The rows of `codes`, padded to whole units.
     fn add_packed(&mut self, codes: Buffer, unit: Unit, dtype: DType) -> Result<()> {
-        let (rows, packing) = Dense::new(self.shape, self.codes.dtype(), codes).to_packed(unit)?;
+        let (rows, packing) = Dense::new(self.shape, self.dtype, codes).to_packed(unit)?;
         self.add("_packed", dtype, &packing.shape, &rows)
     }
 
@@ -272,7 +303,7 @@ impl<'a, 'b> Layer<'a, 'b> {
 
     /// Codes and zeros are stored with half their range added, so a signed one has its top bit turned.
     fn integers(mut self) -> Result<Value> {
-        let ((block, mut weights), dtype) = (self.row_groups(), self.codes.dtype());
+        let ((block, mut weights), dtype) = (self.row_groups(), self.dtype);
         // A short row is likely one of the groups that other layers have, whose scheme it then shares.
         if block[1] <= LONGEST_USUAL_GROUP {
             weights = json!({"strategy": "group", "group_size": block[1]});
@@ -300,7 +331,7 @@ impl<'a, 'b> Layer<'a, 'b> {
             is_symmetric &= zero == half as f32;
         }
         let top_bits = bits::repeat(turn, width) as u8;
-        let codes = Vec::from_iter(cpu::to_buffer(&self.codes)?.iter().map(|byte| byte ^ top_bits));
+        let codes = Vec::from_iter(self.codes.iter().map(|byte| byte ^ top_bits));
         self.add_packed(codes.into(), Unit::U32, DType::I32)?;
         self.add_scales(&block, &grid)?;
         if !is_symmetric {
@@ -324,7 +355,7 @@ impl<'a, 'b> Layer<'a, 'b> {
         };
         let grid =
             if weights["strategy"] == "tensor" { vec![1] } else { grid_shape(&self.shape, &block) };
-        self.add("", DType::F8E4M3, &self.shape.clone(), &cpu::to_buffer(&self.codes)?)?;
+        self.add("", DType::F8E4M3, &self.shape.clone(), &self.codes.clone())?;
         self.add_scales(&block, &grid).map(|()| scheme("float-quantized", "float", 8, weights))
     }
 
@@ -332,7 +363,9 @@ impl<'a, 'b> Layer<'a, 'b> {
     fn floats_of_4_bits(mut self) -> Result<Value> {
         let is_alone = self.formula.operands().count() == 1;
         let scales = self.formula.get(Role::Scales).map(Gather::dtype);
+        let doubled = if self.is_halved { self.doubled_scales()? } else { None };
         let (size, global) = match (scales, self.formula.table(Role::Scales)) {
+            _ if let Some((size, _)) = doubled => (size, (size == 16).then_some(1.0)),
             (Some(DType::F8E8M0), _) if is_alone => (32, None),
             (Some(DType::F8E4M3), _) if is_alone => (16, Some(1.0)),
             (Some(DType::U8), Some(table)) if is_alone && let Some(global) = divisor_of(table) => {
@@ -353,8 +386,11 @@ impl<'a, 'b> Layer<'a, 'b> {
                 "floats of 4 bits need whole groups of {size} along each row"
             )));
         }
-        self.add_packed(cpu::to_buffer(&self.codes)?, Unit::U8, DType::U8)?;
-        let (_, scales) = self.grid(Role::Scales, &block)?.expect("a layer has scales");
+        self.add_packed(self.codes.clone(), Unit::U8, DType::U8)?;
+        let scales = match doubled {
+            Some((_, scales)) => scales,
+            None => self.grid(Role::Scales, &block)?.expect("a layer has scales").1,
+        };
         let (format, strategy, dtype, torch_type) = match global {
             Some(_) => {
                 ("nvfp4-pack-quantized", "tensor_group", DType::F8E4M3, "torch.float8_e4m3fn")
@@ -372,6 +408,25 @@ impl<'a, 'b> Layer<'a, 'b> {
             json!({"strategy": strategy, "group_size": size, "scale_dtype": torch_type}),
         ))
     }
+}
+
+/// The entry of `table` for each of so many codes, times `factor`, as elements of `to`. `None` unless
+/// that type holds them all exactly.
+fn entries(
+    (from, codes, len): (DType, &[u8], usize),
+    table: &[f32],
+    factor: f32,
+    to: DType,
+) -> Option<Buffer> {
+    let find = |entry: &f32| {
+        (0..1 << to.bits()).find(|&bits| to.single(bits).to_bits() == (entry * factor).to_bits())
+    };
+    let (found, mut out) = (Vec::from_iter(table.iter().map(find)), vec![0_u8; to.bytes(len)]);
+    for place in 0..len {
+        let code = bits::get(codes, from.bits(), place) as usize;
+        bits::set(&mut out, to.bits(), place, (*found.get(code)?)?);
+    }
+    Some(out.into())
 }
 
 /// The number that `table` has each `float8_e4m3` divided by. It lies beside the reciprocal of the

@@ -55,6 +55,18 @@ fn the_named_packings() -> Result<()> {
 }
 
 #[test]
+fn the_packing_that_the_architecture_page_makes_up() -> Result<()> {
+    const MEMBERS: &[Member] = &[
+        Member::new(Role::Codes, DType::I3, &[Field::new(3, 0, &[(8, 3)])]).with_bias(-4),
+        Member::new(Role::Scales, DType::F16, &[Field::new(16, 24, &[(2, 16)])]),
+    ];
+    assert_packing(&Record { elements: 8, bytes: 7, members: MEMBERS }, |record, k| {
+        let code = u32::from_le_bytes([record[0], record[1], record[2], 0]) >> (3 * k) & 7;
+        (code as f32 - 4.0) * half(record, 3 + k / 4 * 2)
+    })
+}
+
+#[test]
 fn a_callers_own_packing_with_a_table_and_nested_scales() -> Result<()> {
     const TABLE: [f32; 8] = [-4.0, -2.5, -1.0, 0.0, 0.5, 1.0, 2.0, 3.5];
     const MEMBERS: &[Member] = &[

@@ -215,8 +215,8 @@ fn long_runs_of_rows_come_whole_from_a_compressed_file() -> Result<()> {
 #[test]
 fn a_result_is_quick_if_little_is_stored_and_shown() -> Result<()> {
     let (matrix, _) = large_matrix()?;
-    let repeated = matrix.expand([100, 1100, 4099])?;
-    assert!(matrix.is_quick() && repeated.slice([..1])?.is_quick() && !repeated.is_quick());
-    assert!(!repeated.quantize(Scheme::new(Codes::Q4S))?.slice([..1])?.is_quick());
+    assert!(matrix.take(0, [5, 1])?.is_quick() && !matrix.is_quick());
+    assert!(!matrix.quantize(Scheme::new(Codes::Q4S))?.slice([..1])?.is_quick());
+    assert!(!Tensor::from_ndarray(Array2::<f32>::zeros((0, 1 << 28)))?.is_quick());
     Ok(())
 }

@@ -89,6 +89,43 @@ def test_random_blocks_are_exact_under_views(cli, device, name):
     assert_bits(cli.load("a.gguf", device, "--slice", "1:5", "--permute", "1,0"), expected[1:5].T)
     view = "--slice", "::-2,37:700", "--take", "1:9,600,9", "--reshape", "-1"
     assert_bits(cli.load("a.gguf", device, *view), expected[::-2, 37:700][:, [9, 600, 9]].ravel())
+    random = np.random.default_rng(BLOCKS.index(name))
+    cuts = [slice(random.integers(n // 2), None, random.integers(1, 4)) for n in expected.shape]
+    view = "--slice", ",".join(f"{cut.start}::{cut.step}" for cut in cuts), "--flip", "1"
+    assert_bits(cli.load("a.gguf", device, *view), expected[*cuts][:, ::-1])
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+def test_a_cut_through_all_groups_stays_about_as_large(cli, name):
+    data = random_blocks(name, 128, 1024)
+    write("a.gguf", {"w": (data, name)})
+    picks = np.random.default_rng(0).permutation(1024)
+    for output, view, columns in [
+        ("a.safetensors", ["--slice", ":,1:"], slice(1, None)),
+        ("a.h5", ["--take", "1:" + ",".join(map(str, picks))], picks),
+    ]:
+        cli("convert", "a.gguf", output, *view)
+        assert_bits(cli.load(output), values(data, name)[:, columns])
+        assert Path(output).stat().st_size < 2 * data.size
+
+
+@pytest.mark.parametrize(
+    ("name", "packed", "growth"),
+    [("MXFP4", "mxfp4", 1), ("NVFP4", "nvfp4", 1), ("IQ4_NL", "", 2), ("TQ2_0", "", 2)],
+)
+def test_codes_with_a_table_go_to_compressed_tensors(cli, name, packed, growth):
+    data = random_blocks(name, 64)
+    if name == "NVFP4":
+        data.reshape(-1, 36)[:, :4] &= 0x7F  # No quantizer sets the top bit of a scale.
+    write("a.gguf", {"a.weight": (data, name)})
+    convert = "convert", "a.gguf", "out/", "--packing", "compressed-tensors"
+    cli(*convert)
+    assert_bits(cli.load("out"), values(data, name))
+    config = json.loads(Path("out/config.json").read_text())["quantization_config"]
+    assert config["format"] == f"{packed}-pack-quantized".strip("-")
+    assert Path("out/model.safetensors").stat().st_size < 1.05 * growth * data.size
+    cli(*convert, "--slice", "3:,8:200")
+    assert_bits(cli.load("out"), values(data, name)[3:, 8:200])
 
 
 @pytest.mark.parametrize("container", ["safetensors", "h5", "zarr", "npz"])

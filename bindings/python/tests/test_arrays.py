@@ -141,6 +141,15 @@ def test_a_type_that_only_shares_a_name_with_ours_is_refused():
         bsp.from_array(np.zeros(2, ml_dtypes.float8_e4m3))
 
 
+def test_a_producer_from_before_dlpack_had_versions():
+    values = np.arange(6.0).reshape(2, 3)
+    producer = SimpleNamespace(
+        __dlpack__=lambda stream=None: values.__dlpack__(stream=stream),
+        __dlpack_device__=values.__dlpack_device__,
+    )
+    assert np.array_equal(bsp.from_array(producer).to_numpy(), values)
+
+
 def test_any_producer_of_dlpack_is_shared():
     values = np.arange(24.0).reshape(4, 6)
     for view in (values, values.T, values[::-1, 1::2]):

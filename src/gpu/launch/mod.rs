@@ -51,7 +51,6 @@ pub(super) struct Launch {
     preparations: Vec<(Launch, Handle)>,
     pub placement: Placement,
     bits: u64,
-
     pub fixed: Fixed,
     work: Work,
 }

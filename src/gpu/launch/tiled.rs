@@ -1,4 +1,8 @@
 //! The arguments of the kernels that work in tiles: the scatter and the transpose.
+//!
+//! A cube builds one tile, and gets a unit for each 8 words of it: 128 units for a tile of 1,024 words.
+//! `choice::tiling` has decided the tiles' shape. What is decided here depends on the buffer, such as
+//! whether each row of a tile starts at a whole vector of the output.
 
 use binsparse_kernels::{
     CUBE_UNITS,

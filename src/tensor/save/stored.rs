@@ -40,7 +40,7 @@ impl Tensor {
         let has_form = stored.iso || stored.structure.is_some() || stored.fill.is_some();
         let has_rows = stored.transpose.is_none() && stored.storage_shape == stored.shape;
         let streams = match &options.format {
-            _ if self.has_listed_groups() => false,
+            _ if self.has_listed_groups() || self.regrouped().is_some() => false,
             Some(format) => {
                 let layout = format.for_shape(self.shape())?;
                 let is_rows = layout.transpose.is_none() && layout.storage_shape == layout.shape;

@@ -1,6 +1,5 @@
 """From the core to the sparse arrays of SciPy and PyData/Sparse."""
 
-
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 

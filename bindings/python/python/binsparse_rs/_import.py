@@ -1,6 +1,7 @@
 """From other libraries' arrays to the core, which shares their memory."""
 
 import sys
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -51,7 +52,16 @@ def to_handle(x: Any) -> _core.Handle | _core.DeviceHandle:
                 return _from_dlpack(x)
         x = x.cpu()
     if hasattr(x, "__dlpack__"):
-        return _from_dlpack(x)
+        try:
+            return _from_dlpack(x)
+        except TypeError:
+            # Before DLPack 1.0, a producer takes no keyword but the stream.
+            return _from_dlpack(
+                SimpleNamespace(
+                    __dlpack__=lambda stream=None, **_: x.__dlpack__(stream=stream),
+                    __dlpack_device__=x.__dlpack_device__,
+                )
+            )
     known = "NumPy, SciPy, PyData/Sparse, PyTorch or DLPack"
     raise TypeError(f"expected an array of {known}, not {type(x).__name__}")
 
