@@ -45,7 +45,7 @@ def into_fresh_memory(load: Callable[[], object]) -> float:
         models.clear()
         bsp.empty_cache()
         torch.cuda.empty_cache()
-        # The driver goes on working on freed memory, and copies to the device are slower meanwhile.
+        # Right after gigabytes are freed, copies to the device lose about 2 ms for each.
         time.sleep(0.2)
 
     return timed(lambda: models.append(load()), prepare=free)
