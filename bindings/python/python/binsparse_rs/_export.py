@@ -140,7 +140,7 @@ def to_scipy(handle: Handle, format: str | None, copy: bool) -> Any:
         )
     encoded.check_zero_fill("SciPy cannot hold the fill {}; use `to_sparse()`")
     indices, values = encoded.arrays(layout, copy)
-    # `copy.copy` would take a tenth of a minibatch's time.
+    # This is `copy.copy` without its detour through the pickling protocol.
     model = _without_arrays(layout, shape)
     array = object.__new__(type(model))
     vars(array).update(vars(model))
