@@ -21,17 +21,19 @@ import scipy.sparse
 Work = Callable[[], Any]
 Job = tuple[str, Work, Work]
 SHAPE, DENSITY = (30_000, 19_998), 0.05
+TURNS, TURN_SECONDS = 7, 0.15
 random = np.random.default_rng(0)
 
 
-def timed(work: Work) -> float:
-    """The median time in ms, over about a second."""
-    times: list[float] = []
-    while len(times) < 3 or sum(times) < 1e3:
-        start = time.perf_counter()
-        work()
-        times.append((time.perf_counter() - start) * 1e3)
-    return median(times)
+def timed(*works: Work) -> list[float]:
+    """The median times in ms. They take turns, so that a slow spell of the machine strikes each."""
+    times: list[list[float]] = [[] for _ in works]
+    for work, own in list(zip(works, times, strict=True)) * TURNS:
+        end = time.perf_counter() + TURN_SECONDS
+        while (start := time.perf_counter()) < end:
+            work()
+            own.append((time.perf_counter() - start) * 1e3)
+    return [median(own) for own in times]
 
 
 def counts(shape: tuple[int, int], density: float) -> Any:
@@ -122,7 +124,7 @@ def total(batches: Callable[[], Any]) -> int:
 
 
 def epochs(path: Path, collection: Path) -> Iterator[Job]:
-    """Both read the store that annbatch has written, and shuffle about as many rows together."""
+    """Both read the store that annbatch has written, in runs and buffers of about as many rows."""
     import annbatch
     import zarr
 
@@ -131,7 +133,7 @@ def epochs(path: Path, collection: Path) -> Iterator[Job]:
         annbatch.DatasetCollection(collection).add_adatas([path])
     store = zarr.open_group(collection, mode="r")
     name = f"{next(iter(store.group_keys()))}/X"
-    settings = {"chunk_size": 128, "preload_nchunks": 64, "preload_to_gpu": False, "to": None}
+    settings = {"chunk_size": 256, "preload_nchunks": 32, "preload_to_gpu": False, "to": None}
     loader = annbatch.Loader(batch_size=1024, shuffle=True, **settings)
     loader.add_datasets([anndata.io.sparse_dataset(store[name])])
     ours = partial(bsp.open(collection, name).batches, 1024, shuffle=True, buffer=64 << 20)
@@ -165,7 +167,7 @@ def main(folder: Path, filters: list[str]) -> None:
         found, expected = ours(), theirs()
         found = found.to_scipy() if isinstance(found, bsp.Tensor) else found
         assert np.sum(found != expected) == 0, name
-        own, peer = timed(ours), timed(theirs)
+        own, peer = timed(ours, theirs)
         print(f"{name:44} ours {own:8.2f}  peer {peer:8.2f} {peer / own:5.2f}x", flush=True)
 
 

@@ -99,6 +99,11 @@ fn user_key(text: &str) -> Result<(String, String), &'static str> {
     Ok((name.into(), json.into()))
 }
 
+/// Whether a file could not be opened as one tensor because it has several.
+fn has_many(error: &Error) -> bool {
+    matches!(error, Error::Invalid(faults) if faults.iter().any(|fault| fault.groups().len() > 1))
+}
+
 impl Convert {
     pub fn run(&self) -> Result<()> {
         let has_groups =
@@ -122,7 +127,14 @@ impl Convert {
         let names_one = options.group.is_some() || self.input.location.group.is_some();
         terminal::with_progress("converting", || {
             let tensor = if names_one || !options.holds_many(&self.output) {
-                self.open(shared_group.is_some())?
+                self.open(shared_group.is_some()).inspect_err(|error| {
+                    if !names_one && has_many(error) {
+                        terminal::message(
+                            "note: the output holds one tensor; all of a file's go into \
+                             .safetensors, .gguf, .h5, .zarr or .npz",
+                        );
+                    }
+                })?
             } else {
                 let all = self.input.open_all()?;
                 let Some(tensor) = unnamed(&all).filter(|_| all.metadata().is_empty()) else {

@@ -11,7 +11,11 @@ use num_integer::gcd;
 use crate::{
     Buffer, Result,
     format::bits,
-    system::{memory, recycle::Block},
+    system::{
+        memory,
+        recycle::Block,
+        simd::{LINE_BYTES, prefetch},
+    },
 };
 
 /// Packed elements are shifted or collected in a buffer on the stack of this many bytes.
@@ -145,6 +149,13 @@ impl<'a> SharedOutput<'a> {
     fn place(&self, at: usize, len: usize) -> *mut u8 {
         assert!(at <= self.len && len <= self.len - at);
         self.start.wrapping_add(at)
+    }
+
+    /// Starts to fetch the memory of `len` elements from `first` on, which are soon to be written.
+    #[inline(always)]
+    pub fn prefetch(&self, first: usize, len: usize) {
+        let lines = (0..len * self.bits / 8 + LINE_BYTES).step_by(LINE_BYTES);
+        lines.for_each(|byte| prefetch(self.start, first * self.bits / 8 + byte));
     }
 
     /// Whether elements are whole bytes, at addresses that suit their type.

@@ -19,6 +19,8 @@ const LEAST_SIDE: u64 = 8;
 const PART: u64 = 1 << 17;
 /// A side of a square spans eight memory lines, so that the processor fetches the next ones early.
 const SIDE_BITS: u64 = 4096;
+/// The processor does not foresee writes that are a whole row apart, so they are announced.
+const ROWS_AHEAD: usize = 4;
 /// The buffer's columns have a memory line between them. A power of two apart, they would compete for
 /// the same few places in the cache.
 const GAP_BITS: usize = 512;
@@ -75,6 +77,9 @@ impl Squares {
             for row in 0..height {
                 let from = if is_flipped { height - 1 - row } else { row };
                 let to = to + row * pitches[down] as usize;
+                if row + ROWS_AHEAD < height {
+                    output.prefetch(to + ROWS_AHEAD * pitches[down] as usize, width);
+                }
                 // SAFETY: squares do not overlap, and the caller has the view's place to itself.
                 unsafe { output.copy_strided(columns, from, pitch as isize, to, width) };
             }

@@ -64,6 +64,14 @@ fn the_example_of_digits() -> Result<()> {
 }
 
 #[test]
+fn the_example_of_runs() -> Result<()> {
+    let counting = Tensor::from_ndarray(ndarray::Array1::from_iter(0..20_u32))?.reshape([2, 10])?;
+    let cut = counting.to_gpu(&Gpu::new()?)?.slice([0..2, 0..6])?.to_dense()?;
+    assert_eq!(bytemuck::pod_collect_to_vec::<u8, u32>(&cut.values)[4..8], [4, 5, 10, 11]);
+    Ok(())
+}
+
+#[test]
 fn the_example_of_a_transpose() -> Result<()> {
     let letters = ndarray::Array2::from_shape_vec((4, 4), b"abcdefghijklmnop".to_vec()).unwrap();
     let turned = Tensor::from_ndarray(letters)?.permute([1, 0])?;

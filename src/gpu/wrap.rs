@@ -7,7 +7,7 @@ use super::{
     array::{DeviceArray, padded},
 };
 use crate::{
-    DType, Error, Formula, Grid, Integer, Packing, Result, Strided, Unit,
+    DType, Detail, Error, Formula, Grid, Integer, Packing, Result, Strided, Unit,
     layout::{bytes, to_shape},
 };
 
@@ -48,7 +48,8 @@ impl GpuTensor {
             let held = handle.size_in_used();
             return Err(Error::request(format!(
                 "{dtype} of shape {shape:?} needs {needed} bytes, and the buffer has {held}"
-            )));
+            ))
+            .with(Detail::Space { needed, available: Some(held.into()) }));
         };
         gpu.admit(&handle)?;
         Ok(Self::single(

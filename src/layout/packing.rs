@@ -4,7 +4,7 @@
 //! 4-bit codes are 3 x 16 codes, and a pitch of 3 words is a stride of 24 codes.
 
 use crate::{
-    DType, Descriptor, Error, Result,
+    DType, Descriptor, Detail, Error, Result,
     layout::{Layout, Step, Strided, count, row_major, whole},
 };
 
@@ -97,7 +97,8 @@ impl Packing {
         let Some(axis) = found.filter(|_| offset.is_multiple_of(factor)) else {
             return Err(Error::request(format!(
                 "shape {shape:?} with strides {strides:?} and offset {offset} does not lie in whole units of {factor} elements"
-            )));
+            ))
+            .with(Detail::Shape { shape: shape.clone() }));
         };
         let mut physical = shape.clone();
         physical[axis] = shape[axis].div_ceil(factor);
@@ -155,7 +156,8 @@ impl Packing {
         let refuse = |why: String| {
             Err(Error::request(format!(
                 "cannot wrap a buffer of shape {shape:?} and strides {strides:?}: {why}"
-            )))
+            ))
+            .with(Detail::Shape { shape: shape.clone() }))
         };
         if strides.len() != rank || *axis >= rank || rank > Descriptor::MAX_RANK {
             return refuse(format!(

@@ -68,6 +68,16 @@ pub(crate) fn out_of_range(what: &str, number: Number, dtype: DType) -> Error {
         .with(Detail::Value { value: number, dtype })
 }
 
+/// So many elements that `write` fills. Only packed ones may leave some bits as they are.
+fn new_batch(
+    dtype: DType,
+    len: usize,
+    write: impl FnOnce(&mut [u8]) -> Result<()>,
+) -> Result<Buffer> {
+    let build = if dtype.is_packed() { Buffer::build } else { Buffer::overwrite };
+    build(dtype.bytes(len) as u64, "a batch of values", write)
+}
+
 impl Layer<'_> {
     fn symmetry(&self) -> Symmetry {
         let structure = self.gather.storage.structure.as_ref().filter(|_| self.mirrored);
@@ -119,8 +129,7 @@ impl Layer<'_> {
         if !dequantizes && casts.is_empty() {
             return self.elements(batch);
         }
-        let bytes = self.gather.dtype().bytes(batch.elements());
-        Buffer::build(bytes as u64, "a batch of values", |out| self.convert_into(batch, out))
+        new_batch(self.gather.dtype(), batch.elements(), |out| self.convert_into(batch, out))
     }
 
     /// Like [`values`](Self::values), where there is a formula or a cast. The last of those writes to
@@ -144,8 +153,7 @@ impl Layer<'_> {
             if step + 1 == types.len() {
                 return convert(out);
             }
-            (values, from) =
-                (Buffer::build(to.bytes(len) as u64, "a batch of values", convert)?, to);
+            (values, from) = (new_batch(to, len, convert)?, to);
         }
         Ok(())
     }

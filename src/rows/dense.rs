@@ -39,9 +39,10 @@ impl Rows<'_> {
             band.for_each_row(groups.collect(), |place, indices, values| {
                 let (start, len) = (((first + place) * columns) as usize, columns as usize);
                 if let Some(fill) = uncached_fill {
-                    // SAFETY: each row of the output has one place in the bands.
-                    let out = unsafe { output.room(start * width / 8, row_bytes as usize) };
-                    bits::with_bytes!(width, N => write_in_tiles::<N>(out, fill, indices, values));
+                    bits::with_bytes!(width, N => {
+                        // SAFETY: each row of the output has one place in the bands.
+                        write_in_tiles::<N>(unsafe { output.room(start, len) }, fill, indices, values);
+                    });
                     return Ok(());
                 }
                 // SAFETY: each row of the output has one place in the bands.
@@ -70,20 +71,22 @@ impl Rows<'_> {
 
 /// Writes a row with these rising `indices`, and the `fill` between them.
 fn write_in_tiles<const N: usize>(
-    out: &mut [MaybeUninit<[u8; 1]>],
+    out: &mut [MaybeUninit<[u8; N]>],
     fill: u128,
-    indices: &[u32],
+    mut indices: &[u32],
     values: &[u8],
 ) {
-    let mut entries = indices.iter().zip(values.as_chunks::<N>().0).peekable();
-
-    write_past_cache(out, |start, tile| {
-        bits::fill(tile, fill, 8 * N);
-        let (first, tile) = (start / N, tile.as_chunks_mut::<N>().0);
-        let end = first + tile.len();
-        while let Some((&column, value)) = entries.next_if(|&(&column, _)| (column as usize) < end)
-        {
-            tile[column as usize - first] = *value;
+    let mut values = values.as_chunks::<N>().0;
+    write_past_cache(out, |first, tile| {
+        match fill {
+            0 => tile.as_flattened_mut().fill(0),
+            _ => bits::fill(tile.as_flattened_mut(), fill, 8 * N),
         }
+        let mut placed = 0;
+        for (&column, value) in indices.iter().zip(values) {
+            let Some(element) = tile.get_mut(column as usize - first) else { break };
+            (*element, placed) = (*value, placed + 1);
+        }
+        (indices, values) = (&indices[placed..], &values[placed..]);
     });
 }

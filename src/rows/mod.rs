@@ -29,7 +29,7 @@ use crate::{
     Error, Result,
     layout::{Layout, Step},
     plan::Gather,
-    storage::{Compressed, Span},
+    storage::Compressed,
     system::{parallel, watch::checkpoint},
 };
 use piece::Piece;
@@ -259,10 +259,10 @@ impl Band<'_> {
         }
         self.for_each_span(groups, |positions, rows, spare| {
             let span = self.of.source.read(positions, true)?;
-            fetched_ahead(&span, rows).try_for_each(|Row { positions, place, .. }| {
-                let columns = span.fibre(positions, spare)?;
-                let values = &span.values[span.place(positions.start) * size..];
-                visit((*place).into(), columns, &values[..columns.len() * size])
+            rows.iter().enumerate().try_for_each(|(k, row)| {
+                rows.get(k + 1).inspect(|next| span.prefetch(&next.positions));
+                let (columns, values) = span.entries(&row.positions, spare)?;
+                visit(row.place.into(), columns, values)
             })
         })
     }
@@ -301,14 +301,6 @@ impl Band<'_> {
         let outcome = groups.try_for_each_init(|| (Piece::default(), spare()), one);
         outcome.map_err(|error| self.of.in_full(error))
     }
-}
-
-/// The `rows` of a span. As each is given, the next is on its way to the cache.
-fn fetched_ahead<'r>(span: &Span, rows: &'r [Row]) -> impl Iterator<Item = &'r Row> {
-    let mut later = rows.iter().skip(1);
-    rows.iter().inspect(move |_| {
-        later.next().into_iter().for_each(|next| span.prefetch(&next.positions));
-    })
 }
 
 #[cfg(test)]

@@ -1,8 +1,8 @@
 //! Rows that stay compressed. They are counted first, so that each is written straight to its place.
 
-use super::{Band, PIECE_ENTRIES, READ_COST, Row, fetched_ahead};
+use super::{Band, PIECE_ENTRIES, READ_COST, Row};
 use crate::{
-    Buffer, DType, Error, Result,
+    Buffer, DType, Result,
     cpu::SharedOutput,
     format::bits,
     storage::changed_meanwhile,
@@ -87,6 +87,9 @@ fn rising_order(columns: &[u32]) -> Vec<usize> {
     keys.into_iter().map(|key| key as u32 as usize).collect()
 }
 
+/// Where each row starts in a result, and that result's indices and values.
+type Output<'a> = (&'a [u64], &'a SharedOutput<'a>, &'a SharedOutput<'a>);
+
 impl Band<'_> {
     /// The rows as CSR.
     pub fn into_fibres(self) -> Result<Fibres> {
@@ -116,8 +119,11 @@ impl Band<'_> {
             .for_each(|(row, length)| by_place[row.place as usize] = length);
 
         let write = |pointers: &[u64], indices: &SharedOutput, values: &SharedOutput| {
-            if band.of.are_as_stored() {
-                return band.copy_as_stored(groups, pointers, indices, values);
+            let (source, output) = (band.of.source, (pointers, indices, values));
+            if band.of.are_as_stored() && !source.is_in_memory() {
+                return band.read_as_stored(groups, output);
+            } else if band.of.are_as_stored() && source.index_type().bits() == 32 {
+                return band.copy_as_stored(groups, output);
             }
             band.for_each_row(groups, |place, columns, bytes| {
                 let [start, end] = [place, place + 1].map(|k| pointers[k as usize] as usize);
@@ -143,53 +149,66 @@ impl Band<'_> {
         unsafe { Fibres::build(by_place, (1, dtype), write) }
     }
 
-    /// Writes rows that are as they are stored, each where the `pointers` say.
-    fn copy_as_stored<'r>(
-        &'r self,
-        mut groups: Vec<&'r [Row]>,
-        pointers: &[u64],
-        indices: &SharedOutput,
-        values: &SharedOutput,
+    /// Copies rows that are in memory just as the result has them.
+    fn copy_as_stored(
+        &self,
+        groups: Vec<&[Row]>,
+        (pointers, indices, values): Output,
+    ) -> Result<()> {
+        self.for_each_span(groups, |positions, rows, _| {
+            let span = self.of.source.read(positions, true)?;
+            rows.iter().enumerate().try_for_each(|(k, row)| {
+                let (start, len) =
+                    (pointers[row.place as usize] as usize, self.of.length(row) as usize);
+                let next = rows.get(k + 1).unwrap_or(row).positions.start;
+                bits::with_bytes!(values.bits, N => {
+                    // SAFETY: the pointers give each row a part of its own.
+                    let rooms = unsafe { (indices.room(start, len), values.room(start, len)) };
+                    span.copy_fibre::<N>((&row.positions, next), rooms.0, rooms.1)
+                })
+            })
+        })
+    }
+
+    /// The same from a file. A *run* is rows that follow each other both there and in the result, and
+    /// is read straight to its place.
+    fn read_as_stored(
+        &self,
+        pieces: Vec<&[Row]>,
+        (pointers, indices, values): Output,
     ) -> Result<()> {
         let (source, start) = (self.of.source, |row: &Row| pointers[row.place as usize] as usize);
         let goes_on = |[row, next]: &[Row; 2]| {
             (row.positions.end, row.place + 1) == (next.positions.start, next.place)
         };
-        // Only long runs are worth it, and every thread should still have several groups.
+        // Long runs get larger groups, of which every thread should still have several.
         let jumps = self.rows.array_windows().filter(|pair| !goes_on(pair)).count() as u64;
         let share =
             self.stored_entries() / (1 + jumps).max(8 * rayon::current_num_threads() as u64);
-        if !source.is_in_memory() && share > PIECE_ENTRIES {
-            groups = self.groups(RUN_ENTRIES.min(4 * share), 1, READ_COST);
-        }
+        let larger = || self.groups(RUN_ENTRIES.min(4 * share), 1, READ_COST);
+        let groups = if share > PIECE_ENTRIES { larger() } else { pieces };
         self.for_each_span(groups, |positions, rows, spare| {
-            let is_run = !source.is_in_memory() && rows.array_windows().all(goes_on);
-            let span = source.read(positions.clone(), !is_run)?;
-            // SAFETY: the pointers give each row a part of its own, here and below.
-            let mut put_indices = |row: &Row| unsafe {
-                let columns = span.fibre(&row.positions, spare)?;
-                indices.put(start(row), bytemuck::cast_slice(columns));
-                Ok::<_, Error>(())
-            };
-            if is_run {
-                rows.iter().try_for_each(put_indices)?;
-                // SAFETY: as above.
-                let out = unsafe { values.any_part(start(&rows[0]), span.place(positions.end)) };
-                return source.read_values_into(positions.start, out);
+            if rows.array_windows().all(goes_on) {
+                let (start, len) = (start(&rows[0]), (positions.end - positions.start) as usize);
+                // SAFETY: the pointers give each row a part of its own.
+                let out = unsafe { (indices.any_part(start, len), values.any_part(start, len)) };
+                let fibres = rows.iter().map(|row| &row.positions);
+                return source.read_run(
+                    positions.start,
+                    fibres,
+                    bytemuck::cast_slice_mut(out.0),
+                    out.1,
+                );
             }
-            fetched_ahead(&span, rows).try_for_each(|row| {
-                let (start, len) = (start(row), self.of.length(row) as usize);
-                if source.index_type().bits() != 32 {
-                    let own = &span.values[span.place(row.positions.start) * values.bits / 8..];
-                    // SAFETY: as above.
-                    unsafe { values.put(start, &own[..len * values.bits / 8]) };
-                    return put_indices(row);
+            let span = source.read(positions, true)?;
+            rows.iter().try_for_each(|row| {
+                let (columns, bytes) = span.entries(&row.positions, spare)?;
+                // SAFETY: as above.
+                unsafe {
+                    indices.put(start(row), bytemuck::cast_slice(columns));
+                    values.put(start(row), bytes);
                 }
-                bits::with_bytes!(values.bits, N => {
-                    // SAFETY: as above.
-                    let rooms = unsafe { (indices.room(start, len), values.room(start, len)) };
-                    span.copy_fibre::<N>(&row.positions, rooms.0, rooms.1)
-                })
+                Ok(())
             })
         })
     }

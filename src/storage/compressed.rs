@@ -12,7 +12,7 @@ use super::{ArraySlice, IndexArray, SparseLevel, Storage, StoredLevel};
 use crate::{
     Buffer, DType, Error, Result,
     format::bits,
-    system::simd::{prefetch, vectorized},
+    system::simd::{LINE_BYTES, prefetch, vectorized},
 };
 
 /// Reading through a gap of this many pointers or entries costs about as much as a second read.
@@ -169,11 +169,41 @@ impl<'a> Compressed<'a> {
         Ok(Span { source: self, first: positions.start, indices, values: values.read()? })
     }
 
-    /// Fills `out` with the values of single entries, from this `position` on.
-    pub fn read_values_into(self, position: u64, out: &mut [u8]) -> Result<()> {
-        let Storage { values, first, dtype, .. } = self.storage;
-        let parts = (dtype.bits() / values.dtype().bits()) as u64;
-        values.read_into((first + position) * parts, out)
+    /// Reads `fibres` of single entries that follow each other from position `first` on, straight to
+    /// their place. The indices become `uint32`s.
+    pub fn read_run<'r>(
+        self,
+        first: u64,
+        mut fibres: impl Iterator<Item = &'r Range<u64>>,
+        indices: &mut [u32],
+        values: &mut [u8],
+    ) -> Result<()> {
+        let (storage, end) = (self.storage, first + indices.len() as u64);
+        let own = |fibre: &Range<u64>| (fibre.start - first) as usize..(fibre.end - first) as usize;
+        if self.index_type().bits() == 32 {
+            self.indices().array.read_into(first, bytemuck::cast_slice_mut(indices))?;
+            fibres.try_for_each(|fibre| self.check(&indices[own(fibre)], fibre))?;
+        } else {
+            let (span, spare) = (self.read(first..end, false)?, &mut Vec::new());
+            for fibre in fibres {
+                indices[own(fibre)].copy_from_slice(span.fibre(fibre, spare)?);
+            }
+        }
+        let parts = (storage.dtype.bits() / storage.values.dtype().bits()) as u64;
+        storage.values.read_into((storage.first + first) * parts, values)
+    }
+
+    /// Checks the `indices` of the whole fibre at `positions`.
+    #[inline(always)]
+    fn check(self, indices: &[u32], positions: &Range<u64>) -> Result<()> {
+        let is_right = indices.last().is_none_or(|&last| self.is_in_range(last) && rise(indices));
+        if is_right { Ok(()) } else { Err(self.fault(positions)) }
+    }
+
+    /// A negative index would pass for a large one.
+    fn is_in_range(self, index: u32) -> bool {
+        let index = u64::from(index);
+        index < self.storage.shape[1] && self.index_type().holds_index(index)
     }
 }
 
@@ -184,10 +214,15 @@ impl Span<'_> {
     }
 
     /// Starts to fetch a fibre of single entries, so that the wait for it overlaps work on another.
+    /// The processor fetches all but the first few lines by itself.
     pub fn prefetch(&self, positions: &Range<u64>) {
         let (place, source) = (self.place(positions.start), self.source);
-        prefetch(&self.indices[source.index_type().bytes(place)..]);
-        prefetch(self.values.get(source.storage.dtype.bytes(place)..).unwrap_or_default());
+        for (bytes, dtype) in
+            [(&*self.indices, source.index_type()), (&*self.values, source.storage.dtype)]
+        {
+            (0..3)
+                .for_each(|line| prefetch(bytes.as_ptr(), dtype.bytes(place) + line * LINE_BYTES));
+        }
     }
 
     /// The checked indices of the whole fibre at `positions`. If they are stored in another type,
@@ -212,45 +247,73 @@ impl Span<'_> {
                 &spare[..]
             }
         };
-        let is_right = self.is_in_range(indices[indices.len() - 1]) && rise(indices);
-        if is_right { Ok(indices) } else { Err(self.source.fault(positions)) }
+        self.source.check(indices, positions).map(|()| indices)
     }
 
-    /// Copies a whole fibre of single entries, with indices of 32 bits, and checks them on the way. In
-    /// one loop the waits for all four arrays overlap, so the check costs nothing.
+    /// The same indices, of single entries, with their values.
+    #[inline(always)]
+    pub fn entries<'a>(
+        &'a self,
+        positions: &Range<u64>,
+        spare: &'a mut Vec<u32>,
+    ) -> Result<(&'a [u32], &'a [u8])> {
+        let byte = |position| self.source.storage.dtype.bytes(self.place(position));
+        Ok((
+            self.fibre(positions, spare)?,
+            &self.values[byte(positions.start)..byte(positions.end)],
+        ))
+    }
+
+    /// Copies a whole fibre of single entries, with indices of 32 bits, and checks them on the way. For
+    /// each memory line that it copies, it starts to fetch one of the fibre at position `next`. In one
+    /// loop the waits for all of them overlap, so the check costs nothing.
     pub fn copy_fibre<const N: usize>(
         &self,
-        positions: &Range<u64>,
+        (positions, next): (&Range<u64>, u64),
         to_indices: &mut [MaybeUninit<[u8; 4]>],
         to_values: &mut [MaybeUninit<[u8; N]>],
     ) -> Result<()> {
-        let places = self.place(positions.start)..self.place(positions.end);
-        let indices = &self.indices.as_chunks::<4>().0[places.clone()];
-        let values = &self.values.as_chunks::<N>().0[places];
-        let Some(last) = indices.last() else { return Ok(()) };
-        let (to_indices, to_values) =
-            (&mut to_indices[..indices.len()], &mut to_values[..indices.len()]);
+        const LINE: usize = LINE_BYTES / 4;
+        let (places, next) =
+            (self.place(positions.start)..self.place(positions.end), self.place(next));
+        let (all_indices, all_values) = (&self.indices[..], &self.values[..]);
+        let indices = &all_indices.as_chunks::<4>().0[places.clone()];
+        let values = &all_values.as_chunks::<N>().0[places];
+        let Some(&last) = indices.last() else { return Ok(()) };
         (to_indices[0], to_values[0]) = (MaybeUninit::new(indices[0]), MaybeUninit::new(values[0]));
         let rises = vectorized(
             #[inline(always)]
             || {
-                let from = indices.iter().zip(&indices[1..]).zip(&values[1..]);
-                let to = to_indices[1..].iter_mut().zip(&mut to_values[1..]);
-                from.zip(to).fold(true, |all, (((&before, &index), &value), to)| {
-                    (*to.0, *to.1) = (MaybeUninit::new(index), MaybeUninit::new(value));
-                    all & (u32::from_ne_bytes(before) < u32::from_ne_bytes(index))
-                })
+                let (mut start, mut rises) = (1, true);
+                let mut arrays = (indices, values, to_indices, to_values);
+                while start + LINE <= indices.len() {
+                    prefetch(all_indices.as_ptr(), 4 * (next + start));
+                    prefetch(all_values.as_ptr(), N * (next + start));
+                    rises &= copy_rising(&mut arrays, start, LINE);
+                    start += LINE;
+                }
+                prefetch(all_indices.as_ptr(), 4 * (next + start));
+                prefetch(all_values.as_ptr(), N * (next + start));
+                rises & copy_rising(&mut arrays, start, indices.len() - start)
             },
         );
-        let is_right = rises && self.is_in_range(u32::from_ne_bytes(*last));
+        let is_right = rises && self.source.is_in_range(u32::from_ne_bytes(last));
         if is_right { Ok(()) } else { Err(self.source.fault(positions)) }
     }
+}
 
-    /// A negative index would pass for a large one.
-    fn is_in_range(&self, index: u32) -> bool {
-        let index = u64::from(index);
-        index < self.source.storage.shape[1] && self.source.index_type().holds_index(index)
-    }
+/// A fibre's indices and values, and the room for their copies.
+type Copying<'a, const N: usize> =
+    (&'a [[u8; 4]], &'a [[u8; N]], &'a mut [MaybeUninit<[u8; 4]>], &'a mut [MaybeUninit<[u8; N]>]);
+
+/// Copies `len` entries from `start` on, and says whether each index is above the one before.
+#[inline(always)]
+fn copy_rising<const N: usize>(arrays: &mut Copying<N>, start: usize, len: usize) -> bool {
+    let (before, own) = (&arrays.0[start - 1..][..len], &arrays.0[start..][..len]);
+    arrays.2[start..][..len].write_copy_of_slice(own);
+    arrays.3[start..][..len].write_copy_of_slice(&arrays.1[start..][..len]);
+    let rises = |(&a, &b)| u32::from_ne_bytes(a) < u32::from_ne_bytes(b);
+    before.iter().zip(own).fold(true, |all, pair| all & rises(pair))
 }
 
 /// The error for arrays in a caller's memory that gave something else when they were read again.

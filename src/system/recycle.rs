@@ -1,20 +1,35 @@
-//! Memory that serves again, while an epoch makes buffers of like sizes again and again.
+//! Memory that serves again, while minibatches of like sizes are made again and again.
 //!
 //! The allocator gives large blocks back to the system, which must then clear them and map them anew.
-//! That would be a third of an epoch's time. Outside an epoch, nothing is kept.
+//! That would be up to half of a batch's time. Blocks are kept only during an epoch, or while a tensor
+//! lives that has given batches before.
+//!
+//! Each thread also keeps its last few small blocks, so that it need not clear one for each read.
 
-use std::sync::{
-    Mutex,
-    atomic::{AtomicU64, Ordering::Relaxed},
+use std::{
+    cell::RefCell,
+    ops::RangeInclusive,
+    sync::{
+        Mutex, OnceLock,
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+    },
 };
 
 use super::memory;
 use crate::Result;
 
+/// The memory of finished batches that is kept for the next ones.
+pub(crate) const BATCHES_BYTES: u64 = 256 << 20;
 /// The allocator itself recycles smaller blocks.
 const LEAST_BYTES: u64 = 64 << 10;
 /// The oldest block goes when there are more.
 const MOST_BLOCKS: usize = 64;
+
+/// The blocks that a thread keeps for itself, and their bytes together.
+const SMALL_BYTES: RangeInclusive<u64> = 16 << 10..=2 << 20;
+const OWN_BYTES: u64 = 4 << 20;
+
+thread_local!(static OWN: RefCell<Vec<Vec<u64>>> = const { RefCell::new(Vec::new()) });
 
 /// The bytes that may be kept, which is what all [`Recycling`]s allow together.
 static ALLOWED: AtomicU64 = AtomicU64::new(0);
@@ -40,53 +55,95 @@ impl Drop for Recycling {
     }
 }
 
+/// Recycling for as long as a tensor lives, from its second list of rows or its second epoch on.
+#[derive(Default)]
+pub(crate) struct Reuse {
+    has_begun: AtomicBool,
+    recycling: OnceLock<Recycling>,
+}
+
+impl Reuse {
+    /// Any recycling that is under way serves this tensor too, so many tensors keep no more than one.
+    pub fn count_one(&self) {
+        if ALLOWED.load(Relaxed) == 0 && self.has_begun.swap(true, Relaxed) {
+            self.recycling.get_or_init(|| Recycling::new(BATCHES_BYTES));
+        }
+    }
+}
+
 /// Bytes that are aligned for any element, and hold whatever their last user left.
-pub(crate) struct Block(Vec<u64>);
+pub(crate) struct Block {
+    words: Vec<u64>,
+    /// Whether the thread that drops it keeps it.
+    is_small: bool,
+}
 
 impl Block {
-    /// At least so many `bytes`, unless such a block would not be recycled.
+    /// At least so many `bytes` for a result, unless such a block would not be recycled.
     pub fn take(bytes: u64, what: &str) -> Result<Option<Self>> {
         if !(LEAST_BYTES..=ALLOWED.load(Relaxed)).contains(&bytes) {
             return Ok(None);
         }
-        let words = bytes.div_ceil(8);
-        let suits = |block: &Vec<u64>| (words..=words + words / 2).contains(&(block.len() as u64));
-        // The newest is the likeliest to be in a cache still.
-        let spare = SPARE.try_lock().ok().and_then(|mut all| {
-            let newest = all.iter().rposition(suits)?;
-            Some(all.remove(newest))
-        });
-        // The next request may be a little larger.
-        let words = spare.map_or_else(|| memory::zeroed(words + words / 8, what), Ok)?;
-        Ok(Some(Self(words)))
+        let spare = SPARE.try_lock().ok().and_then(|mut all| suited(&mut all, bytes));
+        Ok(Some(Self { words: spare.map_or_else(|| new(bytes, what), Ok)?, is_small: false }))
+    }
+
+    /// The same for bytes that are soon dropped again.
+    pub fn for_work(bytes: u64, what: &str) -> Result<Option<Self>> {
+        if !SMALL_BYTES.contains(&bytes) {
+            return Self::take(bytes, what);
+        }
+        let spare = OWN.with_borrow_mut(|own| suited(own, bytes));
+        Ok(Some(Self { words: spare.map_or_else(|| new(bytes, what), Ok)?, is_small: true }))
     }
 
     pub fn bytes_mut(&mut self) -> &mut [u8] {
-        bytemuck::cast_slice_mut(&mut self.0)
+        bytemuck::cast_slice_mut(&mut self.words)
     }
 }
 
 impl AsRef<[u8]> for Block {
     fn as_ref(&self) -> &[u8] {
-        bytemuck::cast_slice(&self.0)
+        bytemuck::cast_slice(&self.words)
     }
 }
 
 impl Drop for Block {
     fn drop(&mut self) {
-        keep(Some(std::mem::take(&mut self.0)));
+        let block = Some(std::mem::take(&mut self.words));
+        match self.is_small {
+            // A thread that is ending has no list any more.
+            true => _ = OWN.try_with(|own| add(&mut own.borrow_mut(), block, OWN_BYTES)),
+            false => keep(block),
+        }
     }
 }
 
-/// Adds a block to the spare ones, and frees the oldest of those until they are within the limits.
-fn keep(block: Option<Vec<u64>>) {
-    let Ok(mut all) = SPARE.try_lock() else { return };
+/// The next request may be a little larger.
+fn new(bytes: u64, what: &str) -> Result<Vec<u64>> {
+    memory::zeroed((bytes + bytes / 8).div_ceil(8), what)
+}
+
+/// The newest of the blocks that have about so many `bytes`. It is the likeliest to be in a cache still.
+fn suited(all: &mut Vec<Vec<u64>>, bytes: u64) -> Option<Vec<u64>> {
+    let words = bytes.div_ceil(8);
+    let suits = |block: &Vec<u64>| (words..=words + words / 2).contains(&(block.len() as u64));
+    all.iter().rposition(suits).map(|newest| all.remove(newest))
+}
+
+/// Adds a block to `all`, and takes out the oldest until the rest are within the limits.
+fn add(all: &mut Vec<Vec<u64>>, block: Option<Vec<u64>>, mut room: u64) -> Vec<Vec<u64>> {
     all.extend(block);
-    let mut room = ALLOWED.load(Relaxed);
     let fits = |block: &&Vec<u64>| {
         room.checked_sub(size_of_val(&block[..]) as u64).map(|left| room = left).is_some()
     };
     let oldest = all.len() - all.iter().rev().take(MOST_BLOCKS).take_while(fits).count();
-    let freed = Vec::from_iter(all.drain(..oldest));
+    all.drain(..oldest).collect()
+}
+
+/// [`add`] for the blocks of all threads. Those that go are freed outside the lock.
+fn keep(block: Option<Vec<u64>>) {
+    let Ok(mut all) = SPARE.try_lock() else { return };
+    let freed = add(&mut all, block, ALLOWED.load(Relaxed));
     drop((all, freed));
 }

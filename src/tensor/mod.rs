@@ -34,6 +34,7 @@ use crate::{
     layout::{Layout, Step, count, view_methods},
     plan::Gather,
     storage::{Contents, Storage, gather_faults},
+    system::recycle::Reuse,
 };
 
 /// A tensor in a file or in memory, seen through any number of view operations.
@@ -48,6 +49,7 @@ pub struct Tensor {
     pub(crate) casts: Vec<DType>,
 }
 
+#[expect(clippy::large_enum_variant, reason = "each is alone in an allocation")]
 pub(crate) enum Origin {
     Stored(Stored),
     Quantized(Quantizer),
@@ -61,6 +63,7 @@ pub(crate) struct Stored {
     pub file_version: Option<String>,
     /// Whether the encoder has made the arrays, so that they need no check.
     pub is_encoded: bool,
+    reuse: Reuse,
 }
 
 impl Tensor {
@@ -78,6 +81,7 @@ impl Tensor {
                 layout,
                 file_version: None,
                 is_encoded,
+                reuse: Reuse::default(),
             }),
             shape,
         ))
@@ -158,7 +162,11 @@ impl Tensor {
 
     /// Applies a view operation.
     pub fn view(&self, op: &ViewOp) -> Result<Self> {
-        Ok(self.then(Step::check(op, &self.shape)?))
+        let step = Step::check(op, &self.shape)?;
+        if matches!(step, Step::Take(0, _)) {
+            self.stored().reuse.count_one();
+        }
+        Ok(self.then(step))
     }
 
     view_methods!();

@@ -38,6 +38,12 @@ impl Tensor {
         is_stored && self.is_quantized() && self.descriptor().groups.is_some()
     }
 
+    /// Whether it is stored with a list whose groups are mixed, and not only of unequal lengths.
+    #[cfg(feature = "safetensors")]
+    pub(crate) fn is_in_act_order(&self) -> bool {
+        self.has_listed_groups() && !self.regrouped().is_some_and(|found| found.groups.is_sorted())
+    }
+
     /// The view's list of groups, if it is stored with one, or is much smaller with one.
     pub(crate) fn regrouped(&self) -> Option<Regrouped> {
         let (Origin::Stored(stored), true) = (&*self.origin, self.is_quantized()) else {
@@ -47,7 +53,7 @@ impl Tensor {
         if let Some((dim, list)) = storage.operands().find_map(|operand| operand.listed.clone()) {
             return self.groups_along(dim, |place| list.indices()[place as usize]);
         }
-        let formula = self.formula().ok()?.filter(|_| !storage.is_sparse())?;
+        let formula = (!storage.is_sparse()).then(|| self.formula().ok())???;
         // The bytes of all operands, on their grids or with so many elements along one axis.
         let size = |listed: Option<&Regrouped>| -> u128 {
             let one = |(_, operand): (_, &Operand)| {

@@ -12,7 +12,7 @@ use num_traits::NumCast;
 use crate::{
     DType,
     format::{bits, number::Minifloat},
-    system::simd::vectorized,
+    system::simd::{to_halves, vectorized},
 };
 
 /// The most elements of one call. Between two steps they stay in the nearest cache.
@@ -163,7 +163,7 @@ fn from_singles(values: &[u8], to: DType, out: &mut [u8]) -> Option<bool> {
         || match to {
             DType::F16 => {
                 let out: &mut [f16] = try_cast_slice_mut(out).ok()?;
-                out.convert_from_f32_slice(values);
+                to_halves(values, out);
                 Some(are_finite(cast_slice(out), f16::INFINITY.to_bits()))
             }
             DType::BF16 => {

@@ -136,6 +136,15 @@ impl Record<'_> {
                 }
             });
         }
+        // Most often, a record has one wide element, and it is whole bytes.
+        if let ([field], 1, 16, 0) = (&fields[..], each, lane, member.bias)
+            && field.starts[0].is_multiple_of(8)
+        {
+            let first = field.starts[0] as usize / 8;
+            let pairs = out.chunks_exact_mut(size).zip(lanes.as_chunks::<2>().0);
+            return pairs
+                .for_each(|(record, element)| record[first..][..2].copy_from_slice(element));
+        }
         let records = out.par_chunks_mut(size).with_min_len(1 << 12);
         records.enumerate().for_each(|(number, record)| {
             for place in 0..each {

@@ -204,11 +204,36 @@ fn rows_too_many_for_the_cache_overwrite_all_of_their_output() -> Result<()> {
 fn long_runs_of_rows_come_whole_from_a_compressed_file() -> Result<()> {
     let ((matrix, dense), folder) = (large_matrix()?, tempfile::tempdir().unwrap());
     let path = folder.path().join("m.zarr");
-    matrix.save(&path, &SaveOptions::new().with_compress(1))?;
     let rows = Vec::from_iter((600..1100).chain([4, 4, 2]).chain(5..500));
-    let taken = binsparse::open(&path)?.take(0, rows.iter().copied())?;
-    let sparse = taken.encode(&Format::Named("CSR").into())?;
-    assert!(sparse.to_ndarray::<f64>()? == dense.select(Axis(0), &rows).into_dyn());
+    for index_type in [DType::U16, DType::I32, DType::I64] {
+        let mut model = matrix.descriptor().clone();
+        model.index_types[1].1 = index_type;
+        let stored = matrix.encode(&Format::Like(model.into()).into())?;
+        stored.save(&path, &SaveOptions::new().with_compress(1))?;
+        let taken = binsparse::open(&path)?.take(0, rows.iter().copied())?;
+        assert_eq!(taken.descriptor().index_types[1], ("indices_1".into(), index_type));
+        let sparse = taken.encode(&Format::Named("CSR").into())?;
+        assert!(sparse.to_ndarray::<f64>()? == dense.select(Axis(0), &rows).into_dyn());
+    }
+    Ok(())
+}
+
+#[test]
+fn a_repeated_index_is_found_at_each_place_of_a_long_row() -> Result<()> {
+    for (len, place) in [17, 33, 40].into_iter().flat_map(|len| (1..len).map(move |k| (len, k))) {
+        let mut indices = Vec::from_iter(0..len);
+        indices[place as usize] -= 1;
+        let arrays: [(String, Part); 3] = [
+            ("pointers_to_1".into(), vec![0, len].into()),
+            ("indices_1".into(), indices.into()),
+            ("values".into(), vec![1.0_f32; len as usize].into()),
+        ];
+        let mut descriptor = Descriptor::named("CSR", vec![1, 40], DType::F32, len as u64)?;
+        descriptor.index_types.iter_mut().for_each(|(_, dtype)| *dtype = DType::I32);
+        let rows = Tensor::from_parts(descriptor, arrays)?.take(0, [0, 0])?;
+        let outcome = rows.encode(&Format::Named("CSR").into());
+        assert!(matches!(outcome, Err(binsparse::Error::Invalid(_))), "{len} {place}");
+    }
     Ok(())
 }
 

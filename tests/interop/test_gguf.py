@@ -109,6 +109,14 @@ def test_a_cut_through_all_groups_stays_about_as_large(cli, name):
         assert Path(output).stat().st_size < 2 * data.size
 
 
+def test_a_saved_cut_through_all_groups_is_not_taken_for_act_order(cli):
+    data = random_blocks("Q4_0", 128, 1024)
+    write("a.gguf", {"a.weight": (data, "Q4_0")})
+    cli("convert", "a.gguf", "a.safetensors", "--slice", ":,1:")
+    cli("convert", "a.safetensors", "out/", "--packing", "compressed-tensors")
+    assert_bits(cli.load("out"), values(data, "Q4_0")[:, 1:])
+
+
 @pytest.mark.parametrize(
     ("name", "packed", "growth"),
     [("MXFP4", "mxfp4", 1), ("NVFP4", "nvfp4", 1), ("IQ4_NL", "", 2), ("TQ2_0", "", 2)],

@@ -178,6 +178,22 @@ impl Handle {
         Ok((Self(encoded), is_new))
     }
 
+    /// The new pointers, indices and values of a view of CSR, if SciPy can take them just as they are.
+    /// An export that decides this in Python takes a quarter longer for a small batch of rows.
+    fn scipy_csr<'py>(&self, py: Python<'py>) -> PyResult<Option<Vec<Stored<'py>>>> {
+        let suits = |tensor: &Tensor| {
+            let own = tensor.descriptor();
+            (own.format, own.iso, own.fill) == (Some("CSR"), false, None)
+                && own.index_types.iter().all(|(_, dtype)| *dtype == DType::I32)
+                && matches!(tensor.shape(), [..=0x7fff_ffff, ..=0x7fff_ffff])
+                && matches!(tensor.dtype(), DType::F32 | DType::F64 | DType::I32 | DType::I64)
+                && !tensor.is_quantized()
+        };
+        let encoded = suits(&self.0).then(|| self.encode(py, None)).transpose()?;
+        let new = encoded.filter(|(encoded, is_new)| *is_new && suits(&encoded.0));
+        new.map(|(encoded, _)| encoded.arrays(py, true)).transpose()
+    }
+
     fn dense<'py>(
         &self,
         py: Python<'py>,

@@ -116,3 +116,36 @@ def test_an_epoch_goes_on_from_a_pickle_and_from_any_integer(counts):
         bsp.open("cells.h5ad").batches(4, buffer=1e9)
     with pytest.raises(bsp.RequestError, match="True or False"):
         bsp.open("cells.h5ad").batches(4, sparse="csc")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int64", "uint8", "complex128"])
+def test_rows_that_are_kept_stay_right_while_memory_serves_again(dtype):
+    matrix = scipy.sparse.random_array((400, 3000), density=0.2, format="csr", rng=0) * 99
+    matrix = matrix.astype(dtype)
+    tensor, kept = bsp.from_array(matrix), []
+    for turn in range(12):
+        rows = np.random.default_rng(turn).choice(400, 100)
+        results = tensor[rows].to_numpy(), tensor[rows].to_scipy()
+        kept.append((rows, *results) if turn % 3 == 0 else (rows, *(x.copy() for x in results)))
+    for rows, dense, sparse in kept:
+        sparse.check_format()
+        assert dense.dtype == sparse.dtype == dtype and sparse.format == "csr"
+        assert dense.flags.writeable and sparse.data.flags.writeable
+        assert np.array_equal(dense, matrix[rows].toarray())
+        assert np.array_equal(dense, sparse.toarray())
+
+
+def test_memory_that_is_kept_for_batches_goes_with_their_tensor():
+    program = """
+import binsparse_rs as bsp, numpy, psutil, scipy.sparse
+mebibytes = lambda: psutil.Process().memory_info().rss >> 20
+tensor = bsp.from_array(scipy.sparse.eye_array(10_000, format="csr"))
+before = mebibytes()
+for size in range(500, 2500, 100):
+    assert tensor[numpy.arange(size)].to_numpy().sum() == size
+during = mebibytes() - before
+del tensor
+print(during, mebibytes() - before)
+"""
+    during, after = map(int, subprocess.check_output([sys.executable, "-c", program]).split())
+    assert after < 40 < during < 300

@@ -21,13 +21,16 @@ use super::Tensor;
 use crate::{
     DType, Descriptor, Detail, EncodeOptions, Error, Format, Result, Watcher,
     format::array::Chunking,
-    system::{memory, recycle::Recycling},
+    system::{
+        memory,
+        recycle::{BATCHES_BYTES, Recycling},
+    },
 };
 
 /// The bytes of a chunk of rows, unless the file's own chunks are large beside that.
 const CHUNK_BYTES: u64 = 1 << 20;
-/// Beside a buffer's, the memory of finished batches that is kept for the next ones.
-const BATCHES_BYTES: u64 = 256 << 20;
+/// A chunk of rows then spans so many of the file's, and one more is inflated for its two ends.
+const FILE_CHUNKS: u64 = 4;
 /// A buffer has at least so many chunks.
 const LEAST_CHUNKS: u64 = 16;
 /// However small the buffer, an epoch inflates each of the file's own chunks only about so often.
@@ -151,16 +154,17 @@ impl Reader {
     /// options, so all ranks agree.
     fn sizes(&self, rows: u64) -> [u64; 2] {
         let in_bytes = |elements: u64, size: usize| elements.saturating_mul(size as u64);
-        let (mut bytes, mut chunk, mut inflated) = (0_u64, CHUNK_BYTES, 0);
+        let (mut bytes, mut chunk, mut inflated) = (0_u64, 0_u64, 0);
         for array in self.tensor.stored().contents.arrays.values() {
             let (size, Chunking { elements, codecs }) = (array.dtype().bytes(1), array.chunking());
             let own = in_bytes(elements.unwrap_or(0), size);
             bytes = bytes.saturating_add(in_bytes(array.len(), size));
-            chunk = chunk.max(own.saturating_mul(4));
+            chunk = chunk.saturating_add(own.saturating_mul(FILE_CHUNKS));
             inflated = inflated.max(if codecs.is_empty() { 0 } else { own });
         }
         let buffer = self.options.buffer.max(inflated);
-        let chunk = chunk.min(buffer / LEAST_CHUNKS).max(inflated / MOST_INFLATIONS);
+        let chunk =
+            chunk.max(CHUNK_BYTES).min(buffer / LEAST_CHUNKS).max(inflated / MOST_INFLATIONS);
         // A view of some rows has rows as long as the whole tensor's.
         let row_bytes = bytes.div_ceil(rows.max(self.stored_rows()).max(1)).max(1);
         match buffer / row_bytes {
@@ -232,6 +236,7 @@ impl Reader {
 impl Batches {
     fn advance(&mut self) -> Result<Minibatch> {
         if let Some((reader, sender)) = self.start.take() {
+            reader.tensor.stored().reuse.count_one();
             self.recycling =
                 Some(Recycling::new(reader.options.buffer.saturating_add(BATCHES_BYTES)));
             let alive = self.alive.clone();

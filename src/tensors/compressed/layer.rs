@@ -26,8 +26,8 @@ pub(super) struct Layer<'a, 'b> {
     shape: [u64; 2],
     dtype: DType,
     codes: Buffer,
-    /// Whether the codes are half of what their table has, so that each scale must be doubled.
-    is_halved: bool,
+    /// If the codes are half of what their table has: the size of a group, and each scale doubled.
+    doubled: Option<(u64, Buffer)>,
     formula: Formula<Gather>,
     /// The largest block in which no operand changes.
     grain: [u64; 2],
@@ -47,24 +47,20 @@ impl<'a, 'b> Layer<'a, 'b> {
         let refusal = match () {
             () if formula.get(Role::Offsets).is_some() => Some("it has offsets"),
             () if formula.get(Role::Scales).is_none() => Some("it has no scales"),
-            () if tensor.has_listed_groups() && grain[1] == 1 => {
-                Some("its columns are in act-order")
-            }
+            () if grain[1] == 1 && tensor.is_in_act_order() => Some("its columns are in act-order"),
             () => None,
         };
         refusal.map_or(Ok(()), |why| Err(inexact(why)))?;
         let (dtype, codes, grain) = (codes.dtype(), cpu::to_buffer(&codes)?, [grain[0], grain[1]]);
-        Self { name, writer, shape, dtype, codes, is_halved: false, formula, grain }.without_table()
+        Self { name, writer, shape, dtype, codes, doubled: None, formula, grain }.without_table()
     }
 
     /// The library has no tables, so the codes become their entries, if some type of its holds those.
     fn without_table(self) -> Result<Self> {
         let Some(table) = self.formula.table(Role::Codes) else { return Ok(self) };
         // GGUF has floats of 4 bits doubled, and their scales halved.
-        let may_be_floats = self.formula.operands().count() == 1
-            && self.formula.table(Role::Scales).is_some()
-            && self.doubled_scales()?.is_some();
-        let floats = may_be_floats.then_some((DType::F4E2M1, 0.5));
+        let doubled = self.doubled_scales()?;
+        let floats = doubled.as_ref().map(|_| (DType::F4E2M1, 0.5));
         let integers = [DType::I2, DType::I4, DType::I8].map(|dtype| (dtype, 1.0));
         let len = (self.shape[0] * self.shape[1]) as usize;
         let recoded = |(dtype, factor): (DType, f32)| {
@@ -73,12 +69,15 @@ impl<'a, 'b> Layer<'a, 'b> {
         let found = floats.into_iter().chain(integers).find_map(recoded);
         let (dtype, codes) = found
             .ok_or_else(|| inexact("its codes go through a table, and not to small integers"))?;
-        Ok(Self { dtype, codes, is_halved: dtype == DType::F4E2M1, ..self })
+        Ok(Self { dtype, codes, doubled: doubled.filter(|_| dtype == DType::F4E2M1), ..self })
     }
 
     /// Twice the entries of the scales' table, as those of MXFP4 or else of NVFP4, with their group.
     fn doubled_scales(&self) -> Result<Option<(u64, Buffer)>> {
-        let table = self.formula.table(Role::Scales).unwrap_or_default();
+        let is_alone = self.formula.operands().count() == 1;
+        let Some(table) = self.formula.table(Role::Scales).filter(|_| is_alone) else {
+            return Ok(None);
+        };
         for (size, dtype) in [(32, DType::F8E8M0), (16, DType::F8E4M3)] {
             if self.row_groups().0[1].is_multiple_of(size)
                 && let Some((stored, scales)) = self.grid(Role::Scales, &[1, size])?
@@ -215,7 +214,7 @@ impl<'a, 'b> Layer<'a, 'b> {
     fn floats_of_4_bits(mut self) -> Result<Value> {
         let is_alone = self.formula.operands().count() == 1;
         let scales = self.formula.get(Role::Scales).map(Gather::dtype);
-        let doubled = if self.is_halved { self.doubled_scales()? } else { None };
+        let doubled = self.doubled.take();
         let (size, global) = match (scales, self.formula.table(Role::Scales)) {
             _ if let Some((size, _)) = doubled => (size, (size == 16).then_some(1.0)),
             (Some(DType::F8E8M0), _) if is_alone => (32, None),

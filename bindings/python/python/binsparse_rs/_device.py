@@ -140,10 +140,10 @@ class DeviceTensor(Views):
         copy: bool | None = None,
     ) -> Any:
         """Shares the values. Packed ones, and a view without rising strides, are copied."""
-        is_packed = self.element_type.startswith("packed") and not self._handle.is_quantized
-        if is_packed and copy is not False:
-            return self.astype(self.dtype)._call("dlpack", stream, max_version, dl_device, None)
-        return self._call("dlpack", stream, max_version, dl_device, copy)
+        handle = self._handle
+        if handle.element_type.startswith("packed") and not (handle.is_quantized or copy is False):
+            handle, copy = self.astype(self.dtype)._handle, None
+        return on_device(handle.index, lambda: handle.dlpack(stream, max_version, dl_device, copy))
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return DLPACK_CUDA, self._handle.index

@@ -34,6 +34,14 @@ class Layout(NamedTuple):
         return f"{self.kind}:{numbers}" if numbers else self.kind
 
 
+CSR = Layout("gcxs", (0,))
+
+
+def _typed(stored: list[tuple[str, str, NDArray[np.uint8]]]) -> dict[str, NDArray[Any]]:
+    """SciPy would copy a view whose base has many more elements, as an array of bytes has."""
+    return {name: np.frombuffer(data.data, carrier(dtype)) for name, dtype, data in stored}
+
+
 class Encoded:
     """A tensor with its view applied and both triangles, on its way to another library."""
 
@@ -63,8 +71,7 @@ class Encoded:
         is_so = layout.kind == "gcxs" and not self.keys["reshapes"] and self.nearest == layout
         exact = self if is_so else Encoded(self.handle, str(layout), self.is_new)
         stored, copy = exact.handle.arrays(copy and exact.is_new), copy and not exact.is_new
-        # SciPy would copy a view whose base has many more elements, as an array of bytes has.
-        arrays = {name: np.frombuffer(data.data, carrier(dtype)) for name, dtype, data in stored}
+        arrays = _typed(stored)
         values, _ = arrays.pop("values"), arrays.pop("fill_value", None)
         if values.dtype.kind == "b":  # In a file, any byte but 0 is true.
             values = values.view(np.uint8) != 0
@@ -101,7 +108,7 @@ def as_values(handle: Handle) -> Handle:
 
 
 def dense_bits(handle: Handle) -> NDArray[Any]:
-    """Elements of whole bytes, in memory that an epoch of batches can use again."""
+    """Elements of whole bytes, in memory that later batches can use again."""
     return handle.dense_bytes().view(carrier(handle.element_type)).reshape(handle.shape)
 
 
@@ -131,6 +138,9 @@ def to_scipy(handle: Handle, format: str | None, copy: bool) -> Any:
     shape = tuple(handle.shape)
     if not shape:
         raise RequestError("SciPy has no sparse array of rank 0")
+    if copy and format in (None, "csr") and (stored := handle.scipy_csr()):
+        *indices, values = _typed(stored).values()
+        return _scipy_array(CSR, shape, indices, values)
     encoded = _encoded(handle, format)
     layout = encoded.nearest if len(shape) == 2 else Layout("coo")
     if layout.overhangs(shape):
@@ -139,7 +149,12 @@ def to_scipy(handle: Handle, format: str | None, copy: bool) -> Any:
             'overhang it; use `to_scipy("csr")`'
         )
     encoded.check_zero_fill("SciPy cannot hold the fill {}; use `to_sparse()`")
-    indices, values = encoded.arrays(layout, copy)
+    return _scipy_array(layout, shape, *encoded.arrays(layout, copy))
+
+
+def _scipy_array(
+    layout: Layout, shape: tuple[int, ...], indices: list[NDArray[Any]], values: NDArray[Any]
+) -> Any:
     # This is `copy.copy` without its detour through the pickling protocol.
     model = _without_arrays(layout, shape)
     array = object.__new__(type(model))
@@ -157,7 +172,7 @@ def to_sparse(handle: Handle, format: str | None, copy: bool) -> Any:
     import sparse
 
     encoded = _encoded(handle, format)
-    layout = Layout("gcxs", (0,)) if encoded.nearest.kind == "bsr" else encoded.nearest
+    layout = CSR if encoded.nearest.kind == "bsr" else encoded.nearest
     (indices, values), shape, fill = encoded.arrays(layout, copy), encoded.shape, encoded.fill()
     if not shape:
         return sparse.COO.from_numpy(values.reshape(()), fill_value=fill)

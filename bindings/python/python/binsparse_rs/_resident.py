@@ -71,10 +71,11 @@ class ResidentTensor:
         """Some rows, by an integer, a slice, a list, or an array or a mask, which may be on a GPU."""
         if isinstance(rows, tuple) or not self._upload.shape:
             raise IndexError("only rows can be taken here; index other axes before `upload`")
-        key = on_host(rows)
-        # NumPy would take a tensor of one index for that integer.
-        key = np.asarray(key) if hasattr(key, "__array__") else key
-        return ResidentTensor(self._upload, np.array(self._listed()[key]))
+        if type(rows) is not np.ndarray:
+            rows = on_host(rows)
+            # NumPy would take a tensor of one index for that integer.
+            rows = np.asarray(rows) if hasattr(rows, "__array__") else rows
+        return ResidentTensor(self._upload, np.asarray(self._listed()[rows]))
 
     def _listed(self) -> NDArray[np.int64]:
         return self._upload.all_rows if self._rows is None else self._rows

@@ -275,6 +275,8 @@ class Tensor(Views, ArrayBehaviour):
 
         `out` must have the tensor's shape and type. After an error it may be partly written.
         """
+        if out is None and any(method == "take" for method, _ in self._calls):
+            return _export.dense_bits(_export.as_values(self._handle))
         if out is None:
             return self._handle.dense(None)
         if (out.shape, out.dtype) != (self.shape, self.dtype):

@@ -11,7 +11,7 @@ from ._bytes import flat
 from ._cuda import index_of, on_device
 from ._device import DeviceTensor
 from ._errors import DeviceError, RequestError
-from ._export import Encoded, Layout, dense_bits
+from ._export import CSR, Encoded, Layout, dense_bits
 from ._types import NARROW_FLOATS
 
 
@@ -78,7 +78,7 @@ def _sparse(encoded: Encoded, device: object, may_choose: bool) -> Any:
                 f"PyTorch's BSR cannot hold the shape {shape} in blocks of {layout.numbers}, "
                 'which overhang it; use `sparse="csr"`'
             )
-        layout = Layout("gcxs", (0,))
+        layout = CSR
     if not shape:
         raise RequestError("a sparse tensor needs an axis; reshape this one to (1,)")
     indices, bits = encoded.arrays(layout, copy=is_cpu(device))

@@ -20,8 +20,6 @@ _NUMPY_NAMES = {"bint8": "bool", "complex[float32]": "complex64", "complex[float
 
 def type_name(dtype: Any) -> str:
     """Takes the types of NumPy, `ml_dtypes` and PyTorch, and the format's own names."""
-    if type(dtype).__module__ == "torch":
-        return str(dtype).removeprefix("torch.")
     try:
         name = np.dtype(dtype).name
     except TypeError:
