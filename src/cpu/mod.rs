@@ -82,7 +82,9 @@ pub(crate) fn to_buffer(gather: &Gather) -> Result<Buffer> {
     memory::reserve(bytes, "the dense tensor")?;
     let (bytes, what) = (bytes as u64, "the dense tensor");
     match Block::take(bytes, what)? {
-        Some(block) => Buffer::within(block, bytes, |out| materialize(gather, out, false)),
+        Some(block @ Block { is_new, .. }) => {
+            Buffer::within(block, bytes, |out| materialize(gather, out, is_new))
+        }
         None => Buffer::build(bytes, what, |out| materialize(gather, out, true)),
     }
 }

@@ -154,8 +154,9 @@ impl<'a> SharedOutput<'a> {
     /// Starts to fetch the memory of `len` elements from `first` on, which are soon to be written.
     #[inline(always)]
     pub fn prefetch(&self, first: usize, len: usize) {
-        let lines = (0..len * self.bits / 8 + LINE_BYTES).step_by(LINE_BYTES);
-        lines.for_each(|byte| prefetch(self.start, first * self.bits / 8 + byte));
+        // The last element may lie in one line more than their bytes would fill.
+        let [start, last] = [first, first + len - 1].map(|element| element * self.bits / 8);
+        prefetch(self.start, start..last + LINE_BYTES);
     }
 
     /// Whether elements are whole bytes, at addresses that suit their type.

@@ -128,15 +128,16 @@ impl Buffer {
         what: &str,
         fill: impl FnOnce(&mut [u8]) -> Result<()>,
     ) -> Result<Self> {
+        let fill = |out: &mut [u8]| {
+            // Tests then notice a byte that is left out.
+            if cfg!(debug_assertions) {
+                out.fill(0xa5);
+            }
+            fill(out)
+        };
         match Block::for_work(bytes, what)? {
             Some(block) => Self::within(block, bytes, fill),
-            None => Self::build(bytes, what, |out| {
-                // Small tests then notice a byte that is left out.
-                if cfg!(debug_assertions) {
-                    out.fill(0xa5);
-                }
-                fill(out)
-            }),
+            None => Self::build(bytes, what, fill),
         }
     }
 

@@ -12,6 +12,15 @@ use crate::{
     system::{memory, parallel, watch::checkpoint},
 };
 
+/// The place of an `entry`. Each lies in another memory line of the output, so that of a later entry is
+/// fetched meanwhile.
+#[inline(always)]
+fn announced(output: &SharedOutput, places: &[usize], entry: usize) -> usize {
+    const AHEAD: usize = 24;
+    places.get(entry + AHEAD).inspect(|&&later| output.prefetch(later, 1));
+    places[entry]
+}
+
 impl Band<'_> {
     /// The compressed form of the rows' transpose.
     pub fn into_columns(self) -> Result<Fibres> {
@@ -47,14 +56,14 @@ impl Band<'_> {
                 if places.iter().fold(false, |any, &place| any | (place as u64 >= end)) {
                     return Err(changed_meanwhile());
                 }
+                let places = &places[..];
                 for (row, entries) in rows.iter().zip(piece.rows()) {
-                    indices.copy_runs(
-                        &row.place.to_ne_bytes(),
-                        1,
-                        places[entries].iter().map(|&to| (0, to)),
-                    );
+                    let moves = entries.map(|entry| (0, announced(indices, places, entry)));
+                    indices.copy_runs(&row.place.to_ne_bytes(), 1, moves);
                 }
-                values.copy_runs(piece.values(), 1, places.iter().copied().enumerate());
+                let moves =
+                    (0..places.len()).map(|entry| (entry, announced(values, places, entry)));
+                values.copy_runs(piece.values(), 1, moves);
                 Ok(())
             })?;
             let is_full = next.iter().zip(&ends).all(|(next, ends)| next == ends);

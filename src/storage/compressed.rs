@@ -220,8 +220,7 @@ impl Span<'_> {
         for (bytes, dtype) in
             [(&*self.indices, source.index_type()), (&*self.values, source.storage.dtype)]
         {
-            (0..3)
-                .for_each(|line| prefetch(bytes.as_ptr(), dtype.bytes(place) + line * LINE_BYTES));
+            prefetch(bytes.as_ptr().wrapping_add(dtype.bytes(place)), 0..3 * LINE_BYTES);
         }
     }
 
@@ -280,6 +279,10 @@ impl Span<'_> {
         let indices = &all_indices.as_chunks::<4>().0[places.clone()];
         let values = &all_values.as_chunks::<N>().0[places];
         let Some(&last) = indices.last() else { return Ok(()) };
+        let fetch = |entry: usize| {
+            prefetch(all_indices.as_ptr().wrapping_add(4 * entry), 0..4 * LINE);
+            prefetch(all_values.as_ptr().wrapping_add(N * entry), 0..N * LINE);
+        };
         (to_indices[0], to_values[0]) = (MaybeUninit::new(indices[0]), MaybeUninit::new(values[0]));
         let rises = vectorized(
             #[inline(always)]
@@ -287,13 +290,11 @@ impl Span<'_> {
                 let (mut start, mut rises) = (1, true);
                 let mut arrays = (indices, values, to_indices, to_values);
                 while start + LINE <= indices.len() {
-                    prefetch(all_indices.as_ptr(), 4 * (next + start));
-                    prefetch(all_values.as_ptr(), N * (next + start));
+                    fetch(next + start);
                     rises &= copy_rising(&mut arrays, start, LINE);
                     start += LINE;
                 }
-                prefetch(all_indices.as_ptr(), 4 * (next + start));
-                prefetch(all_values.as_ptr(), N * (next + start));
+                fetch(next + start);
                 rises & copy_rising(&mut arrays, start, indices.len() - start)
             },
         );

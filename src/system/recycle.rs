@@ -1,7 +1,7 @@
 //! Memory that serves again, while minibatches of like sizes are made again and again.
 //!
 //! The allocator gives large blocks back to the system, which must then clear them and map them anew.
-//! That would be up to half of a batch's time. Blocks are kept only during an epoch, or while a tensor
+//! That would be up to half of a batch's time. Large blocks are kept only during an epoch, or while a tensor
 //! lives that has given batches before.
 //!
 //! Each thread also keeps its last few small blocks, so that it need not clear one for each read.
@@ -25,8 +25,9 @@ const LEAST_BYTES: u64 = 64 << 10;
 /// The oldest block goes when there are more.
 const MOST_BLOCKS: usize = 64;
 
-/// The blocks that a thread keeps for itself, and their bytes together.
+/// The sizes of the blocks that a thread keeps for itself.
 const SMALL_BYTES: RangeInclusive<u64> = 16 << 10..=2 << 20;
+/// The most that it keeps in all.
 const OWN_BYTES: u64 = 4 << 20;
 
 thread_local!(static OWN: RefCell<Vec<Vec<u64>>> = const { RefCell::new(Vec::new()) });
@@ -63,8 +64,9 @@ pub(crate) struct Reuse {
 }
 
 impl Reuse {
-    /// Any recycling that is under way serves this tensor too, so many tensors keep no more than one.
-    pub fn count_one(&self) {
+    /// Notes a list or an epoch. Any recycling that is under way serves this tensor too, so many
+    /// tensors keep no more than one does.
+    pub fn note_batches(&self) {
         if ALLOWED.load(Relaxed) == 0 && self.has_begun.swap(true, Relaxed) {
             self.recycling.get_or_init(|| Recycling::new(BATCHES_BYTES));
         }
@@ -74,6 +76,8 @@ impl Reuse {
 /// Bytes that are aligned for any element, and hold whatever their last user left.
 pub(crate) struct Block {
     words: Vec<u64>,
+    /// Whether it has had no user yet, and so holds zeros.
+    pub is_new: bool,
     /// Whether the thread that drops it keeps it.
     is_small: bool,
 }
@@ -81,20 +85,25 @@ pub(crate) struct Block {
 impl Block {
     /// At least so many `bytes` for a result, unless such a block would not be recycled.
     pub fn take(bytes: u64, what: &str) -> Result<Option<Self>> {
-        if !(LEAST_BYTES..=ALLOWED.load(Relaxed)).contains(&bytes) {
+        if bytes < LEAST_BYTES || with_slack(bytes) > ALLOWED.load(Relaxed) {
             return Ok(None);
         }
         let spare = SPARE.try_lock().ok().and_then(|mut all| suited(&mut all, bytes));
-        Ok(Some(Self { words: spare.map_or_else(|| new(bytes, what), Ok)?, is_small: false }))
+        Self::or_new(spare, (bytes, what), false).map(Some)
     }
 
-    /// The same for bytes that are soon dropped again.
+    /// The same for bytes that stay inside the library, such as those of a read.
     pub fn for_work(bytes: u64, what: &str) -> Result<Option<Self>> {
         if !SMALL_BYTES.contains(&bytes) {
             return Self::take(bytes, what);
         }
         let spare = OWN.with_borrow_mut(|own| suited(own, bytes));
-        Ok(Some(Self { words: spare.map_or_else(|| new(bytes, what), Ok)?, is_small: true }))
+        Self::or_new(spare, (bytes, what), true).map(Some)
+    }
+
+    fn or_new(spare: Option<Vec<u64>>, (bytes, what): (u64, &str), is_small: bool) -> Result<Self> {
+        let (is_new, new) = (spare.is_none(), || memory::zeroed(with_slack(bytes) / 8, what));
+        Ok(Self { words: spare.map_or_else(new, Ok)?, is_new, is_small })
     }
 
     pub fn bytes_mut(&mut self) -> &mut [u8] {
@@ -119,9 +128,9 @@ impl Drop for Block {
     }
 }
 
-/// The next request may be a little larger.
-fn new(bytes: u64, what: &str) -> Result<Vec<u64>> {
-    memory::zeroed((bytes + bytes / 8).div_ceil(8), what)
+/// The size of a new block. The next request may be a little larger.
+fn with_slack(bytes: u64) -> u64 {
+    bytes.saturating_add(bytes / 8)
 }
 
 /// The newest of the blocks that have about so many `bytes`. It is the likeliest to be in a cache still.

@@ -2,7 +2,7 @@
 
 #[cfg(target_arch = "x86_64")]
 use std::arch::x86_64 as arch;
-use std::mem::MaybeUninit;
+use std::{mem::MaybeUninit, ops::Range};
 
 use half::{f16, slice::HalfFloatSliceExt};
 
@@ -40,14 +40,15 @@ pub(crate) fn to_halves(singles: &[f32], halves: &mut [f16]) {
 /// The bytes that the processor fetches at once.
 pub(crate) const LINE_BYTES: usize = 64;
 
-/// Starts to fetch the memory line that is so many bytes from `start`. Any address is harmless.
+/// Starts to fetch the memory lines of these `bytes`, counted from `start`. Any address is harmless.
 #[inline(always)]
 #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
-pub(crate) fn prefetch(start: *const u8, bytes: usize) {
+pub(crate) fn prefetch(start: *const u8, bytes: Range<usize>) {
     #[cfg(target_arch = "x86_64")]
-    // SAFETY: every processor of this kind has the instruction, and it is only a hint.
-    unsafe {
-        arch::_mm_prefetch::<{ arch::_MM_HINT_T0 }>(start.wrapping_add(bytes).cast());
+    for line in 0..(bytes.end - bytes.start).div_ceil(LINE_BYTES) {
+        let place = start.wrapping_add(bytes.start + line * LINE_BYTES);
+        // SAFETY: every processor of this kind has the instruction, and it is only a hint.
+        unsafe { arch::_mm_prefetch::<{ arch::_MM_HINT_T0 }>(place.cast()) }
     }
 }
 

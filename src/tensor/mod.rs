@@ -164,7 +164,7 @@ impl Tensor {
     pub fn view(&self, op: &ViewOp) -> Result<Self> {
         let step = Step::check(op, &self.shape)?;
         if matches!(step, Step::Take(0, _)) {
-            self.stored().reuse.count_one();
+            self.stored().reuse.note_batches();
         }
         Ok(self.then(step))
     }

@@ -53,7 +53,10 @@ impl Tensor {
         if let Some((dim, list)) = storage.operands().find_map(|operand| operand.listed.clone()) {
             return self.groups_along(dim, |place| list.indices()[place as usize]);
         }
-        let formula = (!storage.is_sparse()).then(|| self.formula().ok())???;
+        if storage.is_sparse() {
+            return None;
+        }
+        let formula = self.formula().ok().flatten()?;
         // The bytes of all operands, on their grids or with so many elements along one axis.
         let size = |listed: Option<&Regrouped>| -> u128 {
             let one = |(_, operand): (_, &Operand)| {

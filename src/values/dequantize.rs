@@ -17,7 +17,7 @@ use crate::{
     format::formula::Operation,
     layout::{IndexList, Layout, Program, Region, count, extents, grid_shape},
     storage::{Batch, Storage, StoredOperand},
-    system::simd::{LINE_BYTES, prefetch, vectorized},
+    system::simd::{prefetch, vectorized},
 };
 
 /// Fills `out` with the values of a batch's `codes`.
@@ -43,9 +43,7 @@ pub(crate) fn dequantize(
             for (number, values) in out.chunks_mut(strip).enumerate() {
                 singles.fill(&codes[number * strip * storage.dtype.bits() / 8..], values);
                 // The next strip's memory arrives while this one is worked on.
-                for byte in (0..STRIP * size_of::<f32>()).step_by(LINE_BYTES) {
-                    prefetch(values.as_ptr_range().end.cast(), byte);
-                }
+                prefetch(values.as_ptr_range().end.cast(), 0..STRIP * size_of::<f32>());
                 for operand in &operands {
                     operand.apply(values, number * strip);
                 }

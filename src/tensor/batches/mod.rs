@@ -29,7 +29,7 @@ use crate::{
 
 /// The bytes of a chunk of rows, unless the file's own chunks are large beside that.
 const CHUNK_BYTES: u64 = 1 << 20;
-/// A chunk of rows then spans so many of the file's, and one more is inflated for its two ends.
+/// A chunk of rows spans at least so many of the file's, since one more is inflated for its two ends.
 const FILE_CHUNKS: u64 = 4;
 /// A buffer has at least so many chunks.
 const LEAST_CHUNKS: u64 = 16;
@@ -236,7 +236,7 @@ impl Reader {
 impl Batches {
     fn advance(&mut self) -> Result<Minibatch> {
         if let Some((reader, sender)) = self.start.take() {
-            reader.tensor.stored().reuse.count_one();
+            reader.tensor.stored().reuse.note_batches();
             self.recycling =
                 Some(Recycling::new(reader.options.buffer.saturating_add(BATCHES_BYTES)));
             let alive = self.alive.clone();

@@ -275,6 +275,7 @@ class Tensor(Views, ArrayBehaviour):
 
         `out` must have the tensor's shape and type. After an error it may be partly written.
         """
+        # Lists of rows come again and again, and only these results can lie in recycled memory.
         if out is None and any(method == "take" for method, _ in self._calls):
             return _export.dense_bits(_export.as_values(self._handle))
         if out is None:

@@ -65,7 +65,7 @@ pub(super) struct Link {
     stream: Mutex<CUstream>,
     /// Those that no thread is filling, with the oldest copy first.
     slots: Mutex<VecDeque<Slot>>,
-    /// Events that no upload is waiting for. To make or to destroy one takes that lock too.
+    /// Events that no upload is waiting for. To make or to destroy one takes the driver's lock too.
     events: Mutex<Vec<CUevent>>,
 }
 
@@ -127,7 +127,7 @@ fn new_slots(count: usize) -> Result<VecDeque<Slot>, DriverError> {
 #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
 fn leave_core(bytes: &[u8]) {
     #[cfg(target_arch = "x86_64")]
-    for line in bytes.chunks(64) {
+    for line in bytes.chunks(crate::system::simd::LINE_BYTES) {
         // SAFETY: the instruction is a hint, which processors that lack it skip.
         unsafe {
             std::arch::asm!("cldemote [{}]", in(reg) line.as_ptr(), options(nostack, readonly));
@@ -159,7 +159,7 @@ impl Link {
         checkpoint()?;
         let slot = {
             let mut slots = lock(&self.slots);
-            // A thread that inflates in parallel may begin another part while it holds a slot.
+            // Uploads that skip the line take slots too.
             if slots.is_empty() {
                 *slots = new_slots(1).map_err(failure)?;
             }
