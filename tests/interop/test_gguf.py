@@ -109,6 +109,16 @@ def test_a_cut_through_all_groups_stays_about_as_large(cli, name):
         assert Path(output).stat().st_size < 2 * data.size
 
 
+@pytest.mark.parametrize("name", ["Q4_0", "Q8_0", "TQ2_0"])
+@pytest.mark.parametrize("start", [1, 2, 4, 6])
+def test_groups_smaller_than_a_word_come_back_from_compressed_tensors(cli, device, name, start):
+    data = random_blocks(name, 9, 256)
+    write("a.gguf", {"a.weight": (data, name)})
+    cli("convert", "a.gguf", "out/", "--slice", f":,{start}:", "--packing", "compressed-tensors")
+    assert_bits(cli.load("out", device), values(data, name)[:, start:])
+    assert_bits(cli.load("out", device, "--slice", "3:8,5:"), values(data, name)[3:8, start + 5 :])
+
+
 def test_a_saved_cut_through_all_groups_is_not_taken_for_act_order(cli):
     data = random_blocks("Q4_0", 128, 1024)
     write("a.gguf", {"a.weight": (data, "Q4_0")})

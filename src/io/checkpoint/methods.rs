@@ -282,6 +282,13 @@ fn packed_integers(layer: &Layer) -> Result<Packed> {
         [rows, groups @ 1..=MOST_COLUMNS] if rows == outputs => {
             let sizes = schemes.iter().filter_map(|scheme| scheme["group_size"].as_u64());
             let size = if groups == 1 { Some(padded) } else { group_size(inputs, groups, sizes) };
+            // A group that lay wholly in a row's padding would have no scale, so that is then left out.
+            if size.is_some_and(|size| padded.div_ceil(size) > groups) && inputs <= MOST_COLUMNS {
+                let (steps, shape) = ([(inputs, bits as i64)], [outputs, inputs]);
+                let field = Field::new(bits as u32, 0, &steps);
+                let unpadded = fields(codes, 4 * words, field, (dtype, 0), outputs * inputs);
+                packed = Packed::new(Descriptor::dense(&shape, dtype, false), unpadded);
+            }
             let list = layer
                 .part("_g_idx")
                 .map(|_| elements(layer.typed("_g_idx", WORDS)?))

@@ -1,5 +1,6 @@
 """The format's element types, beside those of NumPy, `ml_dtypes` and PyTorch."""
 
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -20,10 +21,11 @@ _NUMPY_NAMES = {"bint8": "bool", "complex[float32]": "complex64", "complex[float
 
 def type_name(dtype: Any) -> str:
     """Takes the types of NumPy, `ml_dtypes` and PyTorch, and the format's own names."""
-    try:
-        name = np.dtype(dtype).name
-    except TypeError:
-        return str(dtype).removeprefix("torch.")
+    name = str(dtype).removeprefix("torch.")
+    # NumPy is slow to refuse a type of PyTorch's.
+    if type(dtype).__module__ != "torch":
+        with suppress(TypeError):
+            name = np.dtype(dtype).name
     if name == "float8_e4m3" and not isinstance(dtype, str):
         raise RequestError("ml_dtypes' float8_e4m3 has infinities; ours is its float8_e4m3fn")
     return name

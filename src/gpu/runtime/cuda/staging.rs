@@ -12,7 +12,7 @@ use std::{
     ops::Range,
     sync::{
         Mutex, MutexGuard,
-        atomic::{AtomicUsize, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
         mpsc::channel,
     },
     thread,
@@ -45,8 +45,6 @@ const SLOTS_PER_THREAD: usize = 2;
 const LEAST_PART: usize = 256 << 10;
 /// So many threads fill the link, even if they check or inflate what they read.
 const MOST_READERS: usize = 32;
-/// With fewer parts than this in the line, a thread that has read one may well get no other.
-const LAST_PARTS: usize = 4;
 /// How long a thread sleeps before it asks again whether a copy has ended.
 const NAP: Duration = Duration::from_micros(30);
 
@@ -57,7 +55,7 @@ pub(super) struct Link {
     readers: ThreadPool,
     /// Held while an upload's parts join the line, so that they stay together.
     joining: Mutex<()>,
-    /// The bytes in the line, and the uploads that are under way.
+    /// The parts in the line, and the uploads that are under way.
     waiting: AtomicUsize,
     uploads: AtomicUsize,
     /// One thread at a time queues a copy. Calls that overlap would hold a lock of the driver's without
@@ -75,35 +73,30 @@ struct Slot {
     copied: CUevent,
 }
 
-/// Some bytes of `slices`, and their address on the device.
+/// At most a slot of the bytes of `slices`, and their address on the device.
 struct Part<'a> {
     slices: &'a JoinedSlices,
     bytes: Range<usize>,
     address: u64,
 }
 
-/// What no thread has begun of an upload.
-struct Rest<'a> {
-    buffers: VecDeque<Part<'a>>,
-    /// The parts that were cut, if the link was idle before them.
-    after_idle: Option<usize>,
-}
-
-impl<'a> Rest<'a> {
-    /// The next part, for one of so many `threads`, while so many bytes are `waiting` in the line. It
-    /// fills a slot, except at both ends of the line. An idle link waits for the first parts to be
-    /// read, so those start small and grow. The last ones shrink, so that all threads end together.
-    fn cut(&mut self, threads: usize, waiting: usize) -> Option<Part<'a>> {
-        let next = self.buffers.front_mut()?;
-        self.after_idle.iter_mut().for_each(|parts| *parts += 1);
-        let grown = self.after_idle.map_or(SLOT_BYTES, |parts| SLOT_BYTES * parts / (2 * threads));
-        let size = grown.min(waiting / threads).clamp(1, SLOT_BYTES).next_multiple_of(LEAST_PART);
-        let bytes = next.bytes.start..next.bytes.end.min(next.bytes.start + size);
-        let part = Part { bytes, ..*next };
-        (next.bytes.start, next.address) = (part.bytes.end, part.address + size as u64);
-        self.buffers.pop_front_if(|next| next.bytes.is_empty());
-        Some(part)
+/// Cuts uploads into parts of a slot, unless that would leave `threads` without a part. An idle link
+/// waits for the first parts to be read, so those then start small and grow.
+fn cut<'a>(uploads: &[(&'a JoinedSlices, u64)], threads: usize, is_idle: bool) -> Vec<Part<'a>> {
+    let share = uploads.iter().map(|(slices, _)| slices.len()).sum::<usize>() / threads;
+    let mut parts = Vec::new();
+    for &(slices, address) in uploads {
+        let mut first = 0;
+        while first < slices.len() {
+            let grown = SLOT_BYTES * (1 + parts.len()) / (2 * threads);
+            let size = if is_idle { share.min(grown) } else { share };
+            let end = first + size.clamp(1, SLOT_BYTES).next_multiple_of(LEAST_PART);
+            let bytes = first..end.min(slices.len());
+            parts.push(Part { slices, address: address + first as u64, bytes });
+            first = end;
+        }
     }
+    parts
 }
 
 fn new_event() -> Result<CUevent, DriverError> {
@@ -149,8 +142,8 @@ impl Link {
             stream: driver::stream::create(driver::stream::StreamKind::NonBlocking)
                 .map_err(failure)?
                 .into(),
-            events: Mutex::default(),
             slots: new_slots(threads * SLOTS_PER_THREAD).map_err(failure)?.into(),
+            events: Mutex::default(),
         })
     }
 
@@ -159,7 +152,7 @@ impl Link {
         checkpoint()?;
         let slot = {
             let mut slots = lock(&self.slots);
-            // Uploads that skip the line take slots too.
+            // Small uploads, which their own threads send, take slots too.
             if slots.is_empty() {
                 *slots = new_slots(1).map_err(failure)?;
             }
@@ -171,7 +164,7 @@ impl Link {
             self.wait_for(slot.copied).map_err(failure)?;
             let memory = std::slice::from_raw_parts_mut(slot.memory, bytes.len());
             slices.read_into(bytes.start, memory)?;
-            if self.waiting.load(Relaxed) < LAST_PARTS * memory.len() {
+            if self.waiting.load(Relaxed) < rayon::current_num_threads() {
                 leave_core(memory);
             }
             let stream = lock(&self.stream);
@@ -229,11 +222,11 @@ impl Context {
 
     /// Fills the buffers, and returns when the device has all the bytes.
     pub(in crate::gpu) fn write(&self, client: &Client, transfers: &[Transfer]) -> Result<()> {
-        let (mut buffers, mut held) = (VecDeque::new(), Vec::new());
+        let (mut uploads, mut held) = (Vec::new(), Vec::new());
         let earlier_work = together(client, || {
             for &(ref handle, slices) in transfers {
-                let ((address, hold), bytes) = (address(client, handle)?, 0..slices.len());
-                buffers.extend((!bytes.is_empty()).then_some(Part { slices, bytes, address }));
+                let (start, hold) = address(client, handle)?;
+                uploads.push((slices, start));
                 held.push(hold);
             }
             Ok(client.sync())
@@ -242,44 +235,41 @@ impl Context {
         finish(client, || earlier_work)?;
         let turn = lock(&self.link.joining);
         let is_idle = self.link.uploads.fetch_add(1, Relaxed) == 0;
-        let upload = Rest { buffers, after_idle: is_idle.then_some(0) };
-        let queued = guard(client, || self.queue_copies(upload, turn));
+        let queued = guard(client, || self.queue_copies(&uploads, is_idle, turn));
         let arrived = guard(client, || self.enter(|| self.link.wait().map_err(failure)));
         self.link.uploads.fetch_sub(1, Relaxed);
         queued.and(arrived)
     }
 
-    /// Sends parts of an upload, for one of so many `threads`, until none is left. After a failure no
-    /// thread begins another.
-    fn send_all(&self, rest: &Mutex<Rest>, threads: usize) -> Result<()> {
-        let next = || {
-            let part = lock(rest).cut(threads, self.link.waiting.load(Relaxed))?;
-            self.link.waiting.fetch_sub(part.bytes.len(), Relaxed);
-            Some(part)
-        };
-        let sent =
-            self.enter(|| std::iter::from_fn(next).try_for_each(|part| self.link.send(&part)));
-        std::iter::from_fn(next).for_each(drop);
-        sent
-    }
-
-    /// Has the readers send an `upload`.
-    fn queue_copies(&self, upload: Rest, turn: MutexGuard<()>) -> Result<()> {
-        let (readers, watch) = (&self.link.readers, Watch::current());
-        let len = upload.buffers.iter().map(|part| part.bytes.len()).sum();
+    /// Has the readers send the bytes of `uploads` to their addresses. After a failure they skip the rest.
+    fn queue_copies(
+        &self,
+        uploads: &[(&JoinedSlices, u64)],
+        is_idle: bool,
+        turn: MutexGuard<()>,
+    ) -> Result<()> {
+        let (has_failed, (report, errors)) = (&AtomicBool::new(false), channel());
+        let watch = Watch::current();
+        let send = &|part| watch.over(|| self.enter(|| self.link.send(&part)));
         // A layer's scales would wait behind whole layers, and keep its codes from joining the line.
-        let skips_line = upload.after_idle.is_none() && len <= SLOT_BYTES;
-        let rest = Mutex::new(upload);
-        let send = &|threads| watch.over(|| self.send_all(&rest, threads));
-        self.link.waiting.fetch_add(len, Relaxed);
-        if skips_line {
+        if !is_idle && uploads.iter().map(|(slices, _)| slices.len()).sum::<usize>() <= SLOT_BYTES {
             drop(turn);
-            return send(1);
+            return cut(uploads, 1, false).into_iter().try_for_each(send);
         }
-        let (threads, (report, errors)) = (readers.current_num_threads(), channel());
-        readers.in_place_scope(|scope| {
-            for report in std::iter::repeat_n(report, threads.min(1 + len / LEAST_PART)) {
-                scope.spawn(move |_| _ = send(threads).map_err(|error| report.send(error)));
+        let threads = &self.link.readers;
+        threads.in_place_scope(|scope| {
+            let parts = cut(uploads, threads.current_num_threads(), is_idle);
+            self.link.waiting.fetch_add(parts.len(), Relaxed);
+            for (report, part) in std::iter::repeat_n(report, parts.len()).zip(parts) {
+                scope.spawn(move |_| {
+                    self.link.waiting.fetch_sub(1, Relaxed);
+                    if !has_failed.load(Relaxed)
+                        && let Err(error) = send(part)
+                    {
+                        has_failed.store(true, Relaxed);
+                        _ = report.send(error);
+                    }
+                });
             }
             drop(turn);
             // The channel closes with the last part. Waiting there, this thread takes on no other work.
@@ -294,19 +284,15 @@ mod tests {
     use crate::storage::ArraySlice;
 
     #[test]
-    fn parts_cover_an_upload_and_are_small_at_both_ends_of_the_line() -> Result<()> {
+    fn parts_cover_an_upload_and_grow_on_an_idle_link() -> Result<()> {
         let slices = JoinedSlices::new(vec![ArraySlice::of(vec![0_u8; 7 << 20], 8 * (7 << 20))])?;
-        let kibibytes = |after_idle, behind: usize| {
-            let all = Part { slices: &slices, bytes: 0..slices.len(), address: 4096 };
-            let mut rest = Rest { buffers: [all].into(), after_idle };
-            let next = || rest.cut(2, rest.buffers.front()?.bytes.len() + behind);
-            let parts = Vec::from_iter(std::iter::from_fn(next));
+        let kibibytes = |is_idle| {
+            let parts = cut(&[(&slices, 4096)], 2, is_idle);
             assert!(parts.iter().all(|part| part.address == 4096 + part.bytes.start as u64));
             Vec::from_iter(parts.iter().map(|part| part.bytes.len() >> 10))
         };
-        assert_eq!(kibibytes(Some(0), 9 << 20), [512, 1024, 1536, 2048, 2048]);
-        assert_eq!(kibibytes(None, 9 << 20), [2048, 2048, 2048, 1024]);
-        assert_eq!(kibibytes(None, 0), [2048, 2048, 1536, 768, 512, 256]);
+        assert_eq!(kibibytes(true), [512, 1024, 1536, 2048, 2048]);
+        assert_eq!(kibibytes(false), [2048, 2048, 2048, 1024]);
         Ok(())
     }
 }
