@@ -21,14 +21,14 @@ _NUMPY_NAMES = {"bint8": "bool", "complex[float32]": "complex64", "complex[float
 
 def type_name(dtype: Any) -> str:
     """Takes the types of NumPy, `ml_dtypes` and PyTorch, and the format's own names."""
-    name = str(dtype).removeprefix("torch.")
+    name = None
     # NumPy is slow to refuse a type of PyTorch's.
     if type(dtype).__module__ != "torch":
         with suppress(TypeError):
             name = np.dtype(dtype).name
     if name == "float8_e4m3" and not isinstance(dtype, str):
         raise RequestError("ml_dtypes' float8_e4m3 has infinities; ours is its float8_e4m3fn")
-    return name
+    return name or str(dtype).removeprefix("torch.")
 
 
 @cache
